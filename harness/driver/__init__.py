@@ -1,0 +1,1 @@
+"""The driver's machinery under ``harness.spawn``. It knows nothing of pytest or Hypothesis."""

@@ -1,0 +1,41 @@
+"""The driver's terminal, lent to one rank's debugger at a time."""
+
+import bdb
+import time
+from collections.abc import Callable
+
+PROMPT = "prompt"
+# A rank that is stepping keeps the terminal, unless it has to wait for a peer this long.
+_TURN_SECONDS = 0.5
+
+
+def read_command(rank: int, text: str) -> str:
+    """Show what the debugger has printed, which ends in its prompt, and read a line."""
+    output, newline, prompt = text.rpartition("\n")
+    print(output, end=newline, flush=True)
+    try:
+        line = input(prompt)
+    except EOFError:
+        raise bdb.BdbQuit from None
+    if line.strip() in ("q", "quit", "exit"):
+        raise bdb.BdbQuit
+    return line
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.waiting: dict[int, str] = {}
+        self._owner: int | None = None
+        self._served_at = 0.0
+
+    def serve(self, read: Callable[[int, str], str]) -> tuple[int, str] | None:
+        """Blocks for one line, if it is some waiting rank's turn."""
+        if self._owner not in self.waiting:
+            if time.monotonic() < self._served_at + _TURN_SECONDS:
+                return None
+            self._owner = min(self.waiting)
+        assert self._owner is not None
+        line = read(self._owner, self.waiting[self._owner])
+        del self.waiting[self._owner]
+        self._served_at = time.monotonic()
+        return self._owner, line

@@ -1,0 +1,77 @@
+"""Looking inside running ranks: their stacks, and whether they are truly blocked."""
+
+import os
+import signal
+import time
+from collections.abc import Collection, Sequence
+
+from harness.driver import stacks
+from harness.driver.process import RankProcess
+from harness.wire import messages
+from harness.wire.frames import PACKAGE_ROOT, Frame
+
+_STACK_SECONDS = 2.0
+_QUIET_SECONDS = 0.015
+# Where the Python side of a rank stands while C++ waits for a collective.
+_WAITING_PLACES = tuple(
+    os.path.join("torch", *parts.split("/"))
+    for parts in (
+        "_ops.py",
+        "autograd/graph.py",
+        "distributed/distributed_c10d.py",
+        "distributed/utils.py",
+        "futures/__init__.py",
+        "nn/parallel/distributed.py",
+    )
+)
+
+
+def dump_stacks(processes: Sequence[RankProcess]) -> dict[int, list[list[Frame]]]:
+    """Each rank's Python threads, untrimmed. It works without the GIL."""
+    for process in processes:
+        process.stack_text.clear()
+        process.signal(messages.STACK_SIGNAL)
+        process.signal(signal.SIGCONT)  # a stopped process answers nothing
+    give_up = time.monotonic() + _STACK_SECONDS
+    size = -1
+    while time.monotonic() < give_up:
+        time.sleep(_QUIET_SECONDS)
+        for process in processes:
+            process.read_stacks()
+        previous, size = size, sum(len(process.stack_text) for process in processes)
+        if size == previous and all(p.stack_text or p.has_exited() for p in processes):
+            break
+    dumps = {process.rank: stacks.parse(bytes(process.stack_text)) for process in processes}
+    for process in processes:
+        process.stack_text.clear()
+    return dumps
+
+
+def are_blocked(
+    processes: Sequence[RankProcess], ranks: Collection[int], unconfirmed: Collection[int]
+) -> bool:
+    """Whether nothing in ``ranks`` can make a call until one that it waits for ends.
+
+    Each must sleep, with no other Python thread that could wake up and call. ``unconfirmed`` ranks
+    have not said that they wait, so they must also stand where C++ waits, and the whole world must
+    sleep: what they wait for might be a transfer that is merely slow.
+    """
+    suspects = [processes[rank] for rank in ranks]
+    sleepers = processes if unconfirmed else suspects
+    if not all(process.sleeps() for process in sleepers):
+        return False
+    for rank, threads in dump_stacks(suspects).items():
+        active = [frames for frames in threads if not _is_bystander(frames)]
+        if len(active) != 1:
+            return False
+        place = active[0][-1].filename
+        if rank in unconfirmed and not (
+            place.endswith(_WAITING_PLACES) or place.startswith(PACKAGE_ROOT)
+        ):
+            return False
+    return all(process.sleeps() for process in sleepers)
+
+
+def _is_bystander(frames: list[Frame]) -> bool:
+    """tqdm keeps a thread for good once any progress bar has been made."""
+    return any(frame.filename.endswith(os.path.join("tqdm", "_monitor.py")) for frame in frames)

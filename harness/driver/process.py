@@ -1,0 +1,124 @@
+"""One rank's process, as the driver sees it. Nothing here blocks on the rank."""
+
+import contextlib
+import os
+import select
+import selectors
+import socket
+from typing import Any
+
+from harness.driver.hosts import Host
+from harness.wire import messages
+
+_CHUNK = 1 << 18
+STREAMS = ("stdout", "stderr")
+
+
+class RankProcess:
+    def __init__(
+        self, rank: int, selector: selectors.BaseSelector, host: Host, lines: dict[str, int]
+    ) -> None:
+        self.rank = rank
+        self.pid: int | None = None
+        self.exit_code: int | None = None  # stays None if the fork server died first
+        self.dead = False
+        self.stack_text = bytearray()
+        self._selector = selector
+        self._host = host
+        self._inbox = bytearray()
+        self._outbox: list[memoryview] = []
+        self._awaiting_room = False
+        self._status = b""
+        self._sources = dict(lines)
+        self._lifeline = socket.socket(fileno=lines.pop("lifeline"))
+        self._channel = socket.socket(fileno=lines.pop("channel"))
+        self._pipes = lines
+        for name, descriptor in self._sources.items():
+            os.set_blocking(descriptor, False)
+            selector.register(descriptor, selectors.EVENT_READ, (self, name))
+
+    def send(self, data: bytes) -> None:
+        self._outbox.append(memoryview(data))
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._outbox:
+                self._outbox[0] = self._outbox[0][self._channel.send(self._outbox[0]) :]
+                if not self._outbox[0]:
+                    del self._outbox[0]
+        except BlockingIOError:
+            pass
+        except OSError:  # the lifeline reports the death
+            self._outbox.clear()
+        if self._awaiting_room != bool(self._outbox) and "channel" in self._sources:
+            self._awaiting_room = bool(self._outbox)
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._outbox else 0)
+            self._selector.modify(self._channel, events, (self, "channel"))
+
+    def read(self, source: str) -> bytes:
+        """What ``source`` has ready, perhaps nothing."""
+        if source not in self._sources:
+            return b""
+        try:
+            data = os.read(self._sources[source], _CHUNK)
+        except BlockingIOError:
+            return b""
+        except (ConnectionError, TimeoutError):
+            data = b""
+        if not data:
+            self._selector.unregister(self._sources.pop(source))
+        return data
+
+    def read_messages(self) -> list[Any]:
+        while data := self.read("channel"):
+            self._inbox += data
+            if len(data) < _CHUNK:
+                break
+        return list(messages.take_messages(self._inbox))
+
+    def read_stacks(self) -> None:
+        while data := self.read("stacks"):
+            self.stack_text += data
+
+    def read_lifeline(self) -> None:
+        while data := self.read("lifeline"):
+            self._status += data
+        numbers = [int(line) for line in self._status.split(b"\n")[:-1]]
+        self.pid, self.exit_code = [*numbers, None, None][:2]
+        is_orphan = self.exit_code is None and not self.dead and "lifeline" not in self._sources
+        if is_orphan and self.pid is not None:  # with the fork server dead, its children are ours
+            self._host.kill_group(self.pid)
+        self.dead = self.exit_code is not None or "lifeline" not in self._sources
+
+    def signal(self, number: int) -> None:
+        if self.pid is not None and not self.dead:
+            self._host.signal(self.pid, number)
+
+    def has_exited(self) -> bool:
+        """Without taking the news from whoever waits for it."""
+        if self.dead or self.pid is None:
+            return True
+        news = select.poll()
+        news.register(self._lifeline, select.POLLIN)
+        return bool(news.poll(0))
+
+    def sleeps(self) -> bool:
+        return self.dead or (self.pid is not None and self._host.sleeps(self.pid))
+
+    def dismiss(self) -> None:
+        """Let an idle rank run its exit handlers and go."""
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.dead = True
+        self._sources.clear()
+        self._channel.close()
+        self._lifeline.close()
+        while self._pipes:
+            os.close(self._pipes.popitem()[1])

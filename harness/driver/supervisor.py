@@ -1,0 +1,328 @@
+"""Watching one task until every rank has ended it, one way or another."""
+
+import selectors
+import signal
+import time
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from harness.collectives import relay
+from harness.collectives.monitor import TOPICS, Monitor, Situation, Stranded
+from harness.driver import console, probes, stacks
+from harness.driver.listener import Listener
+from harness.driver.outcomes import Outcome, describe_death
+from harness.driver.process import STREAMS, RankProcess
+from harness.errors import Deadlock, NodeLost, PeerLeft, PicklingError, RankTimeout, add_note
+from harness.text import indent, name_ranks, ranks_by_value
+from harness.wire import messages
+
+START_UP_SECONDS = 300.0
+_TICK = 0.02
+# Ranks that fail alike do so moments apart, and closing connections costs the warm pool. With the
+# ledger on, a rank that waits for a failed one shows at once, so the timer is only a last resort.
+_HANG_UP_AFTER = {False: 0.25, True: 1.0}
+# After a failure, the other ranks get this long to add their own.
+_STRAGGLER_SECONDS = 2.0
+_UNWIND_SECONDS = 0.25
+_KILL_SECONDS = 30.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        processes: Sequence[RankProcess],
+        selector: selectors.BaseSelector,
+        listener: Listener,
+        timeout: float,
+        monitor: Monitor,
+    ) -> None:
+        self.outcomes = [Outcome(process.rank) for process in processes]
+        self.health: dict[int, messages.Health] = {}
+        self.diagnosis: BaseException | None = None
+        self.hung_up: set[int] = set()
+        self._processes = processes
+        self._selector = selector
+        self._listener = listener
+        self._timeout = timeout
+        self._monitor = monitor
+        self._next_check = time.monotonic() + _TICK
+        self._present = {process.rank for process in processes if not process.dead}
+        self._running = set(self._present)
+        self._gathering: dict[int, Any] = {}
+        self._warnings: dict[tuple[Any, ...], None] = {}
+        self._pauses = 0
+        self._paused_at = 0.0
+        self._deadline = time.monotonic() + timeout
+        self._first_exit: float | None = None
+        self._first_failure: float | None = None
+        self._stopping = False
+        self._turns = console.Turns()
+
+    def run(self, task_for: Callable[[int], bytes]) -> None:
+        try:
+            for rank in sorted(self._running):
+                self._processes[rank].stack_text.clear()
+                self._processes[rank].send(task_for(rank))
+            while self._running:
+                self._pump(_TICK)
+                if self._turns.waiting:
+                    self._serve_debugger()
+                elif self._running and time.monotonic() >= self._next_check:
+                    self._check_progress()
+                    self._next_check = time.monotonic() + _TICK / 2
+        except BaseException as error:  # Ctrl-C, or another plugin's timeout
+            if not (self._turns.waiting or isinstance(error, KeyboardInterrupt | NodeLost)):
+                for line in self._describe_stacks(self._record_stacks()):
+                    add_note(error, line)
+            self._stop()
+            raise
+        finally:
+            self._drain()
+            self._listener.output.flush()
+        self._show_warnings()
+        self.diagnosis = self._monitor.mismatch(()) or self._monitor.wrong_result or self.diagnosis
+
+    # Events
+
+    def _pump(self, seconds: float) -> bool:
+        events = self._selector.select(seconds)
+        for key, mask in events:
+            process, source = key.data
+            if mask & selectors.EVENT_WRITE:
+                process.flush()
+            if mask & selectors.EVENT_READ:
+                self._read(process, source)
+        return bool(events)
+
+    def _drain(self) -> None:
+        """Take the output written before the last Done. A thread may write for ever, so not all."""
+        for _ in range(4):
+            if not self._pump(0):
+                return
+
+    def _read(self, process: RankProcess, source: str) -> None:
+        if source == "channel":
+            for message in process.read_messages():
+                self._handle(process, message)
+        elif source == "stacks":
+            process.read_stacks()
+        elif source in STREAMS:
+            if data := process.read(source):
+                self._listener.output.write(process.rank, source, data)
+        else:
+            was_dead = process.dead
+            process.read_lifeline()
+            if process.dead and not was_dead:
+                self._record_death(process)
+
+    def _handle(self, process: RankProcess, message: object) -> None:
+        rank, outcome = process.rank, self.outcomes[process.rank]
+        if isinstance(message, messages.Done):
+            self.health[rank] = message.health
+            outcome.result = message.result
+            outcome.record(message.failure)
+            self._ended(outcome)
+        elif isinstance(message, messages.Failing):
+            outcome.record(message.failure)
+            if not outcome.stopped:
+                self._note_failure(outcome)
+        elif isinstance(message, messages.Tell):
+            self._hear(rank, message)
+        elif isinstance(message, messages.Ask) and message.topic == "gather":
+            self._gathering[rank] = message.body
+            self._settle_gather()
+        elif isinstance(message, messages.Ask) and message.topic == console.PROMPT:
+            self._turns.waiting[rank] = message.body
+        elif isinstance(message, messages.Ask):
+            handlers = {relay.READ: self._monitor.read_for, **self._listener.handlers}
+            try:
+                answer = messages.Answer(handlers[message.topic](rank, message.body))
+            except Exception as error:
+                answer = messages.Answer(error=error)
+            process.send(messages.encode(answer))
+
+    def _hear(self, rank: int, message: messages.Tell) -> None:
+        if message.topic == "warning":
+            self._warnings[message.body] = None
+        elif message.topic == "pause":
+            now = time.monotonic()
+            if self._pauses:
+                self._deadline += now - self._paused_at
+            self._paused_at = now
+            self._pauses = max(0, self._pauses + (1 if message.body else -1))
+        elif message.topic in TOPICS:
+            started = time.monotonic()
+            self._monitor.hear(rank, message.topic, message.body)
+            self._deadline += time.monotonic() - started  # recomputing is not the test's time
+        elif handler := self._listener.handlers.get(message.topic):
+            handler(rank, message.body)
+
+    def _serve_debugger(self) -> None:
+        """No clock runs while a rank waits at its prompt."""
+        started = time.monotonic()
+        self._drain()
+        self._listener.output.flush()
+        read = self._listener.handlers.get(console.PROMPT, console.read_command)
+        if self._turns.waiting and (served := self._turns.serve(read)):
+            self._processes[served[0]].send(messages.encode(messages.Answer(served[1])))
+        paused = time.monotonic() - started + _TICK
+        self._deadline += paused
+        self._first_exit = self._first_exit and self._first_exit + paused
+        self._first_failure = self._first_failure and self._first_failure + paused
+
+    def _record_death(self, process: RankProcess) -> None:
+        for source in ("channel", "stacks"):
+            self._read(process, source)
+        outcome = self.outcomes[process.rank]
+        if process.rank in self._present and not (outcome.stopped or outcome.failure):
+            outcome.death = describe_death(process.exit_code)
+            outcome.stack = stacks.trim(next(iter(stacks.parse(bytes(process.stack_text))), []))
+        self._ended(outcome)
+
+    def _ended(self, outcome: Outcome) -> None:
+        self._running.discard(outcome.rank)
+        self._gathering.pop(outcome.rank, None)
+        self._turns.waiting.pop(outcome.rank, None)
+        outcome.late = bool(self.hung_up - {outcome.rank}) or self._stopping
+        if outcome.failure or outcome.death:
+            self._first_exit = self._first_exit or time.monotonic()
+            self._note_failure(outcome)
+        self._settle_gather()
+
+    def _note_failure(self, outcome: Outcome) -> None:
+        if self._first_failure or outcome.lost_a_peer:
+            return
+        if outcome.death or self._listener.severity(outcome.error):
+            self._first_failure = time.monotonic()
+
+    def _settle_gather(self) -> None:
+        if not self._gathering:
+            return
+        absent = [outcome for outcome in self.outcomes if outcome.rank not in self._running]
+        if len(self._gathering) == len(self.outcomes):
+            answer = messages.Answer([self._gathering[rank][0] for rank in sorted(self._gathering)])
+        elif absent or self._stopping:
+            answer = messages.Answer(error=PeerLeft())
+            whole = len(self._present) == len(self.outcomes) and not self._stopping
+            if whole and all(outcome.returned for outcome in absent):
+                self.diagnosis = self.diagnosis or Deadlock(
+                    f"{name_ranks(o.rank for o in absent)} returned without calling world.gather "
+                    "(which the all-rank checks also call), so the others would wait for ever. "
+                    "Call it on every rank."
+                )
+        else:
+            return
+        data = messages.encode(answer)
+        for rank, (_, wants_them) in self._gathering.items():
+            is_told = wants_them or answer.error is not None
+            self._processes[rank].send(data if is_told else messages.encode(messages.Answer([])))
+        self._gathering.clear()
+
+    # Deciding when to intervene
+
+    def _check_progress(self) -> None:
+        now = time.monotonic()
+        if self._check_collectives():
+            return
+        if self._first_exit and now > self._first_exit + _HANG_UP_AFTER[self._monitor.is_on]:
+            self._hang_up_ended_ranks()
+        if self._first_failure and now > self._first_failure + _STRAGGLER_SECONDS:
+            self._record_stacks()
+            self._stop()
+        elif now > (self._paused_at + START_UP_SECONDS if self._pauses else self._deadline):
+            threads = self._record_stacks()
+            if self._running and self.diagnosis is None:
+                self.diagnosis = RankTimeout(self._describe_timeout(threads))
+            self._stop()
+
+    def _check_collectives(self) -> bool:
+        """Whether the task was stopped."""
+        failed = [o.rank for o in self.outcomes if o.rank not in self._running and not o.returned]
+        situation = Situation(self._running, self._gathering.keys(), failed)
+        finding = self._monitor.check(situation, self._probe)
+        if isinstance(finding, Stranded):
+            self._hang_up_ended_ranks()
+            for rank in finding.in_new_group:
+                self.outcomes[rank].stopped = True
+                self._processes[rank].kill()
+        elif finding is not None:
+            self.diagnosis = finding
+            self._stop()
+            return True
+        return False
+
+    def _probe(self, ranks: Collection[int], unconfirmed: Collection[int]) -> bool:
+        # A message that has not been read yet may be the one that ends a rank's wait.
+        return probes.are_blocked(self._processes, ranks, unconfirmed) and not any(
+            key.data[1] in ("channel", "lifeline") for key, _ in self._selector.select(0)
+        )
+
+    def _hang_up_ended_ranks(self) -> None:
+        for outcome in self.outcomes:
+            idle = outcome.rank not in self._running
+            if idle and outcome.rank not in self.hung_up:
+                self.hung_up.add(outcome.rank)
+                self._processes[outcome.rank].send(messages.encode(messages.HangUp()))
+
+    def _record_stacks(self) -> dict[int, str]:
+        """Ask the running ranks where they are. Returns each one's threads, as text."""
+        shown = {}
+        for rank, threads in probes.dump_stacks(
+            [self._processes[r] for r in self._running]
+        ).items():
+            trimmed = list(map(stacks.trim, threads))
+            self.outcomes[rank].stack = trimmed[0] if trimmed else []
+            shown[rank] = "\nand in another thread:\n".join(map(stacks.show, trimmed))
+        return shown
+
+    def _describe_stacks(self, threads: dict[int, str]) -> list[str]:
+        return [
+            f"Stack of {name_ranks(ranks)}:\n{indent(stack or '(no answer)')}"
+            for stack, ranks in ranks_by_value(threads).items()
+        ]
+
+    def _describe_timeout(self, threads: dict[int, str]) -> str:
+        limit = f"{START_UP_SECONDS:g} s of imports" if self._pauses else f"{self._timeout:g} s"
+        lines = [f"{name_ranks(self._running)} did not finish within {limit}."]
+        lines += self._describe_stacks(threads)
+        ended = {o.rank: o for o in self.outcomes if o.rank not in self._running}
+        fates = {rank: "returned" if o.returned else o.summary for rank, o in ended.items()}
+        for fate, ranks in ranks_by_value(fates).items():
+            lines.append(f"Already ended, {name_ranks(ranks)}: {fate}")
+        lines.append("If the work is only slow, raise the timeout option.")
+        return "\n".join(lines)
+
+    def _stop(self) -> None:
+        """Interrupt the running ranks, which lets their clean-up run, and kill those that stay."""
+        self._stopping = True
+        for rank in self._running:
+            self.outcomes[rank].stopped = self.outcomes[rank].failure is None
+            self._processes[rank].signal(signal.SIGINT)
+        for rank in self._running:  # afterwards, so that each rank wakes up to its interrupt
+            self._processes[rank].signal(messages.HANG_UP_SIGNAL)
+            self.hung_up.add(rank)
+        self._settle_gather()
+        for rank in self._turns.waiting:
+            self._processes[rank].send(messages.encode(messages.Answer(error=PeerLeft())))
+        give_up = time.monotonic() + _UNWIND_SECONDS
+        while self._running and time.monotonic() < give_up:
+            self._hang_up_ended_ranks()
+            self._pump(_TICK)
+        self._hang_up_ended_ranks()
+        for rank in self._running:
+            self._processes[rank].kill()
+        give_up = time.monotonic() + _KILL_SECONDS
+        while self._running and time.monotonic() < give_up:
+            self._pump(_TICK)
+        self._running.clear()
+
+    def _show_warnings(self) -> None:
+        """Each once, however many ranks gave it. The ranks have applied the filters already."""
+        for text, category, filename, line in self._warnings:
+            try:
+                kind = category.open()
+                message = kind.__new__(kind, text)
+            except (PicklingError, TypeError):
+                kind, message = UserWarning, UserWarning(text)
+            warnings.showwarning(message, kind, filename, line)

@@ -1,0 +1,71 @@
+"""What the harness itself raises. An exception from the user's code keeps its own type."""
+
+import pickle
+
+
+class HarnessError(Exception):
+    """Base of the errors that the harness itself raises."""
+
+
+class RankCrash(HarnessError):
+    """A rank's process died or exited before its work was done."""
+
+
+class RankTimeout(HarnessError):
+    """At least one rank was still running when the timeout ran out."""
+
+
+class CollectiveMismatch(HarnessError):
+    """The members of a group disagree about a collective."""
+
+
+class CollectiveHazard(HarnessError):
+    """A call that would corrupt data on gloo or fail on NCCL."""
+
+
+class CollectiveWarning(UserWarning):
+    """The members of a group differ in a way that works, but is likely a mistake."""
+
+
+class Deadlock(HarnessError):
+    """Ranks wait for something that can never happen."""
+
+
+class DrawMismatch(HarnessError):
+    """The ranks of one Hypothesis example made different ``data.draw`` calls."""
+
+
+class DeviceUnavailable(HarnessError):
+    """This machine has too few devices of the kind that was asked for."""
+
+
+class NodeLost(HarnessError):
+    """One of the machines of a run has gone, or stopped answering."""
+
+
+class PicklingError(HarnessError, pickle.PicklingError):
+    """A value cannot travel between the driver and the ranks."""
+
+
+class TrainingMismatch(AssertionError):
+    """Sharded training left the course of one process. The attributes say where it first did."""
+
+    step: int
+    """The training step, from 1. It is 0 for the state before training."""
+    phase: str
+    """``output``, ``loss``, ``gradient``, ``parameter``, ``buffer`` or ``optimizer state``."""
+    name: str
+    """The tensor's name in the unsharded model."""
+
+
+class PeerLeft(BaseException):
+    """Unwinds a rank whose peers have stopped. It is an effect, never reported as the cause."""
+
+
+class Interrupted(RankCrash):
+    """A rank was interrupted before its work was done, as the driver does to stop it."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """``BaseException.add_note``, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)

@@ -1,0 +1,129 @@
+"""The options that the marker, ``run`` and ``RankPool`` share, and their validation."""
+
+import dataclasses
+import difflib
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from harness import devices
+from harness.text import words
+
+MAX_WORLD_SIZE = 256
+DEFAULT_WORLD_SIZE = 2
+DEFAULT_TIMEOUT = 120.0
+OPTION_NAMES = (
+    "device",
+    "backend",
+    "init",
+    "timeout",
+    "fresh",
+    "verify",
+    "same_line",
+    "allow_hazards",
+    "check_leaks",
+    "share_gpu",
+)
+HAZARDS = ("strided", "aliased", "bool-sum", "gloo-only", "nan-min-max")
+
+
+@dataclasses.dataclass(frozen=True)
+class WorldSpec:
+    """What is fixed when ranks start. Work with an equal spec can share them."""
+
+    size: int
+    device: str
+    backend: str
+    init: bool
+    share_gpu: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    world: WorldSpec
+    timeout: float
+    fresh: bool
+    verify: bool | None
+    same_line: bool
+    allow_hazards: tuple[str, ...]
+    check_leaks: bool
+
+
+def parse_size(size: Any) -> int:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+        hint = ""
+        if isinstance(size, str) and size.isdigit():
+            hint = f" Write {size} without the quotes."
+        elif isinstance(size, list | tuple | range):
+            hint = " The marker takes several sizes one by one, as in ranks(2, 4)."
+        raise TypeError(f"a world size must be an int, not {size!r}.{hint}")
+    if not 1 <= operator.index(size) <= MAX_WORLD_SIZE:
+        raise ValueError(f"a world size must be from 1 to {MAX_WORLD_SIZE}, not {size}.")
+    return operator.index(size)
+
+
+def parse_sizes(text: str) -> tuple[int, ...]:
+    """Read ``"2,4"``."""
+    if not words(text) or not all(word.isdecimal() for word in words(text)):
+        raise ValueError(f"expected world sizes such as 2,4, not {text!r}.")
+    return tuple(dict.fromkeys(parse_size(int(word)) for word in words(text)))
+
+
+def parse_seconds(name: str, seconds: object) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {seconds!r}.")
+    if not float(seconds) > 0:
+        raise ValueError(f"{name} must be above 0 seconds, not {seconds!r}.")
+    return float(seconds)
+
+
+def parse_options(size: object, given: Mapping[str, Any]) -> Options:
+    for name in given:
+        if name not in OPTION_NAMES:
+            close = difflib.get_close_matches(name, OPTION_NAMES, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(
+                f"unknown option {name!r}: the options are {', '.join(OPTION_NAMES)}.{hint}"
+            )
+    device = devices.parse_kind(given.get("device", "cpu"))
+    backend = given.get("backend")
+    if backend is None:
+        backend = devices.DEFAULT_BACKENDS[device]
+    elif not isinstance(backend, str) or not backend.strip():
+        raise TypeError(f"backend must be a name such as 'gloo', not {backend!r}.")
+    verify = given.get("verify")
+    share_gpu = _parse_flag("share_gpu", given.get("share_gpu", False)) and device == "cuda"
+    if share_gpu and "nccl" in backend.lower():
+        raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
+    return Options(
+        WorldSpec(
+            parse_size(size),
+            device,
+            "".join(backend.lower().split()),
+            _parse_flag("init", given.get("init", True)),
+            share_gpu,
+        ),
+        timeout=parse_seconds("timeout", given.get("timeout", DEFAULT_TIMEOUT)),
+        fresh=_parse_flag("fresh", given.get("fresh", False)),
+        verify=None if verify is None else _parse_flag("verify", verify),
+        same_line=_parse_flag("same_line", given.get("same_line", False)),
+        allow_hazards=parse_hazards(given.get("allow_hazards", ())),
+        check_leaks=_parse_flag("check_leaks", given.get("check_leaks", False)),
+    )
+
+
+def parse_hazards(value: object) -> tuple[str, ...]:
+    names = words(
+        " ".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+    )
+    for name in names:
+        if name.lower() not in HAZARDS:
+            raise ValueError(f"unknown hazard {name!r}: choose from {', '.join(HAZARDS)}.")
+    return tuple(name.lower() for name in names)
+
+
+def _parse_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,0 +1,68 @@
+"""pdb in a rank, with the driver's terminal for its input and output."""
+
+import io
+import pdb
+import sys
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from harness.callers import is_machinery
+from harness.rank.link import Link
+from harness.wire.frames import PACKAGE_ROOT
+
+if TYPE_CHECKING:
+    from harness.rank.runtime import Runtime
+
+
+class _Terminal(io.StringIO):
+    """What is written goes along with the next request for a line."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        text = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return f"{self._link.ask('prompt', text)}\n"
+
+
+class _Debugger(pdb.Pdb):
+    def __init__(self, runtime: "Runtime", header: str | None = None) -> None:
+        terminal = _Terminal(runtime.link)
+        super().__init__(stdin=terminal, stdout=terminal, nosigint=True)
+        self.use_rawinput = False
+        self.prompt = f"(Pdb rank {runtime.tracker.rank}) "
+        if header is not None:
+            self.message(header)
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[Any, int]:
+        stack, _ = super().get_stack(f, t)
+        theirs = [each for each in stack if not each[0].f_code.co_filename.startswith(PACKAGE_ROOT)]
+        stack = [each for each in theirs if each[0].f_code.co_filename != "<string>"] or stack
+        if f is not None:
+            return stack, len(stack) - 1
+        files = (frame.f_code.co_filename for frame, _ in stack)
+        return stack, max((i for i, file in enumerate(files) if not is_machinery(file)), default=0)
+
+
+def install(runtime: "Runtime") -> None:
+    """``breakpoint()`` calls ``pdb.set_trace``, so ``PYTHONBREAKPOINT=0`` still turns it off."""
+
+    def set_trace(*, header: str | None = None, **_: object) -> None:
+        _Debugger(runtime, header).set_trace(sys._getframe(1))
+
+    pdb.set_trace = set_trace
+    if pytest := sys.modules.get("pytest"):
+        vars(pytest)["set_trace"] = set_trace
+
+
+def post_mortem(runtime: "Runtime", rank: int) -> bool:
+    """Open the failure of the task before this one. False if this rank had none."""
+    if runtime.tracker.rank != rank or runtime.last_error is None:
+        return False
+    debugger = _Debugger(runtime)
+    debugger.reset()
+    debugger.interaction(None, runtime.last_error.__traceback__)
+    return True

@@ -1,0 +1,135 @@
+"""A rank's life: take a task from the driver, run it, report, wait for the next."""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+import weakref
+from types import FrameType
+from typing import NoReturn
+
+from harness.errors import Interrupted, PeerLeft, RankCrash
+from harness.rank.link import Link
+from harness.rank.runtime import Runtime
+from harness.wire import failures, messages
+
+_exit = os._exit
+_resolve = functools.cache(pkgutil.resolve_name)
+
+
+def main(channel: int, stacks: int, *shared: int) -> NoReturn:
+    for descriptor in (channel, stacks, *shared):
+        os.set_inheritable(descriptor, False)
+    _forget_exit_handlers()
+    link = Link(channel)
+    _handle_signals(link, stacks)
+    runtime = Runtime(link, shared)
+    _start_hang_up_thread(runtime)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            message = link.receive()
+            if isinstance(message, messages.HangUp):
+                runtime.hang_up()
+            else:
+                _run_task(runtime, message)
+    atexit._run_exitfuncs()
+    _exit(0)
+
+
+def _run_task(runtime: Runtime, task: messages.Task) -> None:
+    link = runtime.link
+    result, failure, error = None, None, None
+    if not task.debugs:
+        runtime.last_error = None
+    try:
+        try:
+            link.in_task = True
+            result = _resolve(task.function)(runtime, *task.args)
+        finally:
+            link.in_task = False
+    except BaseException as raised:
+        error = raised
+    if not link.in_rank_process():  # the user's code forked, and the child came back here
+        _exit_as_child(error)
+    if error is not None:
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            error = _as_crash(error)
+        failure = failures.capture(error)
+        if task.show_locals and not isinstance(error, PeerLeft):
+            link.send(messages.Failing(failure))
+            failure = failures.capture(error, show_locals=True)
+        runtime.last_error = error if task.keeps_error else None
+    for action in runtime.after_each_task:
+        action()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    link.send(messages.Done(result, failure, runtime.health()))
+
+
+def _as_crash(error: BaseException) -> RankCrash:
+    """Raised as they are, these would end the driver, perhaps with status 0."""
+    if isinstance(error, SystemExit):
+        crash = RankCrash(f"the rank called sys.exit({error.code!r}) before its work was done")
+    else:
+        crash = Interrupted("the rank was interrupted before its work was done")
+    crash.__context__ = error.__context__
+    return crash.with_traceback(error.__traceback__)
+
+
+def _exit_as_child(error: BaseException | None) -> NoReturn:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        _exit(error.code or 0)
+    if error is not None:
+        traceback.print_exception(error)
+    _exit(int(error is not None))
+
+
+def _forget_exit_handlers() -> None:
+    """The fork server's handlers would delete what its other ranks still use."""
+    atexit._clear()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def _start_hang_up_thread(runtime: Runtime) -> None:
+    """A signal handler could not run while the main thread is blocked inside gloo."""
+
+    def hang_up_on_signal() -> None:
+        while signal.sigwait([messages.HANG_UP_SIGNAL]):
+            runtime.hang_up()
+
+    signal.signal(messages.HANG_UP_SIGNAL, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [messages.HANG_UP_SIGNAL])
+    # It starts with all signals blocked, so that they go to the main thread, and without the
+    # threading module, so that the user's code does not see it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _thread.start_new_thread(hang_up_on_signal, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _handle_signals(link: Link, stacks: int) -> None:
+    faulthandler.enable(stacks)
+    faulthandler.register(messages.STACK_SIGNAL, stacks)
+    faulthandler.register(signal.SIGTERM, stacks, chain=True)
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        # C++ calls sim's device guard where an exception would abort the process.
+        in_guard = frame is not None and frame.f_code.co_name == "type_"
+        if link.in_task and not (link.mid_message or in_guard):
+            raise KeyboardInterrupt
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if link.in_rank_process():
+            faulthandler.dump_traceback(stacks)
+        _exit(status)
+
+    signal.signal(signal.SIGINT, interrupt)
+    os._exit = exit_with_stack

@@ -1,0 +1,247 @@
+"""The state of one rank between its start and its end."""
+
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness import devices, seeds, sim
+from harness.collectives import ledger, relay
+from harness.collectives.intercept import Interceptor
+from harness.collectives.tracker import Tracker
+from harness.errors import PicklingError
+from harness.options import Options
+from harness.rank import debugger, groups
+from harness.rank.link import Link
+from harness.rank.memory import allocated_everywhere, settled_memory
+from harness.rank.scopes import Scope
+from harness.rank.world import World
+from harness.wire import mirror, parcels
+from harness.wire.messages import Health, Start, Update
+
+_current: "Runtime | None" = None
+
+
+def current() -> "Runtime | None":
+    """This process's runtime, or None outside a rank."""
+    return _current
+
+
+class Runtime:
+    world: World
+    tracker: Tracker
+    interceptor: Interceptor
+
+    def __init__(self, link: Link, shared_descriptors: Sequence[int]) -> None:
+        global _current
+        _current = self
+        self.link = link
+        self.accelerator: Any = None  # torch.cuda or its like
+        self.last_error: BaseException | None = None  # kept for a post-mortem
+        self.after_each_task: list[Callable[[], None]] = []
+        self._shared_descriptors = shared_descriptors
+        self._own_variables: dict[str, str] = {}
+        self._filters: list[Any] = []
+        self._store: dist.Store | None = None
+        self._default_group: dist.ProcessGroup | None = None
+        self._test: Scope | None = None
+        self._open_scopes: list[Scope] = []
+        self._mesh_owners: list[Scope] = []
+        self._reusable = True
+        self._memory_before: int | None = None
+
+    def start(self, start: Start) -> None:
+        seat, spec, descriptors = start.seat, start.spec, list(self._shared_descriptors)
+        self._own_variables = start.variables
+        here = mirror.Surroundings.current()
+        if start.inherited is not None:
+            here = here._replace(environment=start.inherited)
+        start.surroundings.changes_since(here).apply()
+        os.environ.update({**start.defaults, **os.environ, **start.variables})
+        _share_cores_politely()
+        device = self._bind_device(spec.device, 0 if spec.share_gpu else seat.local_rank, seat)
+        if seat.nodes == 1:
+            pages = ledger.open_pages(descriptors.pop(0))
+            page, peers = pages[seat.rank], ledger.Peers(pages)
+        else:
+            page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)
+        self.tracker = Tracker(self.link, seat.rank, spec.size, page, peers)
+        self.interceptor = Interceptor(
+            self.tracker, sim.collective_launcher() if spec.device == "sim" else None
+        )
+        warnings.showwarning = self._forward_warning
+        for name in start.preload:
+            importlib.import_module(name)
+        debugger.install(self)
+        if spec.init or descriptors:
+            self._store = groups.open_store(next(iter(descriptors), None))
+        if spec.init:
+            assert self._store is not None
+            groups.init_default(spec.backend, self._store, seat.rank, spec.size, device)
+            self._default_group = dist.group.WORLD
+        self.world = World(seat.rank, spec.size, device, spec.backend, self)
+
+    def _bind_device(self, kind: str, index: int, seat: devices.Seat) -> torch.device:
+        if kind == "cuda":
+            self.accelerator = torch.cuda
+        elif kind == "sim":
+            self.accelerator = sim.install(index, seat.local_size)
+        device = torch.device(devices.device_of(kind, index))
+        if self.accelerator is not None:
+            self.accelerator.set_device(device)
+        return device
+
+    @contextlib.contextmanager
+    def on_the_device(self, name: str) -> Iterator[None]:
+        """Around a body. A kernel's error comes late, and must not be left to the next test."""
+        if self.accelerator is None:
+            yield
+            return
+        torch.cuda.nvtx.range_push(name)
+        try:
+            yield
+            self.synchronize()
+        finally:
+            torch.cuda.nvtx.range_pop()
+
+    def synchronize(self) -> None:
+        if self.accelerator is not None:
+            self.accelerator.synchronize(self.world.device)
+
+    def follow_driver(self, update: Update, options: Options) -> None:
+        self.end_test()
+        groups.destroy_retired()
+        self.interceptor.begin_epoch(options)
+        update.changes.apply(keep=self._own_variables)
+        with self.link.untimed_imports():
+            if update.initializer is not None:
+                update.initializer.open()(self)
+            if update.filters is not None:
+                self._filters = mirror.open_filters(update.filters)
+        mirror.install_filters(self._filters)
+
+    def begin_test(self, seed: int, options: Options) -> None:
+        checks_leaks = options.check_leaks and self.accelerator is not None
+        self._memory_before = (
+            settled_memory(self.accelerator, everywhere=True) if checks_leaks else None
+        )
+        self._test = Scope()
+        self._open_scopes.append(self._test)
+        self._mesh_owners.append(self._test)
+        self.world.seed = seed
+        seeds.seed_all(seeds.derive(seed, self.world.rank), self.accelerator)
+        groups.forget_dtensor_seed()
+
+    def end_test(self) -> None:
+        if (test := self._test) is not None:
+            self._test = None
+            self._open_scopes.remove(test)
+            self._mesh_owners.remove(test)
+            self.close_scope(test)
+            if self.accelerator is not None:
+                self.accelerator.set_device(self.world.device)
+
+    def check_for_leaks(self) -> None:
+        """Call it after ``end_test``, once the test's own references are gone."""
+        before, self._memory_before = self._memory_before, None
+        if before is None or allocated_everywhere(self.accelerator) <= before:
+            return
+        groups.forget_dtensor_seed()
+        groups.forget_meshes()
+        if (leaked := settled_memory(self.accelerator, everywhere=True) - before) > 0:
+            raise AssertionError(
+                f"the test leaked {leaked} bytes of device memory. Something that outlives "
+                "it, such as a global, a cache or a wider fixture, still holds a tensor made in "
+                "it. Release that, or pass check_leaks=False. (torch itself keeps an FSDP1 model "
+                "alive after backward.)"
+            )
+
+    @contextlib.contextmanager
+    def example(self) -> Iterator[None]:
+        """One Hypothesis example. Its meshes belong to the test, so they are made only once."""
+        groups.destroy_retired()
+        scope = Scope()
+        self._open_scopes.append(scope)
+        groups.forget_dtensor_seed()
+        try:
+            yield
+        finally:
+            self._open_scopes.remove(scope)
+            self.close_scope(scope)
+
+    @contextlib.contextmanager
+    def outliving_the_test(self, scope: Scope, seed: int) -> Iterator[None]:
+        """Give what the block makes to ``scope``, with numbers that no test has influenced."""
+        test_seed, self.world.seed = self.world.seed, seed
+        self._mesh_owners.append(scope)
+        try:
+            with seeds.seeded(seeds.derive(seed, self.world.rank), self.accelerator):
+                yield
+        finally:
+            self._mesh_owners.remove(scope)
+            self.world.seed = test_seed
+            scope.seal()
+            for inner in (*self._open_scopes, *self._mesh_owners):
+                inner.exempt += scope.made
+
+    def close_scope(self, scope: Scope) -> None:
+        scope.close()
+        if any(map(groups.has_reusable_name, scope.made)):
+            self._reusable = False
+
+    def once_per_test(self, key: object, build: Callable[[], Any]) -> Any:
+        """A mesh or a group, kept for the test or the wider fixture that asks for it."""
+        if not self._mesh_owners:
+            return build()
+        owner = self._mesh_owners[-1]
+        if key in owner.meshes:
+            return owner.meshes[key]
+        before = groups.alive()
+        owner.meshes[key] = build()
+        for scope in self._open_scopes:
+            if scope is not owner:
+                scope.exempt += [group for group in groups.alive() if group not in before]
+        return owner.meshes[key]
+
+    def health(self) -> Health:
+        # Without a default group of our own, its keys in the store would mislead the next one.
+        intact = dist.group.WORLD is self._default_group and self._default_group is not None
+        traffic = self.tracker.traffic() if hasattr(self, "tracker") else None
+        counters = {"groups": groups.made_so_far(), **({} if traffic else groups.calls_made())}
+        return Health(
+            self._reusable and intact and not (sys.stdout.closed or sys.stderr.closed),
+            counters,
+            traffic,
+        )
+
+    def hang_up(self) -> None:
+        self._reusable = False
+        groups.hang_up()
+
+    def _forward_warning(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        try:
+            kind = parcels.pack(category, "a warning's category")
+        except PicklingError:
+            kind = parcels.pack(UserWarning, "a warning's category")
+        self.link.tell("warning", (str(message), kind, filename, lineno))
+
+
+def _share_cores_politely() -> None:
+    """With more ranks than cores, gloo's threads preempt each other; SCHED_BATCH stops that."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,68 @@
+"""Undoing what a test, an example or a wide fixture did to its rank."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.rank import groups
+from harness.wire.mirror import Changes, Surroundings
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def _leave_modes(depth: int) -> None:
+    """Such as a ``with torch.device(...)`` that was entered and never left."""
+    while torch._C._len_torch_function_stack() > depth:
+        torch._C._pop_torch_function_stack()
+
+
+_TORCH_SETTINGS: list[tuple[Any, Any]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, _set_default_device),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch._C._len_torch_function_stack, _leave_modes),
+]
+
+
+class Scope:
+    """Records what changes between its creation and ``seal()``; ``close()`` reverts that."""
+
+    def __init__(self) -> None:
+        self.meshes: dict[object, Any] = {}  # and groups
+        self.exempt: list[dist.ProcessGroup] = []  # made meanwhile, but owned by another scope
+        self.made: list[dist.ProcessGroup] = []
+        self._groups_before = groups.alive()
+        self._count_before = groups.made_so_far()
+        self._surroundings = Surroundings.current()
+        self._settings = [get() for get, _ in _TORCH_SETTINGS]
+        self._undo: tuple[Changes, list[tuple[Any, Any]], bool] | None = None
+
+    def seal(self) -> None:
+        known = self._groups_before + self.exempt
+        self.made = [group for group in groups.alive() if group not in known]
+        self._undo = (
+            self._surroundings.changes_since(Surroundings.current()),
+            [
+                (restore, before)
+                for (get, restore), before in zip(_TORCH_SETTINGS, self._settings, strict=True)
+                if get() != before
+            ],
+            # Counted, because the test may have destroyed its groups itself.
+            bool(self.made) or groups.made_so_far() != self._count_before,
+        )
+
+    def close(self) -> None:
+        if self._undo is None:
+            self.seal()
+        assert self._undo is not None
+        surroundings, settings, made_groups = self._undo
+        surroundings.apply()
+        for restore, before in settings:
+            restore(before)
+        if made_groups:
+            # The default group stays: the pool retires with it.
+            groups.retire(g for g in reversed(self.made) if g is not dist.group.WORLD)
+            groups.forget_meshes()

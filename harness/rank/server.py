@@ -1,0 +1,213 @@
+"""The fork server: it imports torch once, then starts, reaps and outlives every rank.
+
+It never computes and never touches CUDA, either of which would make forking unsafe. Each rank has
+a lifeline socket to the driver. The server writes the rank's pid and later its exit code there,
+and kills the rank when the driver closes it. So no rank survives its driver, however that died.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import psutil
+
+from harness.wire import messages
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_MAX_DESCRIPTORS = 16
+
+# The package is looked up in its own folder, since the user's path may hold another harness.py.
+_BOOTSTRAP = (
+    "import importlib.machinery as m, importlib.util as u, json, sys;"
+    "home, sys.path[:], module, args = json.loads(sys.argv.pop());"
+    "spec = m.PathFinder.find_spec('harness', [home]);"
+    "sys.modules['harness'] = package = u.module_from_spec(spec);"
+    "spec.loader.exec_module(package);"
+    "__import__(module, fromlist=['main']).main(*args)"
+)
+
+
+class Request(NamedTuple):
+    """Import modules and, if descriptors came with the request, start a rank."""
+
+    path: list[str]
+    preload: tuple[str, ...]
+    new_interpreter_environment: dict[str, str] | None = None  # None forks
+
+
+def python_command(module: str, *args: int) -> list[str]:
+    """The command that calls ``module.main(*args)`` with this process's ``sys.path``."""
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = [str(entry) for entry in sys.path]
+    return [sys.executable, "-u", "-c", _BOOTSTRAP, json.dumps([home, path, module, args])]
+
+
+def main(driver_descriptor: int) -> NoReturn:
+    server = _Server(socket.socket(fileno=driver_descriptor))
+    try:
+        server.serve()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        server.stop_everything()
+        atexit._run_exitfuncs()
+        os._exit(0)  # unloading torch takes longer than everything above
+
+
+class _Server:
+    def __init__(self, driver: socket.socket) -> None:
+        self._driver = driver
+        self._driver_pid = os.getppid()
+        self._lifelines: dict[int, socket.socket] = {}
+        self._tried: set[str] = set()
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector = selectors.PollSelector()  # unlike epoll, it shares nothing with a child
+        self._selector.register(driver, selectors.EVENT_READ)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # daemons that a rank starts end up here
+
+    def serve(self) -> None:
+        while os.getppid() == self._driver_pid:
+            for key, _ in self._selector.select(timeout=1):
+                if key.fileobj is self._driver:
+                    if not self._handle_request():
+                        return
+                elif key.fileobj is self._woken:
+                    self._woken.recv(4096)
+                else:
+                    self._selector.unregister(key.fileobj)
+                    _kill_with_children(key.data)
+            self._reap()
+
+    def stop_everything(self) -> None:
+        for pid in self._lifelines:
+            _kill_with_children(pid)
+        while children := psutil.Process().children():
+            for child in children:
+                _kill_with_children(child.pid)
+                os.waitpid(child.pid, 0)
+
+    def _handle_request(self) -> bool:
+        try:
+            marker, descriptors, _, _ = socket.recv_fds(self._driver, 1, _MAX_DESCRIPTORS)
+            if not marker:
+                return False
+            request: Request = messages.receive(self._driver)
+        except (EOFError, ConnectionError):
+            return False
+        sys.path[:] = request.path
+        self._preload([name for name in request.preload if name not in self._tried])
+        if descriptors:
+            self._start_rank(request, socket.socket(fileno=descriptors[0]), descriptors[1:])
+        return True
+
+    def _preload(self, names: list[str]) -> None:
+        if not names:
+            return
+        self._tried.update(names)
+        gc.disable()
+        for name in names:
+            # A rank imports the module again, and there the error reaches the user.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        _remove_empty_compile_cache()
+        gc.freeze()  # or each rank's first collection would copy the shared pages
+        gc.enable()
+
+    def _start_rank(self, request: Request, lifeline: socket.socket, inherited: list[int]) -> None:
+        server_pid = os.getpid()
+        pid = os.fork()
+        if pid == 0:
+            _run_and_exit(lambda: self._become_rank(request, lifeline, inherited, server_pid))
+        for descriptor in inherited:
+            os.close(descriptor)
+        self._lifelines[pid] = lifeline
+        self._selector.register(lifeline, selectors.EVENT_READ, pid)
+        _write_number(lifeline, pid)
+
+    def _become_rank(
+        self, request: Request, lifeline: socket.socket, inherited: list[int], server_pid: int
+    ) -> None:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != server_pid:
+            return
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for own in (self._driver, self._woken, self._waker, lifeline, *self._lifelines.values()):
+            own.close()
+        stdout, stderr, *descriptors = inherited
+        for source, target in ((stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+            os.close(source)
+        if request.new_interpreter_environment is None:
+            importlib.import_module("harness.rank.main").main(*descriptors)
+        else:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, True)
+            command = python_command("harness.rank.main", *descriptors)
+            os.execve(command[0], command, request.new_interpreter_environment)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            if lifeline := self._lifelines.pop(pid, None):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+                with contextlib.suppress(KeyError):
+                    self._selector.unregister(lifeline)
+                _write_number(lifeline, os.waitstatus_to_exitcode(status))
+                lifeline.close()
+
+
+def _run_and_exit(action: Callable[[], None]) -> NoReturn:
+    """A child must never unwind into the server's loop."""
+    try:
+        action()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _write_number(lifeline: socket.socket, number: int) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.sendall(b"%d\n" % number)
+
+
+def _kill_with_children(pid: int) -> None:
+    for kill in (os.killpg, os.kill):  # a very young rank has no process group yet
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def _remove_empty_compile_cache() -> None:
+    """Importing Dynamo makes this temporary folder. torch makes it again if it ever compiles."""
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
+    if os.path.basename(folder).startswith("torchinductor_"):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

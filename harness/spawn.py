@@ -1,0 +1,168 @@
+"""Run a function on real ranks, with or without pytest."""
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, TypeVar
+
+from harness import seeds
+from harness.driver import fleet
+from harness.driver.crew import Crew
+from harness.driver.listener import Listener
+from harness.errors import HarnessError, PicklingError
+from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
+from harness.wire.messages import Task
+from harness.wire.parcels import Parcel, pack
+
+__all__ = ["RankPool", "configure", "run"]
+
+Result = TypeVar("Result")
+_ADVICE = "Build it inside the function, which runs on the ranks."
+
+
+def run(
+    fn: Callable[..., Result],
+    *args: Any,
+    world_size: int = DEFAULT_WORLD_SIZE,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Result]:
+    """Call ``fn(world, *args, **kwargs)`` on each rank and return the results in rank order.
+
+    ``fn`` may be a closure or a lambda. If a rank fails, its exception is raised here, with its
+    own type and traceback. The ranks stay warm for the next call. The options are the
+    ``ranks`` marker's, with one ``device``.
+    """
+    __tracebackhide__ = True
+    pool = RankPool(world_size, **options)
+    try:
+        return pool.run(fn, *args, kwargs=kwargs)
+    finally:
+        pool._release()
+
+
+class RankPool:
+    """Ranks that are yours alone until the ``with`` block ends. It takes the options of ``run``.
+
+    They start on entry and are replaced after a failure, so the pool stays usable.
+    """
+
+    def __init__(self, world_size: int = DEFAULT_WORLD_SIZE, **options: Any) -> None:
+        self._options: Options = parse_options(world_size, options)
+        self._fleet = fleet.current()
+        self._crew: Crew | None = None
+        self._closed = False
+        self._calls = 0
+
+    def __enter__(self) -> "RankPool":
+        self._ready_crew(fresh=True)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def run(
+        self, fn: Callable[..., Result], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> list[Result]:
+        """Call ``fn(world, *args, **kwargs)`` on each rank; return the results in rank order."""
+        __tracebackhide__ = True
+        if not callable(fn):
+            raise TypeError(f"the first argument must be a function that takes world, not {fn!r}.")
+        name = getattr(fn, "__qualname__", type(fn).__qualname__)
+        function = pack(fn, f"the function {name}", "It holds the value in a closure or a global.")
+        arguments = _pack_arguments(args, dict(kwargs or {}))
+        crew = self._ready_crew(self._options.fresh)
+        self._calls += 1
+        crew.spent = True  # unless it gets through
+        task = Task(
+            "harness.rank.calls:call",
+            (
+                crew.update(self._fleet.initializer()),
+                seeds.derive(name, self._calls),
+                self._options,
+                function,
+                arguments,
+            ),
+        )
+        results = crew.run(task, self._listener(), self._options)
+        crew.spent = self._options.fresh
+        return [result.open() for result in results]
+
+    def close(self) -> None:
+        """Stop the ranks. Leaving the ``with`` block does this."""
+        self._closed = True
+        self._retire()
+
+    def _listener(self) -> Listener:
+        return Listener(handlers=self._fleet.handlers)
+
+    def _ready_crew(self, fresh: bool) -> Crew:
+        if self._closed:
+            raise HarnessError("this RankPool is closed. Use it inside its with block.")
+        if self._crew is not None and not self._crew.is_ready():
+            self._retire()
+        while self._crew is None or _has_stale_modules(self._crew):
+            self._retire()
+            options = dataclasses.replace(self._options, fresh=fresh)
+            self._crew = self._fleet.take(options, self._listener())
+        return self._crew
+
+    def _retire(self) -> None:
+        if self._crew is not None:
+            self._crew.spent = True
+        self._release()
+
+    def _release(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            self._fleet.give_back(crew)
+
+
+def configure(
+    *,
+    start: str | None = None,
+    preload: Iterable[str] | None = None,
+    idle_ranks: int | None = None,
+) -> None:
+    """Set how ranks start, as the ``--harness-`` options of the same names do under pytest.
+
+    ``start`` is ``"fork"`` or ``"spawn"``. ``preload`` names modules to import once, before ranks
+    are forked. ``idle_ranks`` caps the ranks kept warm. A change stops the ranks that exist.
+    """
+    if preload is not None:
+        preload = (preload,) if isinstance(preload, str) else tuple(preload)
+    given: dict[str, Any] = {"start": start, "preload": preload, "idle_ranks": idle_ranks}
+    changes = {name: value for name, value in given.items() if value is not None}
+    fleet.current().reconfigure(dataclasses.replace(fleet.current().settings, **changes))
+
+
+def _pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
+    try:
+        return pack((args, kwargs), "an argument")  # together, so that shared parts stay shared
+    except PicklingError:
+        for position, value in enumerate(args, start=1):
+            pack(value, f"argument {position} (a {type(value).__name__})", _ADVICE)
+        for name, value in kwargs.items():
+            pack(value, f"argument {name!r} (a {type(value).__name__})", _ADVICE)
+        raise
+
+
+_modules_seen: weakref.WeakKeyDictionary[Crew, dict[str, object]] = weakref.WeakKeyDictionary()
+
+
+def _has_stale_modules(crew: Crew) -> bool:
+    """Whether a module was reloaded, as in a notebook, since these ranks may have imported it."""
+    specs = {
+        name: vars(module).get("__spec__")
+        for name, module in list(sys.modules.items())
+        if type(module) is type(sys) and not name.startswith(("torch.", "sympy.", "numpy."))
+    }
+    seen = _modules_seen.setdefault(crew, {})
+    return any(seen.setdefault(name, spec) is not spec for name, spec in specs.items())

@@ -1,0 +1,1 @@
+"""What travels between the driver and its ranks. Nothing here imports torch or pytest."""

@@ -1,0 +1,62 @@
+"""Users' values, pickled with a label so that a failure can say which value it was."""
+
+import io
+import marshal
+import pickle
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from harness.errors import PicklingError
+from harness.wire.tensors import TorchReducer
+
+Reducer = Callable[[Any], Any]
+
+# Asked about every object before cloudpickle is; each returns NotImplemented to pass.
+reducers: list[Reducer] = []
+
+
+class Parcel(NamedTuple):
+    label: str
+    data: bytes
+
+    def open(self) -> Any:
+        try:
+            return pickle.loads(self.data)
+        except Exception as error:
+            raise PicklingError(
+                f"{self.label} was pickled but cannot be unpickled in the receiving process: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+def pack(value: object, label: str, advice: str = "", reducer: Reducer | None = None) -> Parcel:
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, [reducer, *reducers] if reducer else reducers).dump(value)
+    except Exception as error:
+        raise PicklingError(
+            f"{label} cannot be pickled: {type(error).__name__}: {error}. {advice}".rstrip()
+        ) from None
+    return Parcel(label, stream.getvalue())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, active: list[Reducer]) -> None:
+        super().__init__(stream, protocol=pickle.HIGHEST_PROTOCOL)
+        self._reducers: list[Reducer] = [*active, _reduce_code, TorchReducer()]
+
+    def reducer_override(self, value: object) -> Any:
+        for reducer in self._reducers:
+            if (reduced := reducer(value)) is not NotImplemented:
+                return reduced
+        return super().reducer_override(value)
+
+
+def _reduce_code(value: object) -> Any:
+    """cloudpickle drops a function's file name, and tracebacks would lose their source lines."""
+    if isinstance(value, CodeType):
+        return marshal.loads, (marshal.dumps(value),)
+    return NotImplemented

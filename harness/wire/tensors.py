@@ -1,0 +1,76 @@
+"""Pickling torch's objects. It imports torch only where one of them arrives.
+
+Tensors arrive on the CPU, since the receiver may not own the sender's device. Unlike torch's own
+pickling, this keeps gradients, and keeps the views of one storage together.
+"""
+
+import functools
+import sys
+from typing import Any
+
+
+class TorchReducer:
+    """For one pickle."""
+
+    def __init__(self) -> None:
+        self._contents: dict[Any, _Contents] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if (torch := sys.modules.get("torch")) is None:
+            return NotImplemented
+        if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+            untyped = getattr(value, "_untyped_storage", value)
+            contents = self._contents.setdefault(untyped, _Contents(untyped))
+            return _typed, (contents, torch.uint8 if untyped is value else value.dtype)
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            if value.is_leaf and value.grad is not None:
+                return *value.__reduce_ex__(4)[:2], value.grad, None, None, _set_gradient
+        elif isinstance(value, torch.device) and value.type == "sim":
+            return _device_or_name, (str(value),)
+        elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _op_named, (str(value),)
+        return NotImplemented
+
+
+class _Contents:
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import torch
+
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(
+            self._storage
+        )
+        return _untyped, (bytearray(as_bytes.cpu().numpy()),)
+
+
+def _untyped(data: bytearray) -> Any:
+    import torch
+
+    if not data:
+        return torch.UntypedStorage(0, device="cpu")
+    # The clone owns its memory, so it can be resized like any other storage.
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+def _typed(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _set_gradient(tensor: Any, gradient: Any) -> None:
+    tensor.grad = gradient
+
+
+def _device_or_name(name: str) -> Any:
+    import torch
+
+    return torch.device(name) if hasattr(torch, "sim") else name
+
+
+def _op_named(name: str) -> Any:
+    import torch
+
+    return functools.reduce(getattr, name.split("."), torch.ops)
