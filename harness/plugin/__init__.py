@@ -1,0 +1,64 @@
+"""The pytest plugin's entry point. Loading it imports neither torch nor Hypothesis."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from harness.driver.hosts import Site
+from harness.plugin import fixtures, settings, torchrun
+from harness.plugin.clocks import Clocks
+from harness.plugin.debugging import Debugging
+from harness.plugin.hardware import Hardware
+from harness.plugin.hooks import Plugin
+from harness.plugin.replay import Replay
+from harness.plugin.snapshots import SnapshotWriter
+from harness.plugin.testcases import TestCases, _harness_test_case  # noqa: F401
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    settings.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    return torchrun.take_part(config)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
+def pytest_cmdline_main_ending_the_nodes(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Last of all, since torchrun may stop this process once another node has failed."""
+    status = pytest.ExitCode.USAGE_ERROR
+    try:
+        return (status := (yield))
+    finally:
+        torchrun.dismiss_nodes(config, int(status))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(*sizes, device=None, backend=None, init=True, timeout=120, fresh=False, "
+        "verify=None, same_line=False, allow_hazards=(), check_leaks=False, share_gpu=False): "
+        "run the test's body on that many ranks, once for each size and device.",
+    )
+    chosen, site = settings.read(config), config.stash.get(torchrun.SITE, Site())
+    snapshots, clocks = SnapshotWriter(), Clocks()
+    hooks = Plugin(config, chosen, snapshots)
+    hooks.stage.fleet.site, hooks.stage.fleet.waiting = site, clocks.stopped
+    for name, plugin in {
+        "snapshots": snapshots,
+        "clocks": clocks,
+        "hooks": hooks,
+        "test-cases": TestCases(chosen),
+        "debugging": Debugging(config, hooks.stage),
+        "hardware": Hardware(chosen, site),
+        "replay": Replay(chosen),
+    }.items():
+        config.pluginmanager.register(plugin, f"harness-{name}")
+
+
+@pytest.fixture(scope="session")
+def world() -> Any:
+    """This rank's ``harness.World``, in a test marked with ``@pytest.mark.ranks``."""
+    return fixtures.WORLD

@@ -1,0 +1,37 @@
+"""Time spent waiting for GPUs is no test's fault, so pytest-timeout must not count it."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+
+class Clocks:
+    def __init__(self) -> None:
+        self._running: tuple[pytest.Item, Any] | None = None
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_set_timer(
+        self, item: pytest.Item, settings: Any
+    ) -> Generator[None, Any, Any]:
+        self._running = item, settings
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
+        self._running = None
+        return (yield)
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """The timer starts afresh afterwards."""
+        if self._running is None:
+            yield
+            return
+        item, settings = self._running
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+        try:
+            yield
+        finally:
+            item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)

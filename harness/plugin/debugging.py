@@ -1,0 +1,72 @@
+"""``--pdb`` and ``breakpoint()`` in a rank, on pytest's terminal."""
+
+import bdb
+import contextlib
+import pdb
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+from _pytest import debugging
+
+from harness.driver import console
+from harness.errors import HarnessError
+from harness.plugin.execution import Stage
+from harness.wire.messages import Task
+
+
+class Debugging:
+    def __init__(self, config: pytest.Config, stage: Stage) -> None:
+        self._config = config
+        self._stage = stage
+        stage.fleet.handlers[console.PROMPT] = self._read_command
+
+    def _read_command(self, rank: int, text: str) -> str:
+        if hasattr(self._config, "workerinput"):
+            raise HarnessError(
+                f"rank {rank} reached a breakpoint, and an xdist worker has no terminal. Pass -n 0."
+            )
+        with self._terminal():
+            try:
+                return console.read_command(rank, text)
+            except bdb.BdbQuit:
+                pytest.exit("Quitting debugger")
+
+    @contextlib.contextmanager
+    def _terminal(self) -> Iterator[None]:
+        config = self._config
+        # This is how pytest-timeout and faulthandler learn to stop their clocks.
+        config.hook.pytest_enter_pdb(config=config, pdb=pdb.Pdb(readrc=False))
+        capture: Any = config.pluginmanager.getplugin("capturemanager")
+        was_capturing = (
+            capture and capture._global_capturing and capture._global_capturing.is_started()
+        )
+        if was_capturing:
+            capture.suspend(in_=True)
+        try:
+            yield
+        finally:
+            if was_capturing:
+                capture.resume()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_exception_interact(self) -> Generator[None, object, object]:
+        """pytest prints the report as usual, and then the rank's debugger takes its own's place."""
+        test, in_driver = self._stage.test, debugging.post_mortem
+
+        def post_mortem(failure: Any) -> None:
+            crew = test and test.crew
+            if test and crew and not crew.closed and crew.failed_rank is not None:
+                task = Task(
+                    "harness.rank.debugger:post_mortem",
+                    (crew.failed_rank,),
+                    may_leave_work=True,
+                    debugs=True,
+                )
+                if any(crew.clean_up(task, self._stage.listener(), test.options)):
+                    return
+            in_driver(failure)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(debugging, "post_mortem", post_mortem)
+            return (yield)

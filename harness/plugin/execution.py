@@ -1,0 +1,301 @@
+"""One marked test, from the driver's side: its set-up, its call and its teardown on a crew."""
+
+import functools
+import inspect
+import sys
+import unittest
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pytest
+from _pytest.skipping import xfailed_key
+
+from harness import seeds
+from harness.driver.crew import Crew
+from harness.driver.fleet import Fleet
+from harness.driver.listener import Handler, Listener
+from harness.errors import PeerLeft
+from harness.options import Options
+from harness.plugin import plans
+from harness.plugin.capture import Capture
+from harness.plugin.delivery import Packer
+from harness.plugin.fixtures import RankFixture, Sites
+from harness.plugin.lending import Lender
+from harness.wire import frames
+from harness.wire.messages import Task
+from harness.wire.parcels import Parcel, pack
+
+__tracebackhide__ = True
+
+REMOTE = "harness.plugin.remote.tasks"
+EXAMPLE = pytest.StashKey[str]()  # the one that Hypothesis reported, as --harness-example takes it
+
+
+class Stage:
+    """What the marked tests of one session share."""
+
+    def __init__(self, fleet: Fleet, lender: Lender, capture: Capture) -> None:
+        self.fleet = fleet
+        self.lender = lender
+        self.capture = capture
+        self.test: RankTest | None = None
+        # Names that the driver's fixtures, or setup_class, have set on a module or a class.
+        self.assigned: dict[object, set[str]] = {}
+
+    def listener(self, handlers: Mapping[str, Handler] | None = None) -> Listener:
+        return Listener(
+            self.capture.output,
+            {**self.fleet.handlers, **(handlers or {})},
+            functools.partial(_severity, self.test.item if self.test else None),
+        )
+
+    def tear_down(self, fixture: RankFixture, options: Options) -> None:
+        """A wide fixture may have been built by several crews. One's error spares no other."""
+        errors = []
+        for crew in list(fixture.begun_on):
+            try:
+                self.finalize(crew, "tear_down", fixture.key, options=options)
+            except (Exception, pytest.fail.Exception) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def finalize(self, crew: Crew, task: str, *args: object, options: Options) -> None:
+        # Fixtures are torn down one by one, and the next may be the one that waits.
+        message = Task(f"{REMOTE}:{task}", args, True, may_leave_work=task == "tear_down")
+        crew.clean_up(message, self.listener(), options)
+
+
+class RankTest:
+    def __init__(
+        self, item: pytest.Function, options: Options, seed: int, stage: Stage, sites: Sites
+    ) -> None:
+        self.item = item
+        self.options = options
+        self.sites = sites
+        self.crew: Crew | None = None
+        self.seed = seed
+        self.was_called = False
+        self._stage = stage
+        self._unsent_plan: plans.Test | None = None
+        self._needs_ending = False
+        self._has_finalizers = "request" in self.argument_names
+        # What the ranks call: the test, less ``@given``.
+        handle = getattr(item.function, "hypothesis", None)
+        self.body: Callable[..., Any] = handle.inner_test if handle else item.function
+
+    def set_up(self) -> None:
+        """Take a crew, and build there the fixtures that pytest has just set up in name only."""
+        crew = self.crew = self._stage.fleet.take(self.options, self._stage.listener())
+        packer = Packer(crew, self._stage.lender)
+        values = {**self.item.funcargs, **self.sites.twins}
+        packer.add_fixtures(v for v in values.values() if isinstance(v, RankFixture))
+        plan = self._plan(crew, packer, values)
+        crew.spent = self.options.fresh
+        if not packer.fixtures:
+            self._unsent_plan = plan  # it rides with the call, which saves a round trip
+            return
+        self._needs_ending = True
+        self._has_finalizers |= any(fixture.scope == "function" for fixture in packer.fixtures)
+        self._hand_over(packer.fixtures)
+        was_spent, crew.spent = crew.spent, True  # if only some ranks get through, they differ
+        self.run("set_up", plan)
+        crew.spent = was_spent
+        for fixture in packer.fixtures:
+            fixture.built_on.add(crew)
+
+    def call(self) -> None:
+        """Run the body once."""
+        self.call_with(None, ends_here=not self._has_finalizers)
+
+    def call_with(
+        self,
+        example: plans.Example | None,
+        *,
+        ends_here: bool = False,
+        handlers: Mapping[str, Handler] | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        plan, self._unsent_plan = self._unsent_plan, None
+        self._needs_ending = not ends_here
+        self.was_called = True
+        return self.run(
+            "call",
+            plan,
+            example,
+            ends_here,
+            handlers=handlers,
+            timeout=timeout,
+            show_locals=example is None or example.take_notes,
+        )
+
+    def run(
+        self,
+        task: str,
+        *args: object,
+        handlers: Mapping[str, Handler] | None = None,
+        timeout: float | None = None,
+        show_locals: bool = True,
+    ) -> list[Any]:
+        assert self.crew is not None
+        listener = self._stage.listener({"fixture": self._serve_fixture, **(handlers or {})})
+        message = Task(
+            f"{REMOTE}:{task}",
+            args,
+            show_locals,
+            may_leave_work=task == "set_up",
+            keeps_error=self.item.config.getoption("usepdb", False),
+        )
+        try:
+            return self.crew.run(message, listener, self.options, timeout)
+        except Exception as error:
+            if not _reaches_a_rank(error):
+                error.__traceback__ = self._traceback_at_definition()
+            raise
+
+    def end_early(self) -> None:
+        """With no fixture left to tear down, what ending the test finds belongs to the call."""
+        if self.crew is not None and self._needs_ending and not self._has_finalizers:
+            self._needs_ending = False
+            self._stage.finalize(self.crew, "end", options=self.options)
+
+    def replace_crew(self) -> None:
+        """Go on with new ranks and new fixtures, in the middle of the test."""
+        self.retire()
+        self.finish()
+        self.set_up()
+
+    def retire(self) -> None:
+        if self.crew is not None:
+            self.crew.spent = True
+
+    def run_finalizers(self) -> None:
+        if self.crew is not None and self._needs_ending:
+            self._stage.finalize(self.crew, "tear_down", None, options=self.options)
+
+    def finish(self) -> None:
+        crew, self.crew = self.crew, None
+        if crew is None:
+            return
+        if self._unsent_plan is not None:  # the driver's changes in it never arrived
+            crew.spent = True
+        try:
+            if self._needs_ending and not crew.spent:
+                self._stage.finalize(crew, "end", options=self.options)
+        finally:
+            self._unsent_plan, self._needs_ending = None, False
+            self._stage.fleet.give_back(crew)
+
+    @property
+    def argument_names(self) -> Iterable[str]:
+        return self.item._fixtureinfo.argnames
+
+    def _plan(self, crew: Crew, packer: Packer, values: dict[str, object]) -> plans.Test:
+        item = self.item
+        wanted = {name: packer.argument(name, values[name]) for name in self.argument_names}
+        attributes: list[tuple[plans.Sent | None, str, plans.Sent]] = [
+            (None, name, packer.send_if_possible(f"the attribute self.{name}", value))
+            for name, value in getattr(item.instance, "__dict__", {}).items()
+        ]
+        for owner in (item.module, *getattr(item.cls, "__mro__", ())):
+            for name in self._stage.assigned.get(owner, set()) & vars(owner).keys():
+                label = f"{owner.__name__}.{name}"
+                value = packer.send_if_possible(label, vars(owner)[name])
+                attributes.append((packer.send(label, owner), name, value))
+        delivery = packer.finish(wanted)
+        update = crew.update(self._stage.fleet.initializer())
+        node = self._stage.lender.lend(item)
+        return plans.Test(
+            update,
+            item.nodeid,
+            node,
+            self.seed,
+            self.options,
+            self._definition,
+            delivery,
+            attributes,
+        )
+
+    @functools.cached_property
+    def _definition(self) -> Parcel:
+        """Cached, since Hypothesis's bridge hides the body by the time ranks are replaced."""
+        item = self.item
+        bound_to = getattr(item.obj, "__self__", None)
+        binding = None if bound_to is None else "cls" if isinstance(bound_to, type) else "self"
+        return pack(
+            (item.module, item.cls, item.originalname, self.body, binding), f"the test {item.name}"
+        )
+
+    def _hand_over(self, fixtures: Iterable[RankFixture]) -> None:
+        assert self.crew is not None
+        for fixture in fixtures:
+            fixture.begun_on.add(self.crew)
+        self.crew.before_close = functools.partial(
+            self._stage.finalize, self.crew, "tear_down_all", options=self.options
+        )
+
+    def _serve_fixture(self, rank: int, name: str) -> plans.Delivery:
+        """Answer ``request.getfixturevalue`` in a rank."""
+        assert self.crew is not None
+        try:
+            value = self.item._request.getfixturevalue(name)
+        except pytest.FixtureLookupError:
+            raise LookupError(f"fixture {name!r} not found") from None
+        packer = Packer(self.crew, self._stage.lender)
+        wanted = {name: packer.argument(name, self.sites.twins.get(name, value))}
+        self._hand_over(packer.fixtures)
+        return packer.finish(wanted)
+
+    def _traceback_at_definition(self) -> Any:
+        """For an error of the driver's own: the test's heading reads better than our frames."""
+        code = getattr(inspect.unwrap(self.body), "__code__", None)
+        if code is None:
+            return None
+        line = code.co_firstlineno
+        return frames.rebuild([frames.Frame(code.co_filename, code.co_name, line, line)])
+
+
+def plain_id(item: pytest.Item) -> str:
+    """Less the group that xdist's --dist=loadgroup appends."""
+    is_grouped = item.nodeid.rfind("@") > max(item.nodeid.rfind("]"), item.nodeid.rfind("::"))
+    return item.nodeid.rpartition("@")[0] if is_grouped else item.nodeid
+
+
+def seed_of(item: pytest.Item, chosen: int | None) -> int:
+    return seeds.derive(plain_id(item)) if chosen is None else chosen
+
+
+def _reaches_a_rank(error: BaseException) -> bool:
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_code.co_filename.startswith(frames.PACKAGE_ROOT):
+        entry = entry.tb_next
+    return entry is not None
+
+
+def is_early_exit(error: BaseException) -> bool:
+    """A skip, an xfail or a rejected example: the body stopped, but found nothing wrong."""
+    kinds: tuple[type[BaseException], ...] = (
+        pytest.skip.Exception,
+        pytest.xfail.Exception,
+        unittest.SkipTest,
+        PeerLeft,
+    )
+    if errors := sys.modules.get("hypothesis.errors"):
+        kinds += (errors.UnsatisfiedAssumption,)
+    return isinstance(error, kinds)
+
+
+def _severity(item: pytest.Item | None, error: BaseException) -> int:
+    """A failure that an xfail expects must not hide another rank's, so it ranks lower."""
+    if is_early_exit(error):
+        return 0
+    xfails = [item.stash.get(xfailed_key, None)] if item else []
+    xfails += getattr(getattr(item, "function", None), "hypothesis_explicit_examples", ())
+    for expected in filter(None, (getattr(xfail, "raises", None) for xfail in xfails)):
+        if (
+            isinstance(error, expected)
+            if isinstance(expected, type | tuple)
+            else expected.matches(error)
+        ):
+            return 1
+    return 2

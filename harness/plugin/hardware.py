@@ -1,0 +1,77 @@
+"""Telling the user what hardware a run has, and which tests lacked some."""
+
+import collections
+import importlib.metadata
+import os
+import re
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from harness import devices
+from harness.driver.hosts import Site
+from harness.plugin import marker
+from harness.plugin.settings import Settings
+
+_SHORTAGE = re.compile(r"needs \d+ GPUs?, \d+ present.*")
+
+
+class Hardware:
+    def __init__(self, settings: Settings, site: Site) -> None:
+        self._settings = settings
+        self._nodes = len(site.hosts)
+
+    def pytest_report_header(self) -> str:
+        # Counting GPUs imports torch, so that is done only where a driver shows there may be some.
+        gpus = devices.gpu_count() if os.path.exists("/dev/nvidiactl") else 0
+        kinds = self._settings.devices or (("cpu", "cuda") if gpus else ("cpu",))
+        listed = ", ".join(f"{kind} ({devices.DEFAULT_BACKENDS[kind]})" for kind in kinds)
+        nodes = f", {self._nodes} nodes" if self._nodes > 1 else ""
+        return f"harness: torch {_torch_version()}, devices {listed}, GPUs: {gpus}{nodes}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.skipped and not hasattr(report, "wasxfail"):
+            variant = marker.variant_if_any(item, self._settings)
+            if variant and variant.options.world.device in self._settings.no_skip:
+                self._fail(report)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """A file that skips itself, as with importorskip, never says what its devices are."""
+        report = yield
+        if report.skipped and self._settings.no_skip and marker.is_used_in(collector.path):
+            self._fail(report)
+        return report
+
+    def _fail(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        option = f"--harness-no-skip={','.join(self._settings.no_skip)}"
+        report.outcome, report.longrepr = (
+            "failed",
+            f"{_reason(report)}. {option} makes that a failure.",
+        )
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        reasons = (_SHORTAGE.search(_reason(r)) for r in terminalreporter.stats.get("skipped", ()))
+        if counts := collections.Counter(found[0] for found in reasons if found):
+            terminalreporter.section("skipped for lack of hardware", yellow=True)
+            for reason, count in sorted(counts.items()):
+                terminalreporter.line(f"{count} test{'s' * (count > 1)}: {reason}")
+
+
+def _reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    return str(report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr)
+
+
+def _torch_version() -> str:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"

@@ -1,0 +1,291 @@
+"""Where the harness steps into collection, set-up, the call and teardown."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import unittest
+from collections.abc import Generator, Iterator
+from typing import Any, NoReturn
+
+import pytest
+
+from harness import seeds
+from harness.driver import fleet
+from harness.errors import DeviceUnavailable, NodeLost, PicklingError
+from harness.plugin import fixtures, line_coverage, marker
+from harness.plugin.capture import Capture
+from harness.plugin.execution import REMOTE, RankTest, Stage, is_early_exit, seed_of
+from harness.plugin.lending import Lender
+from harness.plugin.plans import STATE_MACHINE_REFUSAL
+from harness.plugin.session import SessionMirror
+from harness.plugin.settings import Settings
+from harness.plugin.snapshots import SnapshotWriter
+from harness.plugin.testcases import RankTestCase
+
+_HAS_MODULE = (pytest.Module, pytest.Class, pytest.Function)
+
+
+class Plugin:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, snapshots: SnapshotWriter
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._snapshots = snapshots
+        self._used_by_marked: set[pytest.FixtureDef[Any]] = set()
+        # Wide fixtures that run in ranks for marked tests and in the driver for the others.
+        self._two_sited: dict[pytest.FixtureDef[Any], tuple[Any, bool]] = {}
+        self._driver_is_seeded = False
+        self._warmed_up = False
+        self._expects_hypothesis = False
+        self.stage = stage = Stage(fleet.Fleet(settings.fleet), Lender(), Capture(config))
+        self._mirror = SessionMirror(config, stage.lender)
+        stage.fleet.helpers = self._helpers
+        stage.fleet.initializer = self._mirror.initializer
+        stage.fleet.handlers = {
+            "object": stage.lender.serve,
+            "rewritten": self._mirror.rewritten,
+            "log": stage.capture.log,
+            "snapshot": snapshots.hear,
+            line_coverage.TOPIC: line_coverage.add,
+        }
+        closing = contextlib.ExitStack()
+        closing.enter_context(self._mirror.installed())
+        closing.enter_context(fleet.activated(stage.fleet))
+        config.add_cleanup(closing.close)
+
+    # Collection
+
+    def pytest_sessionstart(self) -> None:
+        for name in self._settings.fleet.preload:
+            package = name.partition(".")[0]
+            if package not in sys.modules and importlib.util.find_spec(package) is None:
+                raise pytest.UsageError(
+                    f"--harness-preload: no module named {package!r}. It must be installed, or "
+                    "in a folder that pytest's pythonpath option names."
+                )
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """Start importing torch in the fork server now, while this process imports it too."""
+        if self._warmed_up or not isinstance(collector, pytest.Module) or self._may_select_none():
+            return
+        if marker.is_used_in(collector.path):
+            self._expects_hypothesis = b"hypothesis" in collector.path.read_bytes()
+            self._warm_up()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        try:
+            variants = marker.variants(metafunc.definition, self._settings)
+        except (TypeError, ValueError):
+            return  # reported at set-up, as this test's error, so that the others still run
+        if variants:
+            metafunc.fixturenames.append(marker.PARAMETER)
+            metafunc.parametrize(marker.PARAMETER, variants, ids=[each.id for each in variants])
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        if (chosen := self._settings.devices) is None:
+            return
+
+        def is_chosen(item: pytest.Item) -> bool:
+            variant = marker.variant_if_any(item, self._settings)
+            return variant is None or variant.options.world.device in chosen
+
+        if others := [item for item in items if not is_chosen(item)]:
+            self._config.hook.pytest_deselected(items=others)
+            items[:] = filter(is_chosen, items)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._mirror.register_modules(session.items)
+        marked = [item for item in session.items if item.get_closest_marker("ranks")]
+        for item in marked:
+            for chain in fixtures.definitions(item).values():
+                self._used_by_marked.update(chain)
+        if marked and not self._config.getoption("collectonly"):
+            self._warm_up()
+            if os.environ.get("EXPECTTEST_ACCEPT"):
+                self._snapshots.take_over_from_expecttest()
+
+    def _may_select_none(self) -> bool:
+        narrowing = ("collectonly", "keyword", "markexpr", "deselect", "lf", "showfixtures")
+        return any(self._config.getoption(name, None) for name in narrowing) or any(
+            "::" in argument for argument in self._config.args
+        )
+
+    def _warm_up(self) -> None:
+        self._warmed_up = True
+        self.stage.fleet.warm_up()
+
+    def _helpers(self) -> tuple[str, ...]:
+        if self._expects_hypothesis or "hypothesis" in sys.modules:
+            return REMOTE, "harness.plugin.remote.examples"
+        return (REMOTE,)
+
+    # Set-up
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Runs after skip marks are read and before any fixture is."""
+        is_marked = item.get_closest_marker("ranks") is not None
+        machine = getattr(getattr(item, "obj", None), "_hypothesis_state_machine_class", None)
+        if machine and (
+            is_marked or "ranks" in [m.name for m in getattr(machine, "pytestmark", [])]
+        ):
+            _refuse(STATE_MACHINE_REFUSAL)
+        for definition, (request, was_marked) in list(self._two_sited.items()):
+            if was_marked != is_marked and definition.argname in fixtures.definitions(item):
+                del self._two_sited[definition]
+                definition.finish(request)
+        if is_marked:
+            self.stage.test = self._prepare(item)
+            self._driver_is_seeded = False
+        elif fixtures.needs_world(item):
+            _refuse(
+                "the fixture 'world' exists only inside ranks, and this test has none. "
+                "Add @pytest.mark.ranks(2) to the test, its class or its module."
+            )
+
+    def _prepare(self, item: pytest.Item) -> RankTest:
+        try:
+            options = marker.variant_of(item, self._settings).options
+        except (TypeError, ValueError) as error:
+            _refuse(f"@pytest.mark.ranks: {error}")
+        is_case = isinstance(item, pytest.Function) and isinstance(item.instance, unittest.TestCase)
+        if not isinstance(item, pytest.Function) or is_case != isinstance(item, RankTestCase):
+            _refuse(
+                "@pytest.mark.ranks works on functions and methods. Elsewhere, call harness.run."
+            )
+        if hasattr(item.function, "hypothesis") and hasattr(item.function, "__wrapped__"):
+            _refuse(
+                "a decorator above @given would run in the pytest process and not in the ranks. "
+                "Move it below @given."
+            )
+        try:
+            self.stage.fleet.require(options.world)
+        except DeviceUnavailable as shortage:
+            raise pytest.skip.Exception(str(shortage), _use_item_location=True) from None
+        sites = fixtures.Sites(item, self._plugin_packages)
+        return RankTest(item, options, seed_of(item, self._settings.seed), self.stage, sites)
+
+    @functools.cached_property
+    def _plugin_packages(self) -> frozenset[str]:
+        installed = self._config.pluginmanager.list_plugin_distinfo()
+        names = (getattr(plugin, "__name__", type(plugin).__module__) for plugin, _ in installed)
+        return frozenset(name.partition(".")[0] for name in names)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> object:
+        test = self.stage.test
+        if request.scope != "function" and fixtures.prefers_ranks(fixturedef):
+            self._two_sited[fixturedef] = request, test is not None
+        if test is None or (fixture := test.sites.place(fixturedef, request)) is None:
+            self._seed_driver_for(fixturedef, request.scope)
+            return None
+        request.addfinalizer(functools.partial(self.stage.tear_down, fixture, test.options))
+        if test.sites.twins.get(fixture.name) is fixture:
+            return None
+        fixturedef.cached_result = (fixture, fixturedef.cache_key(request), None)
+        return fixture
+
+    def _seed_driver_for(self, definition: pytest.FixtureDef[Any], scope: str) -> None:
+        """Values sent to the ranks must not depend on which tests ran before."""
+        if definition._autouse or definition.func.__module__.startswith(("_pytest.", "harness.")):
+            return
+        if scope != "function" and definition in self._used_by_marked:
+            seeds.seed_all(fixtures.seed_for(definition))
+        elif scope == "function" and self.stage.test and not self._driver_is_seeded:
+            self._driver_is_seeded = True
+            seeds.seed_all(self.stage.test.seed)
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
+    def pytest_fixture_setup_noting_attributes(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, object, object]:
+        """``setup_class`` and its like deliver their values by assignment, so send those too."""
+        if fixturedef not in self._used_by_marked or not isinstance(request.node, _HAS_MODULE):
+            return (yield)
+        owners = filter(None, (request.node.module, request.node.cls))
+        before = {owner: dict(vars(owner)) for owner in owners}
+        value = yield
+        for owner, old in before.items():
+            names = {n for n, v in vars(owner).items() if old.get(n, old) is not v}
+            self.stage.assigned.setdefault(owner, set()).update(
+                name for name in names if not name.startswith("__")
+            )
+        return value
+
+    @pytest.hookimpl(trylast=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_in_ranks(self, item: pytest.Item) -> None:
+        if (test := self.stage.test) is None or self._config.getoption("setupplan", False):
+            return
+        if "request" in test.argument_names:
+            item.addfinalizer(test.run_finalizers)
+        with self._phase(item, "setup"):
+            try:
+                test.set_up()
+            except PicklingError as error:
+                _refuse(f"{type(error).__name__}: {error}")
+
+    # The call and teardown
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        __tracebackhide__ = True
+        if (test := self.stage.test) is None:
+            return None
+        try:
+            if hasattr(pyfuncitem.function, "hypothesis"):
+                from harness.plugin import hypothesis_bridge
+
+                hypothesis_bridge.run(test, self._settings)
+            else:
+                test.call()
+        except BaseException as error:
+            # A kernel's error stays with its process, and a body that left early never met it.
+            if not is_early_exit(error) or test.options.world.device == "cuda":
+                test.retire()
+            raise
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        with self._phase(item, "call"):
+            yield
+        if self.stage.test is not None and not self.stage.test.was_called:
+            _refuse("another plugin ran this test in the pytest process, and not on its ranks.")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        with self._phase(item, "teardown"):
+            try:
+                return (yield)
+            finally:
+                test, self.stage.test = self.stage.test, None
+                if test is not None:
+                    test.finish()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        result = yield
+        try:
+            for host in self.stage.fleet.site.hosts:
+                host.check()
+        except NodeLost as error:
+            pytest.exit(str(error), pytest.ExitCode.INTERRUPTED)  # which still prints the report
+        return result
+
+    @contextlib.contextmanager
+    def _phase(self, item: pytest.Item, when: str) -> Iterator[None]:
+        is_marked = self.stage.test is not None
+        try:
+            yield
+        finally:
+            self.stage.capture.attach(item, when)
+            if is_marked:  # each rank recorded its own copy
+                seen = item.user_properties
+                seen[:] = {repr(each): each for each in seen}.values()
+
+
+def _refuse(message: str) -> NoReturn:
+    raise pytest.fail.Exception(message, pytrace=False) from None

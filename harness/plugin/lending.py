@@ -1,0 +1,34 @@
+"""The driver's side of objects that ranks use from afar, such as ``request.config``."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from harness.errors import PicklingError
+from harness.plugin.plans import Lent
+from harness.wire.parcels import Parcel, pack
+
+
+class Lender:
+    def __init__(self) -> None:
+        self._objects: dict[int, Any] = {}
+
+    def lend(self, target: object) -> Lent:
+        self._objects[id(target)] = target
+        return Lent(id(target))
+
+    def serve(self, rank: int, request: tuple[int, str, Parcel | None]) -> Parcel | Lent | None:
+        """Read an attribute, or call it if arguments came. None says that it is a method."""
+        number, name, call = request
+        value = getattr(self._objects[number], name)
+        if call is not None:
+            args, kwargs = call.open()
+            value = value(*args, **kwargs)
+        elif inspect.isroutine(value):
+            return None
+        if name != "user_properties":  # appending to a copy would be lost
+            try:
+                return pack(list(value) if isinstance(value, Iterator) else value, name)
+            except PicklingError:
+                pass
+        return self.lend(value)

@@ -1,0 +1,206 @@
+"""The tasks that the plugin sends to a rank: one test's set-up, call and teardown."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import types
+import unittest
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+from _pytest import logging as pytest_logging
+
+from harness import seeds
+from harness.plugin import plans, sources
+from harness.plugin.remote import session
+from harness.plugin.remote.fixtures import FixtureStore, TestContext, run_finalizers
+from harness.plugin.remote.standins import DriverObject
+from harness.rank.bodies import run_body
+from harness.rank.runtime import Runtime
+
+_store_of = functools.cache(FixtureStore)
+_test: "_Test | None" = None
+
+
+def set_up(runtime: Runtime, plan: plans.Test) -> None:
+    global _test
+    _close_test(runtime)
+    runtime.follow_driver(plan.update, plan.options)
+    with runtime.link.untimed_imports():
+        test, values = _Test(runtime, plan), plan.delivery.values.open()
+    _test = test
+    with test.phase("setup"):
+        test.set_up(values)
+
+
+def call(
+    runtime: Runtime, plan: plans.Test | None, example: plans.Example | None, ends_here: bool
+) -> plans.Observations | None:
+    if plan is not None:
+        set_up(runtime, plan)
+    assert _test is not None
+    try:
+        with _test.phase("call"):
+            observations = _test.call(example)
+    except BaseException:
+        if ends_here:
+            _close_test(runtime)
+        raise
+    if ends_here:
+        end(runtime)
+    return observations
+
+
+def tear_down(runtime: Runtime, key: int | None) -> None:
+    """Finalize one fixture or, without a key, what the body gave to ``request.addfinalizer``."""
+    store = _store_of(runtime)
+    if key is not None and store.is_wide(key):
+        try:
+            end(runtime)
+        finally:
+            store.tear_down(key)
+        return
+    with _test.phase("teardown") if _test else contextlib.nullcontext():
+        if key is not None:
+            store.tear_down(key)
+        elif _test is not None:
+            run_finalizers(store.test.finalizers)
+
+
+def tear_down_all(runtime: Runtime) -> None:
+    try:
+        tear_down(runtime, None)
+    finally:
+        _store_of(runtime).tear_down_all()
+
+
+def end(runtime: Runtime) -> None:
+    _close_test(runtime)
+    runtime.synchronize()  # for what teardown launched
+    runtime.check_for_leaks()
+
+
+def _close_test(runtime: Runtime) -> None:
+    global _test
+    test, _test = _test, None
+    if test is not None:
+        test.close()
+    runtime.end_test()
+
+
+class _Test:
+    def __init__(self, runtime: Runtime, plan: plans.Test) -> None:
+        self._runtime = runtime
+        self._plan = plan
+        self._session = session.joined()
+        self._store = _store_of(runtime)
+        self._exit = contextlib.ExitStack()
+        self._caplog: pytest_logging.LogCaptureHandler | None = None
+        self._when = ""
+        self._arguments: dict[str, Any] = {}
+        self._rewind_generators: Any = None
+
+        module, cls, name, function, binding = plan.definition.open()
+        is_test_case = cls is not None and issubclass(cls, unittest.TestCase)
+        instance = cls and (cls(name) if is_test_case else cls())
+        if binding is not None:
+            function = types.MethodType(function, instance if binding == "self" else cls)
+        finalizers: list[Any] = []
+        node = DriverObject(
+            runtime.link,
+            plan.node.number,
+            nodeid=plan.node_id,
+            stash=pytest.Stash(),
+            addfinalizer=finalizers.append,
+            config=self._session.config,
+            module=module,
+            cls=cls,
+            instance=instance,
+            function=function,
+            obj=function,
+        )
+        self._context = TestContext(
+            self._session.config, node, module, cls, instance, function, finalizers
+        )
+        self._store.test = self._context
+        self._session.conftests = sources.conftests_of(module)
+        if "hypothesis" in sys.modules:
+            from harness.plugin.remote import examples
+
+            examples.refuse_state_machines()
+
+    def set_up(self, values: list[Any]) -> None:
+        plan, store = self._plan, self._store
+        for owner, name, value in plan.attributes:
+            target = self._context.instance if owner is None else values[owner.position]
+            setattr(target, name, values[value.position])
+        recipes = plan.delivery.recipes
+        for arguments in (plan.delivery.wanted, *(recipe.arguments for recipe in recipes)):
+            sent = {name: a for name, a in arguments.items() if isinstance(a, plans.Sent)}
+            self._context.known |= store.resolve({**sent}, values, None)
+        for recipe in recipes:
+            if recipe.scope != "function":
+                store.build(recipe, values)
+        self._runtime.begin_test(plan.seed, plan.options)
+        if recipes or "request" in plan.delivery.wanted:
+            self._prepare_caplog()
+        for recipe in recipes:
+            store.build(recipe, values)
+        self._arguments = store.resolve(plan.delivery.wanted, values, store.request_for_test())
+
+    def call(self, example: plans.Example | None) -> plans.Observations | None:
+        if example is None:
+            self._run_body()
+            return None
+        from harness.plugin.remote import examples
+
+        # Every example starts from the same random state, or shrinking could not replay it.
+        if self._rewind_generators is None:
+            self._rewind_generators = seeds.save_all(self._runtime.accelerator)
+        else:
+            self._rewind_generators()
+            self._runtime.interceptor.begin_epoch()
+        return examples.run(self._runtime, example, self._run_body)
+
+    def close(self) -> None:
+        self._exit.close()
+        del self._store.test
+
+    @contextlib.contextmanager
+    def phase(self, when: str) -> Iterator[None]:
+        if when != self._when:
+            self._when = when
+            os.environ["PYTEST_CURRENT_TEST"] = f"{self._plan.node_id} ({when})".replace("\0", "")
+            self._start_caplog_phase()
+        yield
+        self._session.warn_of_stray_errors()
+
+    def _run_body(self, **drawn: Any) -> None:
+        with self._runtime.on_the_device(self._plan.node_id):
+            result = run_body("the test", self._context.function, **self._arguments, **drawn)
+        if result is not None:
+            message = (
+                f"Test functions should return None, but {self._plan.node_id} returned "
+                f"{type(result)!r}. Did you mean to use `assert` instead of `return`?"
+            )
+            warnings.warn(pytest.PytestReturnNotNoneWarning(message), stacklevel=1)
+
+    def _prepare_caplog(self) -> None:
+        """What pytest's logging plugin keeps on the item for the ``caplog`` fixture."""
+        plan = self._session.plan
+        self._caplog = handler = pytest_logging.LogCaptureHandler()
+        handler.setFormatter(logging.Formatter(plan.log_format))
+        self._exit.enter_context(pytest_logging.catching_logs(handler, plan.log_level))
+        self._context.node.stash[pytest_logging.caplog_handler_key] = handler
+        self._context.node.stash[pytest_logging.caplog_records_key] = {}
+        self._start_caplog_phase()
+
+    def _start_caplog_phase(self) -> None:
+        if self._caplog is not None:
+            self._caplog.reset()
+            records = self._context.node.stash[pytest_logging.caplog_records_key]
+            records[self._when] = self._caplog.records
