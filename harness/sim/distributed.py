@@ -1,0 +1,141 @@
+"""Collectives on sim. gloo moves the bytes, and a group is as strict about devices as NCCL.
+
+A group for accelerators only has the backend ``sim:gloo``.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from harness.patching import wrap
+from harness.sim import machine, memory
+from harness.sim.machine import CPU
+
+# NCCL counts only the elements of these two buffers, where gloo insists on one shape.
+_FLAT_OPS = ("_allgather_base_", "_reduce_scatter_base_")
+_SPARSE_SIM = torch._C._dispatch_key_parse("SparsePrivateUse1")
+
+
+def backend_for(requested: str) -> str:
+    """The backend of a sim rank's default group: only a ``cpu:`` part admits CPU tensors."""
+    return _translate(requested if ":" in requested else f"sim:{requested}")
+
+
+def _translate(backend: str) -> str:
+    if backend == "nccl":
+        return "sim:gloo"
+    if ":" not in backend:
+        return backend
+    pairs = dict(part.split(":", 1) for part in backend.split(",") if ":" in part)
+    accelerator = pairs.get("sim", pairs.get("cuda", "gloo")).replace("nccl", "gloo")
+    return ",".join([*([f"cpu:{pairs['cpu']}"] if "cpu" in pairs else []), f"sim:{accelerator}"])
+
+
+def _map_tensors(convert: Any, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(convert, each) for each in value])
+    return value
+
+
+def _is_sim_only(group: Any) -> bool:
+    return isinstance(group, dist.ProcessGroup) and CPU not in group._device_types
+
+
+def launch(name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
+    """Hand the ``c10d::`` op ``name`` to the group's backend for sim, with host views.
+
+    ``redispatch`` releases the GIL, which gloo's threads need while they hold its locks.
+    """
+    __tracebackhide__ = True
+    own = machine.own_device()
+    originals: dict[int, Tensor] = {}
+
+    def lower(tensor: Tensor) -> Tensor:
+        # A barrier's tensor is torch's own, and holds nothing.
+        if tensor.device != own and "barrier" not in name:
+            raise RuntimeError(
+                f"{name} got a tensor on {tensor.device}, but this rank's device is {own}. NCCL "
+                f"would refuse it or hang. Called at {machine.where()}."
+            )
+        if tensor.layout is not torch.strided:
+            raise RuntimeError(f"{name}: tensors must be dense, as on NCCL.")
+        host = memory.host_view(tensor)
+        if name in _FLAT_OPS and args[0].is_contiguous() and args[1].is_contiguous():
+            host = host.view(-1)
+        originals[id(host)] = tensor
+        return host
+
+    if keys.has(torch._C.DispatchKey.PrivateUse1) or keys.has(_SPARSE_SIM):
+        result = redispatch(keys, *_map_tensors(lower, args))
+        return _map_tensors(lambda host: originals[id(host)], result)
+    group = next(each for each in args if isinstance(each, torch.ScriptObject))
+    if keys.has(torch._C.DispatchKey.CPU) and _is_sim_only(dist.ProcessGroup.unbox(group)):
+        raise RuntimeError(
+            f"No backend type associated with device type cpu: {name} got a CPU tensor, and this "
+            "group is for accelerators only, like NCCL's. Move the tensor to this rank's device, "
+            "or admit CPU tensors with backend='cpu:gloo,cuda:nccl'. "
+            f"Called at {machine.where()}."
+        )
+    return redispatch(keys, *args)
+
+
+def _back_to_sim(host: Tensor) -> Tensor:
+    if hasattr(host.untyped_storage(), "sim_storage"):
+        return memory.to_sim(host, machine.own_device())
+    return host
+
+
+def _install_results() -> None:
+    """gloo knows only the host views, so what a work hands back must be mapped."""
+
+    @wrap(dist.Work, "result")
+    def result(original: Any, work: dist.Work) -> Any:
+        return _map_tensors(_back_to_sim, original(work))
+
+    @wrap(dist.Work, "get_future")
+    def get_future(original: Any, work: dist.Work) -> Any:
+        return original(work).then(lambda done: _map_tensors(_back_to_sim, done.value()))
+
+
+def _install_groups() -> None:
+    dist.Backend.backend_capability["gloo"].append("sim")
+    dist.Backend.default_device_backend_map["sim"] = "gloo"
+    name_backend = dist.Backend.__new__
+    dist.Backend.__new__ = lambda cls, name: _translate(name_backend(cls, name))  # type: ignore[method-assign]
+
+    @wrap(c10d, "_new_process_group_helper")
+    def new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        group, store = original(*args, **kwargs)
+        if _is_sim_only(group) and group._get_backend(machine.own_device()).name() == "gloo":
+            group._set_default_backend(group.BackendType.GLOO)  # torch may leave it unset
+        return group, store
+
+    def barrier(
+        original: Any,
+        group: Any = None,
+        async_op: bool = False,
+        device_ids: Any = None,
+        **rest: Any,
+    ) -> Any:
+        """Name the device, as a bound NCCL group would, or torch warns that it is guessing."""
+        if _is_sim_only(group or dist.group.WORLD):
+            device_ids = device_ids or [machine.own_device().index]
+        return original(group, async_op, device_ids, **rest)
+
+    for owner in (dist, c10d):
+        wrap(owner, "barrier")(barrier)
+
+    @wrap(ShardedTensor, "_get_preferred_device")
+    def preferred_device(original: Any, tensor: ShardedTensor) -> Any:
+        return machine.own_device() if _is_sim_only(tensor._process_group) else original(tensor)
+
+
+def install() -> None:
+    _install_results()
+    _install_groups()

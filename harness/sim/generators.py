@@ -1,0 +1,150 @@
+"""Random numbers on sim. As on CUDA, a generator's state is a seed and an offset, 16 bytes.
+
+DTensor moves the offset to give each shard its own numbers. The stream is unrelated to the CPU's,
+so a test that expects the two to agree fails here as it would on a GPU.
+"""
+
+import functools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from harness import seeds
+from harness.patching import CPU_KEYS, op_named, register
+from harness.sim import machine
+
+_STATE = struct.Struct("<Qq")
+_NativeGenerator = torch.Generator
+# The CPU's other random ops are built from these.
+_DRAWING_OPS = """
+    bernoulli_.Tensor bernoulli_.float cauchy_ exponential_ geometric_ log_normal_ multinomial
+    normal_ normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor poisson random_
+    random_.from random_.to randperm.generator_out uniform_
+""".split()  # noqa: SIM905
+_borrowing = threading.RLock()
+
+
+class SimGenerator(_NativeGenerator):
+    """A CPU generator underneath, only so that torch's argument parsers accept it."""
+
+    _device: torch.device
+    _seed = 67280421310721
+    _offset = 0
+
+    @classmethod
+    def on(cls, device: torch.device) -> "SimGenerator":
+        generator = cls()
+        generator._device = device
+        _by_address[cast(Any, generator)._cdata] = generator
+        return generator
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device
+
+    def manual_seed(self, seed: int) -> "SimGenerator":
+        self._seed, self._offset = int(seed) % 2**64, 0
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(int.from_bytes(os.urandom(6), "little")).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> "SimGenerator":
+        self._offset = offset
+        return self
+
+    def get_state(self) -> Tensor:
+        state = bytearray(_STATE.pack(self._seed, self._offset))
+        return torch.frombuffer(state, dtype=torch.uint8)
+
+    def set_state(self, state: Tensor) -> "SimGenerator":
+        if not (state.is_cpu and state.dtype is torch.uint8 and state.numel() == _STATE.size):
+            raise RuntimeError("the RNG state of a sim device must be 16 bytes in a CPU tensor")
+        self._seed, self._offset = _STATE.unpack(bytes(state.tolist()))
+        return self
+
+    def clone_state(self) -> "SimGenerator":
+        return SimGenerator.on(self._device).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self._device, self.get_state())
+
+    def advance(self) -> int:
+        """The seed of the next op."""
+        self._offset += 4  # CUDA's offsets are multiples of 4
+        return seeds.derive(self._seed, self._offset)
+
+
+# A kernel is handed a new Python object for the same C++ generator.
+_by_address: weakref.WeakValueDictionary[int, SimGenerator] = weakref.WeakValueDictionary()
+
+
+def _rebuild(device: torch.device, state: Tensor) -> SimGenerator:
+    return SimGenerator.on(device).set_state(state)
+
+
+@functools.cache
+def default_generator(index: int) -> SimGenerator:
+    return SimGenerator.on(torch.device("sim", index))
+
+
+def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a random op on the host with the device's numbers, and leave the CPU's untouched."""
+    generator = kwargs.get("generator")
+    if generator is not None:
+        kwargs["generator"] = None
+    for position, value in enumerate(args):
+        if isinstance(value, _NativeGenerator):
+            generator, args[position] = value, None
+    if generator is None:
+        generator = default_generator(machine.index_of(device if device.type == "sim" else None))
+    elif (generator := _by_address.get(generator._cdata)) is None:
+        raise RuntimeError(
+            "Expected a 'sim' device type for generator but found 'cpu'. Make it with "
+            f"torch.Generator(device). Used at {machine.where()}."
+        )
+    with _borrowing:
+        state = torch.default_generator.get_state()
+        torch.default_generator.manual_seed(generator.advance())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            torch.default_generator.set_state(state)
+
+
+class _GeneratorFactory(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        target = machine.resolve(torch.device(device))
+        return SimGenerator.on(target) if target.type == "sim" else _NativeGenerator(device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _NativeGenerator)
+
+
+def _refuse_on_cpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for value in (*args, kwargs.get("generator")):
+        if isinstance(value, _NativeGenerator) and cast(Any, value)._cdata in _by_address:
+            raise RuntimeError(
+                "Expected a 'cpu' device type for generator but found 'sim'. Pass the generator's "
+                f"device to the op, or use a CPU generator. Used at {machine.where()}."
+            )
+    return original.call_boxed(CPU_KEYS, *args, **kwargs)
+
+
+def install() -> None:
+    for name in _DRAWING_OPS:
+        original = torch.library.get_kernel(op_named(f"aten::{name}"), "CPU")
+        register(f"aten::{name}", "CPU", functools.partial(_refuse_on_cpu, original))
+    vars(torch)["Generator"] = _GeneratorFactory("Generator", (), {"__module__": "torch"})

@@ -1,0 +1,31 @@
+"""Pinned CPU memory, for which torch would ask the accelerator's allocator. Here it is a label."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.patching import CPU_KEYS, op_named, register
+
+
+def _label(tensor: Tensor) -> Tensor:
+    vars(tensor.untyped_storage())["pinned"] = True
+    return tensor
+
+
+def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
+    tensor: Tensor = original.call_boxed(CPU_KEYS, *args, **kwargs)
+    return _label(tensor) if pin_memory else tensor
+
+
+def _is_pinned(tensor: Tensor, device: object = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "pinned")
+
+
+def install() -> None:
+    for name in ("aten::empty.memory_format", "aten::empty_strided"):
+        original = torch.library.get_kernel(op_named(name), "CPU")
+        register(name, "CPU", functools.partial(_allocate, original))
+    register("aten::_pin_memory", "CPU", lambda tensor, device=None: _label(tensor.clone()))
+    register("aten::is_pinned", "CPU", _is_pinned)

@@ -1,0 +1,294 @@
+"""Running any op on sim: check its devices as CUDA would, then compute on host views."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.patching import has_kernel, library, native, op_named, op_names, register
+from harness.sim import generators, machine, memory, sparse
+from harness.sim.machine import CPU
+
+_EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# Like views, these read or change only sizes and strides, though their schemas do not say so.
+_METADATA_OPS = frozenset(
+    [
+        "_unsafe_view",
+        "unsafe_split",
+        "unsafe_split_with_sizes",
+        "is_set_to",
+        "is_same_size",
+        "dense_dim",
+        "sparse_dim",
+        "_has_same_storage_numel",
+        "_assert_tensor_metadata",
+        "is_pinned",
+        "_pin_memory",
+        "is_coalesced",
+        "lift",
+        "sym_size",
+        "sym_stride",
+        "sym_numel",
+        "sym_storage_offset",
+        "sym_is_contiguous",
+        "_version",
+    ]
+)
+_UNINITIALISED = frozenset(
+    ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+# The arguments that CUDA, too, takes from the CPU.
+_HOST_ARGUMENTS = {
+    **dict.fromkeys(
+        [
+            "index",
+            "_unsafe_index",
+            "index_put",
+            "index_put_",
+            "_index_put_impl",
+            "_index_put_impl_",
+            "_unsafe_index_put",
+        ],
+        ("indices",),
+    ),
+    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), ("input_lengths", "target_lengths")),
+}
+# CUDA takes a 0-dim CPU tensor as a number, but not in a list or as one of these.
+_NEVER_SCALARS = ("index", "indices", "offsets", "target")
+_NO_SCALARS_IN = ("addmm", "addmv", "addbmm", "baddbmm", "addr", "sum", "mean")
+_COPIES = ("copy_", "_foreach_copy_", "fill_")
+_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+
+class _Slot(NamedTuple):
+    """An argument that holds tensors."""
+
+    key: int | str  # its position, or its name if it is keyword-only
+    name: str
+    is_written: bool
+    may_be_on_host: bool
+    may_be_host_scalar: bool
+
+
+class Kernel:
+    """One op. It is analysed on first use, since a rank registers thousands and calls a few."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._slots: list[_Slot] | None = None
+
+    def _analyse(self) -> list[_Slot]:
+        op = op_named(self._name)
+        self._short = short = self._name.partition("::")[2].partition(".")[0]
+        arguments = op._schema.arguments
+        self._call: Callable[..., Any] = op._op
+        if short == "_efficientzerotensor":  # which has no memory to point at
+            self._call = torch.ops.aten.zeros.default
+        self._is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self._takes_device = any(a.name == "device" and a.kwarg_only for a in arguments)
+        self._takes_numbers = torch._C._should_allow_numbers_as_tensors(short)
+        self._slots = [
+            _Slot(
+                argument.name if argument.kwarg_only else position,
+                argument.name,
+                bool(argument.alias_info and argument.alias_info.is_write),
+                argument.name in _HOST_ARGUMENTS.get(short, ()),
+                "List" not in str(argument.type)
+                and argument.name not in _NEVER_SCALARS
+                and short not in _NO_SCALARS_IN,
+            )
+            for position, argument in enumerate(arguments)
+            if "Tensor" in str(argument.type)
+        ]
+        return self._slots
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        slots = self._analyse() if self._slots is None else self._slots
+        host_args, host_kwargs = list(args), dict(kwargs)
+        call = _Call(self._takes_numbers)
+        for slot in slots:
+            if isinstance(key := slot.key, str):
+                if key in kwargs:
+                    host_kwargs[key] = call.lower(kwargs[key], slot)
+            elif key < len(args):
+                host_args[key] = call.lower(args[key], slot)
+        if call.conflict is not None and self._short not in _COPIES:
+            return self._run_mixed(call, args, kwargs)
+
+        device = call.device
+        if self._takes_device:
+            if (asked := kwargs.get("device")) is not None:
+                device = machine.resolve(asked)
+            host_kwargs["device"] = CPU if device is None or device.type == "sim" else device
+            if kwargs.get("pin_memory") and host_kwargs["device"] != device:
+                raise RuntimeError(f"Only dense CPU tensors can be pinned. At {machine.where()}.")
+            for hint in ("pin_memory", "non_blocking"):
+                host_kwargs.pop(hint, None)
+        if torch.is_autocast_enabled("cpu"):  # it is meant for the user's CPU tensors
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+                return self._compute(call, device, host_args, host_kwargs)
+        return self._compute(call, device, host_args, host_kwargs)
+
+    def _compute(self, call: "_Call", device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            if self._is_random:
+                result = generators.run_seeded(self._call, device, args, kwargs)
+            else:
+                result = self._call(*args, **kwargs)
+        except NotImplementedError as error:
+            if "from the 'CPU' backend" not in str(error):
+                raise
+            raise NotImplementedError(
+                f"{self._name} cannot run on sim, because torch has no CPU kernel for it. "
+                f"Called at {machine.where()}."
+            ) from None
+        for host, tensor in call.written.values():
+            (memory if tensor.layout is torch.strided else sparse).follow_host(tensor, host)
+        if device is None or device.type != "sim":
+            return result
+        if self._short in _UNINITIALISED and result.layout is torch.strided:
+            memory.poison(result)
+        return self._lift(result, call, device)
+
+    def _lift(self, value: Any, call: "_Call", device: torch.device) -> Any:
+        if isinstance(value, Tensor):
+            if (written := call.written.get(id(value))) is not None:
+                return written[1]
+            if id(value) in call.written_on_host:
+                return value
+            if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
+                return memory.to_sim(value, device)
+            return sparse.to_sim(value, device, self._name)
+        if isinstance(value, list | tuple):
+            return type(value)([self._lift(each, call, device) for each in value])
+        return value
+
+    def _run_mixed(self, call: "_Call", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # These work through other ops, which each decide: one list may span several devices.
+        if self._short.startswith("_foreach_") or self._short == "_pack_padded_sequence":
+            return native(self._name)(*args, **kwargs)
+        assert call.conflict is not None
+        name, device = call.conflict
+        first = (call.first_name, call.device)
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{first[1]} and {device}! In {self._name}, {first[0]!r} is on {first[1]} and "
+            f"{name!r} is on {device}. Called at {machine.where()}."
+        )
+
+
+class _Call:
+    """The tensors of one call, as they are swapped for host views."""
+
+    __slots__ = ("_takes_numbers", "conflict", "device", "first_name", "written", "written_on_host")
+
+    def __init__(self, takes_numbers: bool) -> None:
+        self._takes_numbers = takes_numbers
+        self.device: torch.device | None = None
+        self.first_name = ""
+        self.conflict: tuple[str, torch.device] | None = None
+        self.written: dict[int, tuple[Tensor, Tensor]] = {}  # host view and sim tensor
+        self.written_on_host: tuple[int, ...] = ()
+
+    def lower(self, value: Any, slot: _Slot) -> Any:
+        if not isinstance(value, Tensor):
+            if isinstance(value, list):
+                return [self.lower(each, slot) for each in value]
+            # The dispatcher hands Python a number for a tensor that wraps one.
+            if value is None or self._takes_numbers:
+                return value
+            return torch.tensor(value, dtype=_WRAPPED[type(value)], device=CPU)
+        is_on_host = value.is_cpu
+        if (
+            is_on_host
+            and not slot.is_written
+            and (slot.may_be_on_host or (slot.may_be_host_scalar and value.dim() == 0))
+        ):
+            return value
+        device = value.device
+        if self.device is None:
+            self.device, self.first_name = device, slot.name
+        elif device != self.device and self.conflict is None:
+            self.conflict = slot.name, device
+        if is_on_host:
+            self.written_on_host += (id(value),)
+            return value
+        host = memory.host_view(value) if value.layout is torch.strided else sparse.host_view(value)
+        if slot.is_written:
+            self.written[id(host)] = host, value
+        return host
+
+
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+@functools.cache
+def kernel_for(name: str) -> Callable[..., Any]:
+    op = op_named(name)
+    is_metadata_op = name.partition("::")[2].partition(".")[0] in _METADATA_OPS
+    if op.is_view or is_metadata_op or torch.Tag.inplace_view in op.tags:
+        return native(name)
+    return Kernel(name)
+
+
+def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return kernel_for(op.name())(*args, **kwargs)
+
+
+def _resize(tensor: Tensor, size: list[int], **options: Any) -> Tensor:
+    shaped = torch.empty(size, device="meta", **options)
+    if tuple(size) != tensor.shape or options.get("memory_format") is not None:
+        return _set(
+            tensor, tensor.untyped_storage(), tensor.storage_offset(), size, shaped.stride()
+        )
+    return tensor
+
+
+def _set(tensor: Tensor, storage: Any, offset: Any, size: Any, stride: Any = ()) -> Tensor:
+    stride = stride or torch.empty(size, device="meta").stride()
+    if storage.device == tensor.device and 0 not in size:
+        last = offset + sum((extent - 1) * step for extent, step in zip(size, stride, strict=True))
+        if (needed := (last + 1) * tensor.element_size()) > storage.nbytes():
+            memory.resize(storage, needed)
+    memory.set_storage(tensor, storage, offset, size, stride)
+    return tensor
+
+
+_BY_HAND: dict[str, Callable[..., Any]] = {
+    "aten::resize_": _resize,
+    "aten::set_": lambda t: _set(t, memory.new_storage(0, t.device), 0, [0]),
+    "aten::set_.source_Storage": lambda t, s: _set(t, s, 0, [s.nbytes() // t.element_size()]),
+    "aten::set_.source_Storage_storage_offset": _set,
+    "aten::set_.source_Tensor": lambda t, other: _set(
+        t, other.untyped_storage(), other.storage_offset(), other.shape, other.stride()
+    ),
+    "aten::record_stream": lambda tensor, stream: None,
+    "aten::_lazy_clone": torch.clone,  # copy-on-write would move the memory from under us
+}
+
+
+def _computes_by_itself(name: str) -> bool:
+    """Whether torch has a kernel that would build the op from others, bypassing the fallback.
+
+    That takes several trips through Python, and can round differently from the CPU.
+    """
+    if not any(has_kernel(name, key) for key in _EXPLICIT):
+        return False
+    packet, _, overload = name.partition(".")
+    if packet.removeprefix("aten::") in _METADATA_OPS:
+        return False
+    returns = torch._C._get_schema(packet, overload).returns
+    if any(each.alias_info for each in returns):  # the tags are slow to fetch for every op
+        return isinstance(kernel_for(name), Kernel)
+    return True
+
+
+def install() -> None:
+    library("_").fallback(_fallback, "PrivateUse1")
+    for name in op_names("aten"):
+        if name in _BY_HAND:
+            register(name, "PrivateUse1", _BY_HAND[name])
+        elif _computes_by_itself(name):
+            register(name, "PrivateUse1", Kernel(name))

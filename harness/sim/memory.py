@@ -1,0 +1,175 @@
+"""Sim memory: a storage that says it is on ``sim:<index>``, and points into a CPU storage.
+
+So addresses, sizes and aliasing are all true, and C++ that reads the memory finds the values.
+Ops run on host views, which are CPU tensors over the same bytes.
+"""
+
+import collections
+import dataclasses
+import functools
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from harness.patching import native
+from harness.sim.machine import CPU
+from harness.sim.pointers import point_at, repoint
+
+_alias = native("aten::alias")
+set_storage = native("aten::set_.source_Storage_storage_offset")
+
+
+@dataclasses.dataclass
+class Usage:
+    allocated: int = 0
+    peak: int = 0
+
+
+usage: dict[int, Usage] = collections.defaultdict(Usage)  # bytes, by device index
+_counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
+
+
+class Backing:
+    """What a sim storage keeps alive: its host storage, and its share of the device's usage."""
+
+    __slots__ = ("base", "host", "nbytes", "usage")
+
+    def __init__(self, base: Tensor, host: UntypedStorage, usage: Usage) -> None:
+        self.base = base  # some CPU tensor on the host storage, to take views of
+        self.host = host
+        self.usage = usage
+        self.nbytes = 0
+        self.count(host.nbytes())
+
+    def count(self, nbytes: int) -> None:
+        usage = self.usage
+        with _counting:
+            usage.allocated += nbytes - self.nbytes
+            self.nbytes = nbytes
+            if usage.allocated > usage.peak:
+                usage.peak = usage.allocated
+
+    def __del__(self) -> None:
+        self.count(0)
+
+
+def backing_of(storage: Any) -> Backing:
+    try:
+        backing: Backing = storage.backing
+    except AttributeError:  # C++ made it with from_blob, over memory that is counted already
+        host = point_at(storage.data_ptr(), CPU, storage.nbytes())
+        backing = Backing(_tensor_over(host, torch.uint8), host, Usage())
+    return backing
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    backing = backing_of(tensor.untyped_storage())
+    base = backing.base
+    if base.dtype is not tensor.dtype:
+        base = _tensor_over(backing.host, tensor.dtype)
+    try:
+        view = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} was used, but its storage "
+            f"has only {backing.host.nbytes()} bytes. It was freed, as FSDP does when it reshards."
+        ) from error
+    return _with_bits_of(tensor, view)
+
+
+def to_sim(host: Tensor, device: torch.device) -> Tensor:
+    """The sim tensor over ``host``'s bytes. Unless they are sim memory already, they become so."""
+    host_storage: Any = host.untyped_storage()
+    owner = getattr(host_storage, "sim_storage", None)
+    storage = None if owner is None else owner()
+    if storage is None:
+        base = host
+        if host.is_conj() or host.is_neg():
+            base = _tensor_over(host_storage, host.dtype)
+        storage = point_at(host_storage.data_ptr(), device, host_storage.nbytes())
+        storage.backing = Backing(base, host_storage, usage[device.index])
+        host_storage.sim_storage = weakref.ref(storage)
+    tensor: Tensor = _alias(_template(device, host.dtype, torch.is_inference_mode_enabled()))
+    set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+    return _with_bits_of(host, tensor)
+
+
+def follow_host(tensor: Tensor, host: Tensor) -> None:
+    """An op that wrote to ``host`` may have resized it, as ``out=`` does."""
+    if host.shape != tensor.shape or host.stride() != tensor.stride():
+        storage = tensor.untyped_storage()
+        _follow_host_storage(storage)
+        set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+
+
+def resize(storage: UntypedStorage, nbytes: int) -> None:
+    host = backing_of(storage).host
+    kept = host.nbytes()
+    host.resize_(nbytes)
+    if nbytes > kept:
+        _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
+    _follow_host_storage(storage)
+
+
+def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    return to_sim(
+        torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU), device
+    ).untyped_storage()
+
+
+def poison(host: Tensor) -> Tensor:
+    """Fill new memory, so that code which reads it cannot pass by luck."""
+    whole = _tensor_over(host.untyped_storage(), host.dtype)
+    if host.dtype is torch.bool:
+        whole.fill_(True)
+    elif host.dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
+        whole.fill_(torch.iinfo(host.dtype).max)  # as an index, -1 would be valid
+    else:
+        whole.view(torch.uint8).fill_(0xFF)
+    return host
+
+
+def _follow_host_storage(storage: Any) -> None:
+    backing = backing_of(storage)
+    host = backing.host
+    if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
+        repoint(storage, host.data_ptr(), host.nbytes())
+        backing.count(host.nbytes())
+
+
+def _tensor_over(host: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    tensor: Tensor = _alias(_template(CPU, dtype, False))
+    set_storage(tensor, host, 0, (host.nbytes() // dtype.itemsize,), (1,))
+    return tensor
+
+
+def _with_bits_of(source: Tensor, target: Tensor) -> Tensor:
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
+    return target
+
+
+class _Shell(Tensor):
+    """The one way for Python to get a tensor on a chosen index of a device with no allocator."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+@functools.cache
+def _template(device: torch.device, dtype: torch.dtype, inference: bool) -> Tensor:
+    """An empty plain tensor, whose aliases get a storage each."""
+    with torch.inference_mode(inference):
+        # The native alias keeps the device and drops the subclass.
+        template: Tensor = _alias(
+            Tensor._make_wrapper_subclass(_Shell, (0,), dtype=dtype, device=device)
+        )
+    return template

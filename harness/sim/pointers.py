@@ -1,0 +1,36 @@
+"""Storages that point at memory they do not own."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+point_at: Any = torch._C._construct_storage_from_data_pointer
+
+
+def repoint(storage: Any, address: int, nbytes: int) -> None:
+    """In place, so that every tensor on ``storage`` follows."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        # It swaps only equal sizes or empty storages, hence the step through an empty one.
+        storage._swap_data_ptr_(point_at(0, storage.device, 0))
+        storage._swap_data_ptr_(point_at(address, storage.device, nbytes))
+    else:
+        words = _words_of(storage)
+        address_word, size_word = _locate_fields()
+        words[address_word], words[size_word] = address, nbytes
+
+
+def _words_of(storage: Any) -> Any:
+    return (ctypes.c_uint64 * 10).from_address(storage._cdata)
+
+
+@functools.cache
+def _locate_fields() -> tuple[int, int]:
+    """torch 2.11 has no call for this, so find both fields of its C++ object by their values."""
+    address, nbytes = 0x5EED0001, 0x5EED0002
+    probe = point_at(address, torch.device("cpu"), nbytes)
+    words = list(_words_of(probe))
+    if words.count(address) != 1 or words.count(nbytes) != 1:
+        raise RuntimeError(f"sim cannot resize storages on torch {torch.__version__}.")
+    return words.index(address), words.index(nbytes)
