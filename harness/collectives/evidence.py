@@ -1,0 +1,82 @@
+"""A rank's part of ``verify=True``: what went into each collective, and what came out."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.collectives.calls import Call
+from harness.wire.parcels import Parcel, pack
+
+
+class Testimony(NamedTuple):
+    channel: int
+    position: int
+    call: Call
+    tensors: Parcel  # the inputs as they were at the call, and the outputs as they were when done
+
+
+class Evidence:
+    def __init__(
+        self,
+        place: tuple[int, int],
+        call: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        tell: Callable[[str, object], None],
+    ) -> None:
+        self.place = place
+        self.call = call
+        self._tell = tell
+        self._inputs, self._outputs = inputs, outputs
+        self._inputs_before = _copy(inputs)
+        self._results: list[Tensor] | None = None
+        self._lock = threading.Lock()  # gloo's thread may finish it while the main one waits
+        written = {_memory(tensor) for tensor in outputs}
+        self._read_only = [i for i, tensor in enumerate(inputs) if _memory(tensor) not in written]
+
+    def writes_to(self, tensor: Tensor) -> bool:
+        return any(_memory(tensor) == _memory(own) for own in self._outputs or self._inputs)
+
+    def finish(self) -> None:
+        """Call it once the backend is done, and before anyone else can touch the outputs."""
+        with self._lock:
+            if self._results is not None:
+                return
+            self._results = _copy(self._outputs)
+        self._check_inputs()
+        tensors = pack((self._inputs_before, self._results), "a collective's tensors")
+        self._tell("testimony", Testimony(*self.place, self.call, tensors))
+
+    def release(self) -> None:
+        """The caller has waited, and only from now on may it touch the buffers."""
+        if self._results is None:
+            self.finish()
+        else:
+            self._check_inputs()
+            if not all(map(_is_unchanged, self._outputs, self._results)):
+                self._tell("tampering", self.call)
+
+    def _check_inputs(self) -> None:
+        if not all(_is_unchanged(self._inputs[i], self._inputs_before[i]) for i in self._read_only):
+            self._tell("tampering", self.call)
+
+
+def _memory(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _copy(tensors: list[Tensor]) -> list[Tensor]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        dense = (tensor.to_dense() if tensor.is_sparse else tensor for tensor in tensors)
+        return [t.to("cpu", copy=True, memory_format=torch.contiguous_format) for t in dense]
+
+
+def _is_unchanged(tensor: Tensor, copy: Tensor) -> bool:
+    if tensor.layout is torch.strided and copy.numel() and not tensor.untyped_storage().nbytes():
+        return False  # freed
+    with torch._C._DisableTorchDispatch():  # by bytes, so that NaN equals NaN
+        now, then = (each.reshape(-1).view(torch.uint8) for each in (*_copy([tensor]), copy))
+        return torch.equal(now, then)

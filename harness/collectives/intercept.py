@@ -1,0 +1,327 @@
+"""The one point that every collective passes, whether Python or C++ issues it.
+
+It is a kernel on each ``c10d::`` op at the BackendSelect key, which every device goes through.
+Calls made directly on a backend object bypass it.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from harness import callers
+from harness.collectives import arguments, hazards
+from harness.collectives.calls import NEW_GROUP, Call
+from harness.collectives.evidence import Evidence
+from harness.collectives.recording import CollectiveLog
+from harness.collectives.tracker import Posting, Prepared, Tracker
+from harness.errors import HarnessError
+from harness.options import Options
+from harness.patching import register, wrap
+
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_OPS = {
+    name: (op, arguments.Reader(name, op)) for name, op in arguments.communicating_ops().items()
+}
+_NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
+_work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
+_WAIT_TENSOR = torch.ops._c10d_functional.wait_tensor.default
+# Between the user's call and the op there are only these, if the call is the user's own.
+_THIN_LAYERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "contextlib.py")
+
+
+_MAX_KNOWN = 2048
+
+
+class _Known(NamedTuple):
+    """What one look at a call has settled, for when the same call comes again."""
+
+    prepared: Prepared
+    hazards: list[hazards.Hazard]
+    from_python: bool  # so its Work goes to Python, where its wait can be seen
+    is_direct: bool
+
+
+class Interceptor:
+    def __init__(self, tracker: Tracker, launcher: Callable[..., Any] | None) -> None:
+        """``launcher`` stands between us and the backend, for a device that needs that."""
+        self._launcher = launcher
+        self._tracker = tracker
+        self._logs: list[CollectiveLog] = []
+        self._known: dict[tuple[Any, ...], _Known | None] = {}
+        self._kernels: Any = None
+        self._hooks_wait_tensor = False
+        self._refusal = ""
+        wrap(dist.Work, "wait")(self._wait)
+        wrap(dist.Work, "is_completed")(self._is_completed)
+        wrap(dist.Work, "get_future")(self._get_future)
+        # Only so that a rank which blocks in it has a frame of ours on top of its stack.
+        wrap(torch._C.Future, "wait")(lambda original, future: original(future))
+        wrap(c10d, "_new_group_with_tag")(self._new_group)
+        wrap(c10d, "_new_process_group_helper")(self._forgetting_calls)
+
+    def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A new group may get the name of one that was destroyed."""
+        __tracebackhide__ = True
+        self._known.clear()
+        return original(*args, **kwargs)
+
+    def begin_epoch(self, options: Options | None = None) -> None:
+        if options is not None:  # a new test; the examples of one make the same calls
+            self._known.clear()
+        self._tracker.begin_epoch(options)
+        self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[CollectiveLog]:
+        log = CollectiveLog()
+        self._logs.append(log)
+        self._set_kernels(True)
+        try:
+            yield log
+        finally:
+            self._logs.remove(log)
+
+    @contextlib.contextmanager
+    def refusing(self, explanation: str) -> Iterator[None]:
+        """For code that this rank runs alone, where a collective could only hang."""
+        self._set_kernels(True)
+        self._refusal = explanation
+        try:
+            yield
+        finally:
+            self._refusal = ""
+
+    def _set_kernels(self, wanted: bool) -> None:
+        """With the checks off, a collective costs exactly what it does without us."""
+        if wanted and self._kernels is None:
+            self._kernels = torch.library.Library("c10d", "IMPL")
+            for name, (op, reader) in _OPS.items():
+                launch = op._handle.redispatch_boxed
+                if self._launcher is not None:
+                    launch = functools.partial(self._launcher, name, launch)
+                kernel = functools.partial(self._intercept, launch, reader)
+                self._kernels.m.impl(name, "BackendSelect", kernel, True)
+        elif not wanted and self._kernels is not None:
+            self._kernels._destroy()
+            self._kernels = None
+
+    def _intercept(
+        self, redispatch: Any, reader: arguments.Reader, keys: Any, /, *args: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        if self._refusal:
+            raise HarnessError(f"{reader.name} was called {self._refusal}")
+        group = reader.group(args)
+        inputs, outputs = reader.tensors(args)
+        caller = sys._getframe().f_back  # None in one of torch's own threads
+        line = callers.user_line(caller)
+        key = (group.group_name, line, caller and caller.f_code, *reader.key(args, inputs, outputs))
+        try:
+            known = self._known[key]
+        except KeyError:
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            ranks = self._ranks_of(group)
+            call = ranks and reader.describe(args, inputs, outputs, ranks, line)
+            known = self._look_at(call, group, inputs, outputs, caller) if call else None
+            self._known[key] = known
+        if known is None or not self._tracker.is_on:
+            result = redispatch(keys & _BELOW, *args)
+        else:
+            result = self._check_and_launch(
+                known, inputs, outputs, redispatch, (keys & _BELOW, *args)
+            )
+        if known is not None:
+            for log in self._logs:
+                log._add(known.prepared.call)
+        return result
+
+    def _look_at(
+        self,
+        call: Call,
+        group: dist.ProcessGroup,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        caller: FrameType | None,
+    ) -> _Known | None:
+        """None for a call that communicates nothing, or that the backend will refuse."""
+        tensors = inputs or outputs
+        if any(tensor.is_meta for tensor in tensors) or (call.peer or 0) not in range(
+            len(call.ranks)
+        ):
+            return None
+        if call.tag and tensors[0].device.type == "cuda":  # NCCL ignores tags
+            call = call._replace(tag=0)
+        from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
+        is_direct = from_python and _is_direct(caller)
+        found = hazards.find(call, inputs, outputs, is_direct)
+        return _Known(self._tracker.prepare(call, group.group_name), found, from_python, is_direct)
+
+    def _check_and_launch(
+        self, known: _Known, inputs: list[Tensor], outputs: list[Tensor], launch: Any, args: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        tracker, options = self._tracker, self._tracker.options
+        assert options is not None
+        prepared, found, from_python, is_direct = known
+        call = prepared.call
+        if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
+            found = [*found, aliasing]
+        for hazard in found:
+            if hazard.name not in options.allow_hazards:
+                if hazard.may_be_mismatch:
+                    tracker.await_comparison(tracker.post(prepared))
+                raise hazard.error(call)
+
+        posting = tracker.post(prepared)
+        posting.is_direct = is_direct
+        try:
+            if options.verify and (inputs or outputs):
+                place = posting.channel, posting.position
+                posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell)
+            result = launch(*args)
+        except Exception:
+            tracker.retract(posting)
+            raise
+        # C++ waits out of sight, so holding its works would only keep their tensors alive.
+        if not (from_python or call.is_point_to_point or posting.evidence):
+            return result
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        if work is None:  # NCCL returns none for a call that is ordered on the current stream
+            if posting.evidence is not None and not call.is_point_to_point:
+                posting.evidence.finish()
+            self._release_before(posting)
+        elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
+            tracker.unwaited[work] = posting
+        else:  # C++ must not see the work as done until the evidence is taken
+            boxed = _work_from_future(posting.future).boxed()
+            return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
+        return result
+
+    def _ranks_of(self, group: dist.ProcessGroup) -> tuple[int, ...] | None:
+        world = c10d._world
+        if (default := world.default_pg) is None or group not in world.pg_group_ranks:
+            return None
+        tracker = self._tracker
+        # With init=False, the user's code may number its ranks in its own way, or fake them.
+        is_ours = default.rank() == tracker.rank and default.size() == tracker.size
+        if not is_ours or world.pg_map[group][0] == "fake":
+            tracker.turn_off()
+        return tuple(world.pg_group_ranks[group])
+
+    def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
+        """False if the work has no future, and so the evidence must be taken when it is awaited."""
+        evidence = posting.evidence
+        assert evidence is not None
+
+        def finish(done: Any) -> Any:
+            value = done.value()
+            evidence.finish()
+            return value
+
+        try:
+            posting.future = work.get_future().then(finish)
+        except RuntimeError:
+            if not self._hooks_wait_tensor:
+                self._hooks_wait_tensor = True
+                register(_WAIT_TENSOR.name(), "BackendSelect", self._wait_tensor, with_keys=True)
+            return False
+        return True
+
+    # Waiting
+
+    def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        posting = self._tracker.unwaited.get(work)
+        if posting is None:
+            return original(work, *args, **kwargs)
+        posting.is_direct = False  # waited for, even if that fails
+        if (args or kwargs) and any((*args, *kwargs.values())):  # a timed wait ends by itself
+            result = original(work, *args, **kwargs)
+        else:
+            result = self._tracker.block_on(posting, original, work)
+        self._release(work)
+        return result
+
+    def _is_completed(self, original: Any, work: dist.Work) -> Any:
+        if is_completed := original(work):
+            self._release(work)
+        return is_completed
+
+    def _get_future(self, original: Any, work: dist.Work) -> Any:
+        future = original(work)
+        posting = self._tracker.unwaited.pop(work, None)
+        return future if posting is None or posting.future is None else posting.future
+
+    def _wait_tensor(self, keys: Any, tensor: Tensor) -> Any:
+        result = _WAIT_TENSOR.redispatch(keys & _BELOW, tensor)
+        for work, posting in list(self._tracker.unwaited.items()):
+            evidence = posting.evidence
+            if evidence and posting.future is None and evidence.writes_to(tensor):
+                self._release(work)
+        return result
+
+    def _release(self, work: dist.Work) -> None:
+        tracker = self._tracker
+        if (posting := tracker.unwaited.pop(work, None)) is None:
+            return
+        if posting.prepared.is_wildcard and tracker.is_on:
+            resolved = tracker.resolve_wildcard(posting, work._source_rank())
+            if posting.evidence is not None:
+                posting.evidence.place = resolved.channel, resolved.position
+                posting.evidence.call = resolved.call
+        if posting.evidence is not None:
+            posting.evidence.release()
+        self._release_before(posting)
+
+    def _release_before(self, posting: Posting) -> None:
+        if posting.call.name == "barrier":  # which ends only after the group's earlier collectives
+            for earlier, each in list(self._tracker.unwaited.items()):
+                is_covered = each.channel == posting.channel and each.position < posting.position
+                if is_covered and earlier.is_completed():
+                    self._release(earlier)
+
+    def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tracker = self._tracker
+        everyone = (
+            tracker.is_on and dist.is_initialized() and self._ranks_of(c10d._get_default_group())
+        )
+        given = _NEW_GROUP_SIGNATURE.bind(*args, **kwargs).arguments
+        if not (everyone and tracker.is_on):
+            return original(*args, **kwargs)
+        new_ranks = (
+            everyone if given.get("ranks") is None else tuple(sorted(map(int, given["ranks"])))
+        )
+        is_local = given.get("use_local_synchronization")
+        if not set(new_ranks) <= set(everyone) or (is_local and tracker.rank not in new_ranks):
+            return original(*args, **kwargs)
+        call = Call(
+            NEW_GROUP, new_ranks if is_local else everyone, callers.user_line(), new_ranks=new_ranks
+        )
+        posting = tracker.post(
+            tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}")
+        )
+        try:
+            if tracker.rank not in new_ranks:
+                return original(*args, **kwargs)
+            return tracker.block_on(posting, functools.partial(original, *args, **kwargs))
+        except (TypeError, ValueError):
+            tracker.retract(posting)
+            raise
+
+
+def _is_direct(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_filename.endswith(_THIN_LAYERS):
+        frame = frame.f_back
+    return frame is not None and not frame.f_code.co_filename.startswith(callers.TORCH_ROOT)

@@ -1,0 +1,197 @@
+"""A rank's bookkeeping of its calls: post each one, compare it with its peers', note the waits."""
+
+import dataclasses
+import pickle
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from harness.collectives import ledger
+from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
+from harness.collectives.evidence import Evidence
+from harness.errors import CollectiveWarning, PeerLeft
+from harness.options import Options
+from harness.rank.link import Link
+from harness.wire.messages import Traffic
+
+Result = TypeVar("Result")
+
+_PEER_SECONDS = 2.0
+
+
+class Prepared:
+    """A call with all that posting it needs. A loop makes the same call often, so it is kept."""
+
+    __slots__ = (
+        "call",
+        "compared",
+        "digest",
+        "group_name",
+        "is_wildcard",
+        "name_hash",
+        "peers",
+        "pickled",
+    )
+
+    def __init__(self, call: Call, group_name: str, rank: int, same_line: bool) -> None:
+        name: tuple[object, ...] = (group_name, call.ranks)  # torch reuses names after a destroy
+        if call.is_point_to_point:
+            ends = (rank, None if call.peer is None else call.ranks[call.peer])
+            name += (*(ends if call.name == SEND else ends[::-1]), call.tag)
+        self.call = call
+        self.group_name = group_name
+        self.is_wildcard = call.is_wildcard
+        self.peers = () if call.is_wildcard else tuple(set(call.members(rank)) - {rank})
+        self.compared = self.peers
+        if call.sent is not None:  # what a rank sends to itself must add up too
+            self.compared = (*self.peers, rank)
+        self.name_hash = stable_hash(name)
+        self.pickled = pickle.dumps(call)
+        self.digest = call.digest(same_line)
+
+
+@dataclasses.dataclass(slots=True)
+class Posting:
+    prepared: Prepared
+    channel: int
+    position: int
+    number: int  # of its record in the ledger
+    is_direct: bool = False  # the user's own code holds its Work, and must wait for it
+    evidence: Evidence | None = None
+    future: Any = None  # completes once the evidence is taken
+
+    @property
+    def call(self) -> Call:
+        return self.prepared.call
+
+
+class Tracker:
+    def __init__(
+        self, link: Link, rank: int, size: int, page: ledger.Page, peers: ledger.Peers
+    ) -> None:
+        self.link = link
+        self.rank = rank
+        self.size = size
+        self.options: Options | None = None
+        self.is_on = False
+        self.unwaited: dict[Any, Posting] = {}  # by Work
+        self._page = page
+        self._peers = peers
+        self._tallies: dict[int, tuple[int, int]] = {}
+        self._last_recv: Posting | None = None
+        self._lock = threading.Lock()
+        self._main_thread = threading.get_ident()
+
+    def begin_epoch(self, options: Options | None = None) -> None:
+        self.options = options or self.options
+        self.is_on = self.options is not None and self.options.verify is not False
+        self._page.begin_epoch(self.is_on)
+        self._tallies = {}
+        self.unwaited.clear()
+
+    def turn_off(self) -> None:
+        """For the rest of the epoch. The driver then trusts no rank's page."""
+        self.is_on = False
+        self._page.turn_off()
+
+    def traffic(self) -> Traffic | None:
+        if not self.is_on:
+            return None
+        forgotten = [each.call for each in list(self.unwaited.values()) if each.is_direct]
+        return Traffic(self._tallies, forgotten)
+
+    def prepare(self, call: Call, group_name: str) -> Prepared:
+        assert self.options is not None
+        return Prepared(call, group_name, self.rank, self.options.same_line)
+
+    def post(self, prepared: Prepared) -> Posting:
+        """Publish a call, and stop this rank if a peer has published a different one.
+
+        Each rank writes before it reads, so of two that disagree, at least one sees it and does not
+        reach the backend. That is why the backend never meets a mismatch.
+        """
+        page = self._page
+        if prepared.call.name == RECV and page.has_wildcard:
+            prepared = self.prepare(prepared.call._replace(unchecked=True), prepared.group_name)
+        channel = page.channel(prepared.name_hash)
+        with self._lock:  # leaving it is also the memory barrier between the write and the reads
+            number, position = page.append(channel, prepared.pickled, prepared.digest)
+            if not number:
+                self.turn_off()
+            elif prepared.is_wildcard:
+                page.add_wildcards(1)
+            else:
+                self._tallies[channel] = position + 1, len(prepared.peers) + 1
+        posting = Posting(prepared, channel, position, number)
+        if prepared.call.name == RECV:
+            self._last_recv = None if prepared.call.unchecked else posting
+        if number:
+            for rank in self._peers.doubtful(prepared.compared, channel, position, prepared.digest):
+                self._compare(posting, rank)
+        return posting
+
+    def retract(self, posting: Posting) -> None:
+        if not posting.number:
+            return
+        with self._lock:
+            self._page.retract(posting.channel, posting.number)
+            if posting.prepared.is_wildcard:
+                self._page.add_wildcards(-1)
+            elif posting.position:
+                self._tallies[posting.channel] = posting.position, self._tallies[posting.channel][1]
+            else:
+                del self._tallies[posting.channel]
+
+    def await_comparison(self, posting: Posting) -> None:
+        """Give the peers a moment to post their side of a call that will not be launched."""
+        give_up = time.monotonic() + _PEER_SECONDS
+        for rank in posting.prepared.peers:
+            place = rank, posting.channel, posting.position
+            while self._peers.call_at(*place) is None and time.monotonic() < give_up:
+                time.sleep(0.002)
+            self._compare(posting, rank)
+
+    def resolve_wildcard(self, posting: Posting, source: int) -> Posting:
+        """A recv from any source has ended, and now counts as one from ``source``."""
+        with self._lock:
+            self._page.add_wildcards(-1)
+        # Among several receives, which message went to which is the backend's secret.
+        resolved = posting.call._replace(peer=source, unchecked=posting is not self._last_recv)
+        return self.post(self.prepare(resolved, posting.prepared.group_name))
+
+    def block_on(self, posting: Posting, wait: Callable[..., Result], *args: Any) -> Result:
+        if threading.get_ident() != self._main_thread:
+            return wait(*args)
+        self._page.set_waiting(posting.number)
+        try:
+            return wait(*args)
+        finally:
+            self._page.set_waiting(0)
+
+    def _compare(self, posting: Posting, rank: int) -> None:
+        assert self.options is not None
+        ours, theirs = posting.call, self._peers.call_at(rank, posting.channel, posting.position)
+        subject = theirs and disagreement(ours, self.rank, theirs, rank, self.options.same_line)
+        if theirs and subject == SHAPE_ONLY:
+            try:
+                _warn_of_shapes(*((ours, theirs) if self.rank < rank else (theirs, ours)))
+            except Warning:  # the filters made it an error
+                self.retract(posting)
+                raise
+        elif subject:
+            self.link.tell("mismatch", (posting.channel, posting.position, ours, subject))
+            raise PeerLeft
+
+
+def _warn_of_shapes(first: Call, second: Call) -> None:
+    filename, line = first.line or ("<unknown>", 0)
+    warnings.warn_explicit(
+        f"ranks gave {first.name} tensors of different shapes with the same number of elements: "
+        f"{' and '.join(sorted((first.payload(), second.payload())))}. They are matched in memory "
+        "order. If that is intended, flatten them first.",
+        CollectiveWarning,
+        filename,
+        line,
+    )

@@ -1,0 +1,179 @@
+"""verify=True recomputes every collective from the ranks' real inputs."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch import nn
+from torch.distributed import ReduceOp
+
+import harness
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def values(world, *shape):
+    return torch.randn(shape, device=world.device)
+
+
+def each(world, *shape):
+    return [values(world, *shape) for _ in range(world.size)]
+
+
+def ring(world):
+    ahead, behind = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    sides = [(dist.isend, ahead), (dist.irecv, behind)]
+    for work in dist.batch_isend_irecv([dist.P2POp(op, values(world, 2), r) for op, r in sides]):
+        work.wait()
+
+
+def uneven_all_to_all(world):
+    sent = list(range(world.size))
+    output = values(world, world.rank * world.size, 2)
+    dist.all_to_all_single(output, values(world, sum(sent), 2), [world.rank] * world.size, sent)
+
+
+def in_a_subgroup(world):
+    group = dist.new_group([1, 2])
+    if world.rank:
+        dist.broadcast(values(world, 2), 2, group)
+
+
+def ddp_backward(world):
+    model = nn.Linear(2, 2, bias=False, device=world.device)
+    model = nn.parallel.DistributedDataParallel(
+        model, init_sync=False, gradient_as_bucket_view=True
+    )
+    model(values(world, 2)).sum().backward()
+    model.zero_grad(set_to_none=False)
+
+
+PROGRAMS = {
+    "all_reduce": lambda w: dist.all_reduce(values(w, 3)),
+    "bfloat16 avg": lambda w: dist.all_reduce(values(w, 50).bfloat16(), ReduceOp.AVG),
+    "product": lambda w: dist.all_reduce(values(w, 3), ReduceOp.PRODUCT),
+    "integer max": lambda w: dist.all_reduce(values(w, 3).long(), ReduceOp.MAX),
+    "reduce": lambda w: dist.reduce(values(w, 3), 1),
+    "broadcast": in_a_subgroup,
+    "all_gather": lambda w: dist.all_gather(each(w, 2), values(w, 2)),
+    "all_gather_into_tensor": lambda w: dist.all_gather_into_tensor(values(w, 6), values(w, 2)),
+    "gather": lambda w: dist.gather(values(w, 2), each(w, 2) if w.rank == 1 else None, 1),
+    "scatter": lambda w: dist.scatter(values(w, 2), each(w, 2) if w.rank == 1 else None, 1),
+    "reduce_scatter": lambda w: dist.reduce_scatter(values(w, 2), each(w, 2)),
+    "reduce_scatter_tensor": lambda w: dist.reduce_scatter_tensor(values(w, 2), values(w, 6)),
+    "all_to_all_single": uneven_all_to_all,
+    "send and recv": ring,
+    "coalesced": lambda w: funcol.all_gather_into_tensor_coalesced(each(w, 2), w.mesh())[2].sum(),
+    "functional": lambda w: funcol.reduce_scatter_tensor(values(w, 6), "sum", 0, w.mesh()).sum(),
+    "from C++": ddp_backward,
+}
+
+
+def corrupt_what_is_sent(world):
+    """A backend that is wrong by one part in ten, below the harness, on the last rank."""
+    from harness.collectives import arguments
+
+    def launch(name, redispatch, keys, *args):
+        reader = arguments.Reader(name, ops[name])
+        inputs, outputs = reader.tensors(args)
+        if inputs is not outputs and reader.name != "recv":  # leave the caller's input alone
+            args = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda t: t * 1.1 if any(t is i for i in inputs) else t, args
+            )
+        elif inputs:
+            inputs[0].copy_(inputs[0] * 1.1 if inputs[0].is_floating_point() else inputs[0] + 9)
+        return redispatch(keys, *args)
+
+    # In sim's place. A CPU kernel's call_boxed would hold the GIL, which gloo's threads need.
+    if world.rank == world.size - 1:
+        ops, interceptor = arguments.communicating_ops(), world._runtime.interceptor
+        interceptor._launcher = launch
+        interceptor._set_kernels(False)
+        interceptor._set_kernels(True)
+
+
+@pytest.mark.ranks(3, verify=True)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_right_backend_passes(world, name):
+    with world.collectives() as log:
+        PROGRAMS[name](world)
+    assert len(log) or (name, world.rank) == ("broadcast", 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*Warning only once")
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "scatter"])
+def test_a_wrong_backend_is_caught(name):
+    def run(world):
+        corrupt_what_is_sent(world)
+        PROGRAMS[name](world)
+        dist.barrier()
+
+    with pytest.raises(AssertionError, match=r"(?s)other values than harness.reference.*py:\d+"):
+        harness.run(run, world_size=3, verify=True, fresh=True)
+
+
+def test_a_strided_scatter_that_was_allowed_is_caught_by_its_values():
+    def scatter_columns(world):
+        columns = list(torch.arange(4.0).view(2, 2).T)
+        dist.scatter(torch.empty(2), None if world.rank else columns)
+
+    with pytest.raises(AssertionError, match=r"element 1 is 1.0, expected 2.0"):
+        harness.run(scatter_columns, verify=True, allow_hazards="strided")
+
+
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["at once", "after it has ended"])
+@pytest.mark.parametrize("buffer", ["in place", "input"])
+def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
+    def tamper(world, is_too_early):
+        x = torch.ones(2)
+        if buffer == "input":
+            work = dist.all_gather([torch.empty(2), torch.empty(2)], x, async_op=True)
+        else:
+            work = dist.all_reduce(x, async_op=True)
+        time.sleep(delay)
+        if not is_too_early:
+            work.wait()
+        x += world.rank
+        work.wait()
+
+    harness.run(tamper, False, verify=True)
+    with pytest.raises(AssertionError, match="in flight"):
+        harness.run(tamper, True, verify=True)
+
+
+@pytest.mark.ranks(2, verify=True)
+def test_other_parts_of_a_tensor_may_change_meanwhile(world):
+    halves = torch.ones(2, 4, device=world.device)
+    work = dist.all_reduce(halves[0], async_op=True)
+    halves[1] += 1
+    work.wait()
+    assert halves.unique().tolist() == [2]
+
+
+@pytest.mark.ranks(3, verify=True)
+def test_overflow_nan_and_empty_tensors_are_no_alarm(world):
+    extremes = [6e4 * (-1) ** world.rank, torch.inf * (-1) ** world.rank, torch.nan, 1e-7, 6e4]
+    x = torch.tensor(extremes, dtype=torch.half, device=world.device)
+    dist.all_reduce(x)
+    dist.broadcast(x, 0)
+    dist.all_reduce(x[:0])
+    dist.broadcast(x[:0], 0)
+    assert x[2].isnan()
+
+
+def test_the_option_applies_to_tests_that_do_not_choose(suite):
+    source = """
+        def tamper():
+            x = torch.ones(1)
+            work = dist.all_reduce(x, async_op=True)
+            time.sleep(0.2); x += 1
+            work.wait()
+        @pytest.mark.ranks(2)
+        def test_default(): tamper()
+        @pytest.mark.ranks(2, verify=False)
+        def test_opted_out(): tamper()
+    """
+    suite(source).assert_outcomes(passed=2)
+    suite(None, "--harness-verify").assert_outcomes(passed=1, failed=1)
