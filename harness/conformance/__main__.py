@@ -1,0 +1,3 @@
+from harness.conformance.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,102 @@
+"""The rows for collectives under ``torch.compile``, where one graph must serve every size."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config
+from torch import Tensor
+from torch.distributed import _functional_collectives as funcol
+
+from harness.checks.collective import WrongResult
+from harness.conformance.apis import Api, Site
+from harness.conformance.functional import op_arguments
+
+Program = Callable[..., Tensor]
+
+
+class _Compiled:
+    def __init__(self, program: Program, backend: str) -> None:
+        self._graphs = 0
+        self._backend = torch._dynamo.lookup_backend(backend)
+        self._function = torch.compile(program, backend=self._count, dynamic=True, fullgraph=True)
+
+    def _count(self, graph: Any, inputs: Any) -> Any:
+        self._graphs += 1
+        return self._backend(graph, inputs)
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        with (
+            torch._dynamo.config.patch(capture_scalar_outputs=True),
+            # Or two sizes that happen to be equal in the first call would share a symbol.
+            torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
+            result = self._function(*arguments)
+        if self._graphs > 1:
+            raise WrongResult("new sizes made torch.compile compile it again")
+        return result
+
+
+_compiled = functools.cache(_Compiled)
+
+
+def forget() -> None:
+    if _compiled.cache_info().currsize:
+        _compiled.cache_clear()
+        torch.compiler.reset()
+
+
+@functools.cache
+def _with_constants(op: Any, *constants: Any) -> Program:
+    size = torch.distributed.get_world_size  # which Dynamo folds, unlike an int that it is handed
+    return lambda x: funcol.wait_tensor(
+        op(x, *(size() if isinstance(each, int) else each for each in constants))
+    )
+
+
+def _fixed(f: Any, x: Tensor, site: Site) -> Tensor:
+    return _compiled(_with_constants(f, *op_arguments(site)), site.compile_backend)(x)
+
+
+@functools.cache
+def _with_symbolic_splits(all_to_all: Any) -> Program:
+    return lambda x, received, sent, group: all_to_all(x, received, sent, group)
+
+
+def _symbolic(f: Any, x: Tensor, site: Site) -> Tensor:
+    return _compiled(_with_symbolic_splits(f), site.compile_backend)(x, *site.splits, site.group)
+
+
+@functools.cache
+def _with_splits_from_data(all_to_all: Any) -> Program:
+    def route(x: Tensor, sent: Tensor, group: Any) -> Tensor:
+        """As a mixture of experts does: exchange the counts, then the rows."""
+        received = funcol.all_to_all_single(sent, None, None, group)
+        return all_to_all(x, received.tolist(), sent.tolist(), group)  # type: ignore[no-any-return]
+
+    return route
+
+
+def _data_dependent(f: Any, x: Tensor, site: Site) -> Tensor:
+    sent = torch.tensor(site.splits[1], device=site.device)
+    return _compiled(_with_splits_from_data(f), site.compile_backend)(x, sent, site.group)
+
+
+_BOTH = ("compiled", "compiled gradient")
+_TRAINING = _BOTH[1:]  # which checks the forward pass too, and each graph takes a second
+ROWS = [
+    *(
+        Api(f"ops.{name}", _fixed, "compiled", has_gradient=True, features=_TRAINING)
+        for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+    ),
+    *(
+        Api(f"funcol.{name}", adapter, variant, has_gradient=True, features=features)
+        for name, features in (
+            ("all_to_all_single", _BOTH),
+            ("all_to_all_single_autograd", _TRAINING),
+        )
+        for variant, adapter in (("symbolic", _symbolic), ("data_dependent", _data_dependent))
+    ),
+]

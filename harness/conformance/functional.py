@@ -1,0 +1,169 @@
+"""The rows for the functional collectives: their Python functions and the ops beneath those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import _functional_collectives as funcol
+
+from harness import reference
+from harness.checks.collective import WrongResult
+from harness.conformance.apis import Api, Site
+from harness.samples.calls import CollectiveCall
+
+
+def op_arguments(site: Site) -> list[Any]:
+    """What follows the input, in the order that all the ops share."""
+    call, arguments = site.call, list[Any]()
+    if call.form.reduces:
+        arguments.append(call.op)
+    if call.name.startswith(("all_gather", "reduce_scatter")):
+        arguments.append(site.size)
+    if call.form.root:
+        arguments.append(call.root)
+    if call.name == "all_to_all_single":
+        arguments += site.splits
+    return [*arguments, site.group.group_name]
+
+
+def _waited(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return funcol.wait_tensor(result)
+    return [funcol.wait_tensor(each) for each in result]
+
+
+def _op(f: Any, x: Any, site: Site) -> Any:
+    return _waited(f(x, *op_arguments(site)))
+
+
+def _op_with_out(f: Any, x: Tensor, site: Site) -> Any:
+    result = _waited(f(x, *op_arguments(site), out=site.out))
+    if result.untyped_storage() is not site.out.untyped_storage():
+        raise WrongResult("it returned another tensor than out")
+    return site.out
+
+
+def _message(f: Any, x: Tensor, site: Site) -> Any:
+    (src, dst), ops = site.call.routes[0], torch.ops._c10d_functional
+    if site.member == src:
+        _waited(ops.isend(x, dst, 0, site.group.group_name))
+    elif site.member == dst:
+        return _waited(ops.irecv(site.out, src, 0, site.group.group_name))
+    return []
+
+
+def _batch(f: Any, x: list[Tensor], site: Site) -> Any:
+    buffers = {"isend": iter(x), "irecv": iter(site.out)}
+    steps = [
+        (kind, peer, 0, next(buffers[kind]))
+        for src, dst in site.call.routes
+        for kind, own, peer in (("isend", src, dst), ("irecv", dst, src))
+        if own == site.member
+    ]
+    _waited(f(*map(list, zip(*steps, strict=True)), site.group.group_name))
+    return site.out
+
+
+def _python(f: Any, x: Any, site: Site) -> Any:
+    call, arguments = site.call, list[Any]()
+    if call.form.reduces:
+        arguments.append(call.op)
+    if call.name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        arguments.append(0)
+    elif call.name == "reduce_scatter_tensor_coalesced":
+        arguments.append([0] * len(x))
+    elif call.name == "permute_tensor":
+        arguments.append([dst for _, dst in call.routes])
+    elif call.name == "all_to_all_single":
+        arguments += site.splits if call.splits else (None, None)
+    elif call.form.root:
+        arguments.append(call.root)
+    return f(x, *arguments, site.group)
+
+
+def _gather_last(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return reference.all_gather_into_tensor(inputs, dim=-1)
+
+
+def _scatter_last(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return reference.reduce_scatter_tensor([t.movedim(0, -1) for t in inputs], call.op, dim=-1)
+
+
+def _newest(*names: str) -> str:
+    return next((name for name in names if hasattr(funcol, name)), names[-1])
+
+
+# torch has no derivative for the rest.
+_DIFFERENTIABLE = (
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_gather_into_tensor",
+    "all_gather_into_tensor_coalesced",
+    "reduce_scatter_tensor",
+    "reduce_scatter_tensor_coalesced",
+    "all_to_all_single",
+)
+# These only wrap the ops, so one pass over each kind of argument is enough.
+_THIN = ("basic", "subgroup", "uneven", "transposed", "mixed", "gradient")
+_GATHER = _newest("all_gather_single", "all_gather_tensor")
+_SCATTER = _newest("reduce_scatter_single", "reduce_scatter_tensor")
+
+
+def _wrapper(name: str, computes: str = "", **rest: Any) -> Api:
+    has_gradient = name != "broadcast"
+    options = {"adapter": _python, "features": _THIN, "has_gradient": has_gradient, **rest}
+    return Api(f"funcol.{name}", computes=computes, **options)
+
+
+ROWS = [
+    *(Api(f"ops.{name}", _op, has_gradient=True) for name in _DIFFERENTIABLE),
+    Api("ops.broadcast", _op),
+    *(
+        Api(f"ops.{name}_", _op, in_place=True)
+        for name in ("all_reduce", "all_reduce_coalesced", "broadcast")
+    ),
+    Api("ops.all_gather_into_tensor_out", _op_with_out),
+    Api("ops.reduce_scatter_tensor_out", _op_with_out),
+    Api("ops.isend", _message),
+    Api("ops.batch_p2p_ops", _batch),
+    *(
+        Api(f"autograd_ops.{name}", _op, has_gradient=True, features=_THIN)
+        for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
+    ),
+    *map(_wrapper, ("all_reduce", "all_reduce_coalesced", "broadcast", "permute_tensor")),
+    *(
+        _wrapper(name + suffix, computes)
+        for name, computes in (
+            ("all_gather_single", "all_gather_into_tensor"),
+            ("all_gather_tensor", "all_gather_into_tensor"),
+            ("reduce_scatter_single", "reduce_scatter_tensor"),
+            ("reduce_scatter_tensor", "reduce_scatter_tensor"),
+            ("all_to_all_single", "all_to_all_single"),
+        )
+        for suffix in ("", "_autograd")
+    ),
+    *(
+        _wrapper(f"{name}_coalesced")
+        for name in (
+            "all_gather_single",
+            "all_gather_into_tensor",
+            "reduce_scatter_single",
+            "reduce_scatter_tensor",
+        )
+    ),
+    _wrapper(
+        _GATHER,
+        "all_gather_into_tensor",
+        variant="last_dim",
+        adapter=lambda f, x, site: f(x, x.ndim - 1, site.group),
+        reference=_gather_last,
+    ),
+    _wrapper(
+        _SCATTER,
+        "reduce_scatter_tensor",
+        variant="last_dim",
+        adapter=lambda f, x, site: f(x.movedim(0, -1), site.call.op, x.ndim - 1, site.group),
+        reference=_scatter_last,
+    ),
+]

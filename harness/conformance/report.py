@@ -1,0 +1,164 @@
+"""What a conformance run found, as a table and as JSON."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness.text import indent, spans
+
+AGREES, UNSUPPORTED, WRONG = STATUSES = "agrees", "unsupported", "wrong"
+FAILS = "fails"  # what a fault predicts where it raises for some calls and is wrong for others
+_FORMAT, _VERSION = "harness-conformance", 1
+_LEGEND = (
+    ". agrees   - unsupported (it raises)   X wrong (values, a crash or a hang)\n"
+    "x, ~ wrong or unsupported through a known fault   ! a known fault that no longer shows"
+)
+
+Judged = TypeVar("Judged", bound=Any)
+
+
+def worst(findings: Iterable[Judged]) -> Judged:
+    return max(findings, key=lambda finding: STATUSES.index(finding.status))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One function with one feature, on one device and world size."""
+
+    collective: str
+    """The row, such as ``dist.all_reduce``."""
+    feature: str
+    """The column, such as ``strided``."""
+    device: str
+    """``cpu``, ``sim`` or ``cuda``."""
+    backend: str
+    """The backend of the default group."""
+    world_size: int
+    """The number of ranks."""
+    status: str
+    """``agrees``, ``unsupported`` or ``wrong``."""
+    examples: int
+    """How many calls were tried."""
+    call: str | None = None
+    """The smallest call found that does not agree, as code."""
+    message: str | None = None
+    """What that call did."""
+    fault: str | None = None
+    """The name of the known fault that covers this cell."""
+    link: str | None = None
+    """Where that fault is described."""
+    expected: str | None = None
+    """The status that the fault predicts here, or ``fails`` for either of the two."""
+
+    @property
+    def is_surprise(self) -> bool:
+        """Wrong with no known fault to explain it, or at odds with the fault."""
+        if self.expected is not None:
+            return self.status == AGREES if self.expected == FAILS else self.status != self.expected
+        return self.status == WRONG and self.fault is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The result of a run. ``str`` gives the table."""
+
+    torch: str
+    """The version of torch."""
+    cells: tuple[Cell, ...]
+    """Everything that ran."""
+    skipped: tuple[str, ...] = ()
+    """What did not run, and why."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether something ran as it should, and nothing was a surprise."""
+        ran = any(cell.status == AGREES or cell.fault for cell in self.cells)
+        return ran and not any(cell.is_surprise for cell in self.cells)
+
+    def to_json(self) -> str:
+        """The report in the stable format that ``load`` reads."""
+        content = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        return json.dumps(content, indent=1) + "\n"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a report that this release, or an earlier one, wrote."""
+        try:
+            content = json.loads(Path(path).read_bytes())
+            if content["format"] != _FORMAT:
+                raise KeyError("format")
+            if content["version"] <= _VERSION:
+                cells = tuple(Cell(**cell) for cell in content["cells"])
+                if strange := {cell.status for cell in cells} - set(STATUSES):
+                    raise KeyError(*strange)
+                return cls(content["torch"], cells, tuple(content["skipped"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not a report that --json wrote ({type(error).__name__}: {error})."
+            ) from None
+        raise ValueError(
+            f"{path} has format version {content['version']}. Upgrade sharding-harness to read it."
+        )
+
+    def __str__(self) -> str:
+        lines = []
+        for (device, backend), cells in _grouped(self.cells, "device", "backend").items():
+            sizes = spans({cell.world_size for cell in cells})
+            lines += [f"torch {self.torch}, {backend} on {device}, world sizes {sizes}", ""]
+            lines += [*_table(cells), ""]
+        lines += [_LEGEND, ""]
+        shown = (cell for cell in self.cells if cell.fault and cell.status != AGREES)
+        lines += [f"Known: {fault}  {link}" for fault, link in _grouped(shown, "fault", "link")]
+        lines += [f"Skipped: {reason}" for reason in self.skipped]
+        surprises = [cell for cell in self.cells if cell.is_surprise]
+        for first, *_ in _grouped(surprises, "collective", "feature", "device").values():
+            lines += ["", *_explain(first)]
+        counts = (f"{sum(c.status == status for c in self.cells)} {status}" for status in STATUSES)
+        verdict = "passed" if self.passed else "FAILED"
+        lines += ["", f"{verdict}: {', '.join(counts)}; {len(surprises)} not as expected"]
+        return "\n".join(lines)
+
+
+def _grouped(cells: Iterable[Cell], *fields: str) -> dict[tuple[Any, ...], list[Cell]]:
+    groups: dict[tuple[Any, ...], list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(tuple(getattr(cell, field) for field in fields), []).append(cell)
+    return groups
+
+
+def _table(cells: list[Cell]) -> Iterator[str]:
+    from harness.conformance.features import FEATURES
+
+    present = dict.fromkeys(cell.feature for cell in cells)
+    features = [feature for feature in {**FEATURES, **present} if feature in present]
+    width = max(len(cell.collective) for cell in cells) + 2
+    for index, feature in enumerate(features):
+        yield " " * width + "| " * index + feature
+    for (collective,), row in _grouped(cells, "collective").items():
+        columns = _grouped(row, "feature")
+        marks = (_mark(columns.get((feature,), [])) for feature in features)
+        yield (collective.ljust(width) + " ".join(marks)).rstrip()
+
+
+def _mark(cells: list[Cell]) -> str:
+    """The worst over the world sizes."""
+    if not cells:
+        return " "
+    if surprises := [cell for cell in cells if cell.is_surprise]:
+        return "X" if worst(surprises).status == WRONG else "!"
+    cell = worst(cells)
+    return (".~x" if cell.fault else ".-X")[STATUSES.index(cell.status)]
+
+
+def _explain(cell: Cell) -> Iterator[str]:
+    place = f"{cell.device}, {cell.world_size} ranks"
+    yield f"{cell.collective}, {cell.feature} ({place}): {cell.status}"
+    if cell.expected is not None:
+        yield f"  The known fault {cell.fault!r} predicts: {cell.expected}. Has torch changed it?"
+    if cell.call is not None and cell.call not in str(cell.message):
+        yield f"  {cell.call}"
+    if cell.message is not None:
+        yield indent(cell.message)

@@ -1,0 +1,67 @@
+"""The ranks' half of the suite: make some calls with one function, and say how each went."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from harness.checks.collective import WrongResult, check_collective
+from harness.conformance import comm, compiled, eager, functional
+from harness.conformance.apis import Api, Site
+from harness.conformance.report import AGREES, UNSUPPORTED, WRONG
+from harness.errors import HarnessError
+from harness.rank.world import World
+from harness.samples.calls import CollectiveCall
+from harness.text import shorten
+
+APIS = {api.name: api for api in (*eager.ROWS, *functional.ROWS, *compiled.ROWS, *comm.ROWS)}
+
+
+class Finding(NamedTuple):
+    status: str
+    message: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Finding":
+        """An error that the caller sees is a refusal. Silence, a crash or a hang is wrong."""
+        text = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
+        is_wrong = isinstance(error, WrongResult | HarnessError)
+        return cls(WRONG if is_wrong else UNSUPPORTED, shorten(text.strip(), 1500))
+
+
+def try_each(
+    world: World, name: str, calls: Sequence[CollectiveCall], compile_backend: str
+) -> list[Finding]:
+    """It goes on after an error, which saves replacing the ranks if they all got it."""
+    compiled.forget()
+    findings = []
+    for call in calls:
+        try:
+            try_one(world, name, call, compile_backend)
+        except Exception as error:
+            findings.append(Finding.of(error))
+        else:
+            findings.append(Finding(AGREES))
+    return findings
+
+
+def try_one(world: World, name: str, call: CollectiveCall, compile_backend: str) -> None:
+    api: Api = APIS[name]
+    function = api.resolve()
+
+    def adapted(x: Any, call: CollectiveCall, group: Any) -> Any:
+        return api.adapter(function, x, Site(call, group, world.device, compile_backend))
+
+    adapted.__name__ = name
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # many of these functions are deprecated
+        if not api.needs_gpus:
+            check_collective(
+                world,
+                adapted,
+                call,
+                in_place=api.in_place,
+                reference=functools.partial(api.reference, call) if api.reference else None,
+            )
+        elif world.rank == 0:
+            adapted(list(call.ranks), call, None)

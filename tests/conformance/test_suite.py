@@ -1,0 +1,118 @@
+"""The conformance command, as a user runs it."""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import conformance
+from harness.conformance import command, faults, trial
+
+HERE = Path(__file__).parent
+SAVED = HERE / "report-v1.json"
+
+
+@pytest.mark.parametrize(
+    ("rows", "features"),
+    [
+        ("*", ["basic", "strided", "gradient, subgroup", "gradient, avg"]),
+        *(
+            pytest.param(rows, ["*"], marks=pytest.mark.thorough)
+            for rows in ("dist.*", "nn.*", "*ops.*", "funcol.*")
+        ),
+    ],
+)
+def test_the_installed_torch_holds_no_surprise(rows, features):
+    report = conformance.run(world_sizes=[3], collectives=[rows], features=features, examples=2)
+    assert report.passed, str(report)
+    # A fault in the suite's own call of a function would read as that function being unsupported.
+    plain = [c for c in report.cells if c.feature in ("basic", "compiled", "compiled gradient")]
+    refused = {c.collective for c in plain if c.status != "agrees" and not c.fault}
+    not_in_gloo = {"dist.gather_single", "dist.gather_into_tensor"}
+    not_in_gloo |= {"dist.all_to_all"} if torch.__version__ < "2.12" else set()
+    assert plain and refused <= not_in_gloo
+
+
+def test_sim_takes_stacked_buffers_as_nccl_does():
+    report = conformance.run(devices="sim", world_sizes=[2], collectives=["*:stacked"])
+    assert {cell.status for cell in report.cells} == {"agrees"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch.cuda.comm needs a GPU")
+def test_cuda_comm():
+    sizes = [min(2, torch.cuda.device_count())]
+    report = conformance.run(devices="cuda", world_sizes=sizes, collectives=["comm.*"])
+    assert report.passed, report
+
+
+def test_a_third_partys_backend(tmp_path):
+    arguments = ["--backend", "third", "--preload", "third_backend", "--world-sizes", "2"]
+    arguments += ["--collectives", "dist.all_reduce", "dist.broadcast", "comm.gather"]
+    arguments += ["--features", "basic", "integers", "--examples", "12"]
+    result = subprocess.run(
+        [sys.executable, "-m", "harness.conformance", *arguments, "--json", tmp_path / "r.json"],
+        cwd=HERE,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1, result.stderr
+    assert "dist.all_reduce  . X\ndist.broadcast   - -\n" in result.stdout
+    assert "Skipped: comm.*: torch.cuda.comm needs a GPU" in result.stdout
+    shrunk = "CollectiveCall('all_reduce', ranks=(0, 1), dtype=torch.int32)"
+    assert f"{shrunk}:\n    output: [2], expected [3]" in result.stdout
+    cells = json.loads((tmp_path / "r.json").read_text())["cells"]
+    assert [cell["status"] for cell in cells] == ["agrees", "wrong", "unsupported", "unsupported"]
+    assert cells[1]["call"] == shrunk
+
+
+def test_known_faults_are_strict_in_both_directions(monkeypatch):
+    def run():
+        return conformance.run(
+            world_sizes=[2], collectives=["dist.broadcast"], features=["basic", "strided"]
+        )
+
+    assert "dist.broadcast  . x\n" in str(report := run())
+    assert report.passed and "issues/192920" in str(report)
+    fixed = dataclasses.replace(faults.FAULTS[0], cells={"*": ("basic",)})
+    monkeypatch.setattr(faults, "FAULTS", [fixed])
+    assert "dist.broadcast  ! X\n" in str(report := run())
+    assert not report.passed and "Has torch changed it?" in str(report)
+
+
+def test_every_fault_names_real_rows_and_has_a_reproducer():
+    headings = re.findall(r"^## (.*)", (HERE / "../../docs/faults.md").read_text(), re.MULTILINE)
+    assert [fault.name for fault in faults.FAULTS] == headings[: len(faults.FAULTS)]
+    for fault in faults.FAULTS:
+        for rows in " ".join(fault.cells).split():
+            assert "*" in rows or rows in trial.APIS
+
+
+def test_a_report_of_the_first_format_opens_whole(capsys):
+    assert command.main(["--show", str(SAVED), "--json", "-"]) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(SAVED.read_text())
+    assert "dist.broadcast  . x -\n" in str(conformance.Report.load(SAVED))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--collectives", "allreduce"], "no collective matches 'allreduce'. There are: dist.all"),
+        (["--collectives", "dist.barrier", "--features", "avg"], "none of those features applies"),
+        (["--world-sizes", "two"], "such as 2,4"),
+        (["--devices", "gpu"], "GPUs are 'cuda'"),
+        (["--devices", "cuda", "--world-sizes", "200"], "needs 200 GPUs"),
+        (["--backend", "glue"], "no backend 'glue'"),
+        (["--json", "/no/such/folder/r.json"], "a folder that exists"),
+        (["--show", __file__], "is not a report that --json wrote"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr(command, "configure", lambda preload: None)  # keeps this session's ranks
+    with pytest.raises(SystemExit, match="2"):
+        command.main(arguments)
+    assert message in capsys.readouterr().err
