@@ -1,0 +1,79 @@
+"""How much device memory does a block use on this rank?"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from harness.checks.placement import Device, resolve_device
+from harness.rank.memory import settled_memory
+
+
+@dataclasses.dataclass(eq=False)
+class MemoryUse:
+    """Bytes on one device, above what was allocated when the block began. Read it afterwards."""
+
+    peak: int = dataclasses.field(init=False)
+    """The most that was allocated at one time."""
+    retained: int = dataclasses.field(init=False)
+    """What was still allocated when the block ended."""
+    _highest: int = dataclasses.field(default=0, repr=False)
+
+    def __getattr__(self, name: str) -> int:
+        raise AttributeError(
+            f"MemoryUse has only peak and retained, and only after its block: {name}"
+        )
+
+
+_open: list[tuple[torch.device, MemoryUse]] = []
+
+
+@contextlib.contextmanager
+def _before_resets(owner: Any, action: Callable[[], None]) -> Iterator[None]:
+    reset = owner.reset_peak_memory_stats
+
+    def act_and_reset(*args: Any, **kwargs: Any) -> None:
+        action()
+        reset(*args, **kwargs)
+
+    owner.reset_peak_memory_stats = act_and_reset
+    try:
+        yield
+    finally:
+        owner.reset_peak_memory_stats = reset
+
+
+@contextlib.contextmanager
+def watch_memory(device: Device) -> Iterator[MemoryUse]:
+    """Measure this rank's memory on a sim or cuda device. It resets torch's own peak counter."""
+    target = resolve_device(device)
+    if target.type in ("cpu", "meta"):
+        raise ValueError(
+            f"torch does not count memory on {target}. Run this test with device='sim' or 'cuda'."
+        )
+    module = torch.get_device_module(target)
+
+    def note_peak() -> None:  # blocks may nest, and torch has one counter
+        for watched, each in _open:
+            if watched == target:
+                each._highest = max(each._highest, module.max_memory_allocated(target))
+
+    with module.device(target):
+        before = settled_memory(module)
+    note_peak()
+    module.reset_peak_memory_stats(target)
+    use = MemoryUse()
+    _open.append((target, use))
+    try:
+        with contextlib.ExitStack() as stack:
+            for owner in (module, torch.cuda, torch.accelerator):  # the block may reset it too
+                stack.enter_context(_before_resets(owner, note_peak))
+            yield use
+    finally:
+        note_peak()
+        _open.remove((target, use))
+        use.peak = use._highest - before
+        with module.device(target):
+            use.retained = settled_memory(module) - before

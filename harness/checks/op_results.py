@@ -1,0 +1,210 @@
+"""Running an op whole and sharded, and comparing what comes out."""
+
+import contextlib
+import dis
+import os
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from harness import seeds
+from harness.callers import TORCH_ROOT
+from harness.checks import differences
+from harness.checks.distributing import distribute
+from harness.checks.pieces import BadSharding, Piece, assemble, pieces_of
+from harness.rank.world import World
+from harness.text import shorten
+
+Layout = tuple[tuple[Placement, ...] | None, ...]  # one entry for each input
+
+_NUDGE = 1e-5  # large enough to survive a cast to float32
+
+
+class Expected:
+    """The single-process results, by label, and how far rounding may move each."""
+
+    def __init__(
+        self,
+        world: World,
+        reference: Callable[..., Any],
+        inputs: list[Any],
+        precision: torch.dtype | None,
+    ) -> None:
+        self._world = world
+        self._inputs = inputs
+        self._devices = world.gather(str(world.device))
+        with _DtypeSpy() as spy:
+            self._values = self._run_whole(reference, lambda x: x.clone())
+        self._dtypes = spy.seen | {*filter(None, [precision])}
+        if not any(
+            isinstance(v, Tensor) and k.startswith("output") for k, v in self._values.items()
+        ):
+            raise AssertionError(
+                "the op returned no tensor or number, so check_op has nothing to compare."
+            )
+        self._noise = self._sensitivity(reference)
+
+    def run_sharded(
+        self, fn: Callable[..., Any], mesh: DeviceMesh, layout: Layout
+    ) -> tuple[dict[str, Any], str]:
+        """This rank's pieces of each result, and the reason if torch refused to go on."""
+        __tracebackhide__ = True
+        leaves = [
+            x if own is None else distribute(x, mesh, own).requires_grad_(x.requires_grad)
+            for x, own in zip(self._inputs, layout, strict=True)
+        ]
+        held = {}
+        try:
+            for label, value in self._results(fn, leaves):
+                held[label] = pieces_of(value) if isinstance(value, Tensor) else value
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            return held, shorten(" ".join(f"{type(error).__name__}: {error}".split()), 300)
+        return held, ""
+
+    def compare(self, by_rank: list[dict[str, Any]], is_whole: bool) -> list[str]:
+        problems = []
+        for label in {**self._values, **by_rank[0]}:
+            held = [own[label] for own in by_rank if label in own]
+            if label not in self._values:
+                problems.append(f"{label}: the unsharded op has none")
+            elif len(held) == len(by_rank):
+                problems += [f"{label}: {line}" for line in self._differences(label, held)]
+            elif is_whole:
+                problems.append(f"{label}: missing")
+        return problems
+
+    def _differences(self, label: str, held: list[Any]) -> list[str]:
+        wanted = self._values[label]
+        if not (isinstance(wanted, Tensor) and all(isinstance(own, list) for own in held)):
+            is_same = not isinstance(wanted, Tensor) and all(own == wanted for own in held)
+            return [] if is_same else [f"it is not {shorten(repr(wanted), 200)}"]
+        pieces: list[Piece] = [piece for own in held for piece in own]
+        for piece in pieces:
+            home = "cpu" if wanted.device.type == "cpu" else self._devices[piece.rank]
+            if piece.device != home:
+                return [f"rank {piece.rank} has it on {piece.device}, expected {home}"]
+        try:
+            whole = assemble(pieces)
+        except BadSharding as error:
+            return [str(error)]
+        if whole.value.dtype != wanted.dtype:
+            return [f"its dtype is {whole.value.dtype}, expected {wanted.dtype}"]
+        tolerance: Tensor | float = 0
+        if differences.is_inexact(wanted):
+            dtype = differences.coarsest({wanted.dtype, *self._dtypes})
+            scale = differences.scale_of(wanted.cpu(), dtype) + self._noise.get(label, 0)
+            tolerance = 4 * differences.step_of(dtype) * scale
+        return differences.describe(whole, wanted.cpu(), tolerance, len(held))
+
+    def _run_whole(self, fn: Callable[..., Any], convert: Callable[[Tensor], Tensor]) -> Any:
+        leaves = [
+            convert(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+            for x in self._inputs
+        ]
+        results = self._results(fn, leaves)
+        return {k: v.detach() if isinstance(v, Tensor) else v for k, v in results}
+
+    def _sensitivity(self, reference: Callable[..., Any]) -> dict[str, Tensor]:
+        """How far each result moves when the inputs do, which shows where terms cancel."""
+
+        def nudged(direction: int, size: float) -> Any:
+            generator = torch.Generator().manual_seed(direction)
+
+            def convert(x: Tensor) -> Tensor:
+                if not differences.is_inexact(x):
+                    return x.clone()
+                signs = torch.randn(x.shape, generator=generator, dtype=torch.float64, device="cpu")
+                return differences.widen(x) * (1 + size * signs.to(x.device))
+
+            return self._run_whole(reference, convert)
+
+        def moved(result: Any, label: str) -> Tensor:
+            return differences.magnitudes((result[label] - center[label]).cpu())
+
+        noise: dict[str, Tensor] = {}
+        # An op need not take float64, and then its tolerance rests on its results alone.
+        with contextlib.suppress(Exception):
+            center = nudged(0, 0)
+            pairs = [(nudged(n, _NUDGE), nudged(n, 8 * _NUDGE)) for n in range(4)]
+            for label, value in center.items():
+                is_alike = isinstance(value, Tensor) and value.shape == self._values[label].shape
+                if is_alike and differences.is_inexact(value):
+                    moves = ((moved(near, label), moved(far, label)) for near, far in pairs)
+                    # A jump, as of floor() at a whole number, does not grow with the nudge.
+                    smooth = [near.where(far > 4 * near, 0) for near, far in moves]
+                    noise[label] = torch.stack(smooth).amax(0) / _NUDGE
+        return noise
+
+    def _results(self, fn: Callable[..., Any], leaves: list[Any]) -> Iterator[tuple[str, Any]]:
+        __tracebackhide__ = True
+        # Copies, since an in-place op may not touch a leaf that requires its gradient.
+        arguments = [x.clone() if isinstance(x, Tensor) and x.requires_grad else x for x in leaves]
+        with seeds.seeded(self._world.seed), torch.enable_grad():
+            result = fn(*arguments)
+        outputs = []
+        for path, value in tree_flatten_with_path(result)[0]:
+            if isinstance(value, float):  # most come from .item()
+                value = torch.tensor(value, dtype=torch.float64, device="cpu")
+            elif isinstance(value, int):
+                value = torch.tensor(value, device="cpu")
+            yield f"output{keystr(path)}", value
+            if isinstance(value, Tensor) and value.requires_grad:
+                outputs.append(value)
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                yield f"input {index} afterwards", argument
+        torch.autograd.backward(outputs, [*map(_output_gradient, outputs)])
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor) and leaf.grad is not None:
+                yield f"gradient of input {index}", leaf.grad
+
+
+class _DtypeSpy(TorchDispatchMode):
+    """An op may compute in less than it takes and returns, as under autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen: set[torch.dtype] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and differences.is_inexact(result):
+            self.seen.add(result.dtype)
+        return result
+
+
+def _output_gradient(output: Tensor) -> Tensor:
+    """It differs by element, or a gradient that lands in the wrong place would pass."""
+    steps = torch.arange(output.shape.numel(), device="cpu").view(output.shape)
+    full = ((steps * 7 % 23 + 4) / 8).to(output.device, output.dtype)
+    if not isinstance(output, DTensor):
+        return full
+    placements = [p if type(p) is Shard else Replicate() for p in output.placements]
+    return distribute(full, output.device_mesh, placements)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """DTensor's own ``raise``, as opposed to a local op that failed or an error of the user's."""
+    if isinstance(error, NotImplementedError):
+        return True
+    entry: Any = error.__traceback__
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    code: CodeType = entry.tb_frame.f_code
+    return (
+        code.co_filename.startswith(os.path.join(TORCH_ROOT, "distributed", "tensor"))
+        and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    )

@@ -1,0 +1,183 @@
+"""What each rank holds of a tensor, and the whole that those pieces make.
+
+The whole is put together from the local values and what their placements claim, without torch's
+own gathering, so that a piece which is not what it claims cannot hide.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from harness import reference
+
+Region = tuple[slice, ...]
+
+
+class BadSharding(AssertionError):
+    """The pieces make no whole."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    rank: int
+    values: Tensor  # a copy, on the CPU
+    device: str  # where the original is
+    shape: tuple[int, ...]  # of the whole
+    region: Region
+    is_flat: bool = False  # the region is one slice of the flattened whole
+    # The pieces of one term tile the whole, and the terms reduce to its value.
+    term: tuple[int, ...] = ()
+    op: str = "sum"
+
+    def within(self, whole: Tensor) -> Tensor:
+        return (whole.view(-1) if self.is_flat else whole)[self.region]
+
+
+class Whole(NamedTuple):
+    value: Tensor  # where replicas differ, the lowest rank's
+    dissent: dict[int, Tensor]  # the whole as each rank that differs has it
+    pieces: Sequence[Piece]
+
+
+def region_of(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Region:
+    """The part of a tensor that ``Shard`` placements give to one place in the mesh."""
+    bounds = [(0, size) for size in shape]
+    for placement, parts, index in zip(placements, mesh_shape, coordinate, strict=True):
+        if isinstance(placement, Shard):
+            start, end = bounds[placement.dim]
+            width = math.ceil((end - start) / parts)
+            bounds[placement.dim] = tuple(min(end, start + width * i) for i in (index, index + 1))  # type: ignore[assignment]
+    return tuple(slice(*each) for each in bounds)
+
+
+def has_plain_placements(tensor: DTensor) -> bool:
+    ops = {each.reduce_op for each in tensor.placements if isinstance(each, Partial)}
+    return len(ops) < 2 and all(type(p) in (Shard, Replicate, Partial) for p in tensor.placements)
+
+
+def pieces_of(tensor: Tensor) -> list[Piece]:
+    """This rank's pieces. It communicates only for placements that torch keeps private."""
+    if isinstance(tensor, ShardedTensor):
+        return [
+            _piece(shard.tensor, tensor.size(), box(shard.metadata))
+            for shard in tensor.local_shards()
+        ]
+    if not isinstance(tensor, DTensor):
+        return [_piece(tensor, tensor.shape, (slice(None),) * tensor.ndim)]
+    mesh, local = tensor.device_mesh, tensor._local_tensor
+    if (coordinate := mesh.get_coordinate()) is None:
+        return []
+    if not has_plain_placements(tensor):
+        (whole,) = pieces_of(gathered(tensor))
+        return [dataclasses.replace(whole, device=str(local.device))]
+    region = region_of(tensor.shape, tensor.placements, mesh.shape, coordinate)
+    partial = {i: p for i, p in enumerate(tensor.placements) if isinstance(p, Partial)}
+    return [
+        dataclasses.replace(
+            _piece(local, tensor.shape, region),
+            term=tuple(coordinate[dim] for dim in partial),
+            op=next((each.reduce_op for each in partial.values()), "sum"),
+        )
+    ]
+
+
+def gathered(tensor: Any) -> Tensor:
+    """By torch's own collectives, on the ranks of a DTensor's mesh. It may be offloaded."""
+    plain: Tensor = tensor.detach()
+    if isinstance(plain, DTensor):
+        if plain._local_tensor.device.type != tensor.device_mesh.device_type:
+            tensor = tensor.to(tensor.device_mesh.device_type)
+        plain = tensor.detach().full_tensor()
+    return plain
+
+
+def flat_piece(values: Tensor, shape: Sequence[int], start: int) -> Piece:
+    piece = _piece(values.reshape(-1), shape, (slice(start, start + values.numel()),))
+    return dataclasses.replace(piece, is_flat=True)
+
+
+def box(metadata: Any) -> Region:
+    """The region that a ShardedTensor's ``ShardMetadata`` declares."""
+    extents = zip(metadata.shard_offsets, metadata.shard_sizes, strict=True)
+    return tuple(slice(offset, offset + size) for offset, size in extents)
+
+
+def _piece(local: Tensor, shape: Sequence[int], region: Region) -> Piece:
+    if local.is_meta:
+        raise AssertionError("a tensor on the meta device has no values to compare.")
+    if isinstance(local, AsyncCollectiveTensor):
+        local = local.wait()
+    dense = local.detach().to_dense() if local.layout is not torch.strided else local.detach()
+    values = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return Piece(rank, values, str(local.device), tuple(shape), region)
+
+
+def assemble(pieces: Sequence[Piece]) -> Whole:
+    """Raises ``BadSharding`` unless the pieces, which are in rank order, cover the whole."""
+    first = pieces[0]
+    for piece in pieces:
+        if (piece.shape, piece.values.dtype) != (first.shape, first.values.dtype):
+            raise BadSharding(
+                f"rank {first.rank} has it as {first.values.dtype} of shape {first.shape}, but "
+                f"rank {piece.rank} as {piece.values.dtype} of shape {piece.shape}"
+            )
+    value, dissenters = _combine(pieces)
+    # Pieces that come first win, so this is the whole as the dissenter would see it.
+    dissent = {
+        rank: _combine(sorted(pieces, key=lambda piece: piece.rank != rank))[0]
+        for rank in dissenters
+    }
+    return Whole(value, dissent, pieces)
+
+
+def _combine(pieces: Sequence[Piece]) -> tuple[Tensor, list[int]]:
+    shape, dtype = pieces[0].shape, pieces[0].values.dtype
+    terms, dissenters = [], []
+    for term in sorted({piece.term for piece in pieces}):
+        own = [piece for piece in pieces if piece.term == term]
+        whole = torch.zeros(shape, dtype=dtype, device="cpu")
+        covered = torch.zeros(shape, dtype=torch.bool, device="cpu")
+        for piece in own:
+            if (claimed := piece.within(whole).shape) != piece.values.shape:
+                if not (claimed.numel() or piece.values.numel()):
+                    continue  # torch has more than one shape for a shard that holds nothing
+                raise BadSharding(
+                    f"rank {piece.rank} holds a shard of shape {tuple(piece.values.shape)}, but "
+                    f"its placement claims {tuple(claimed)} of {shape}"
+                )
+            taken = piece.within(covered)
+            piece.within(whole).copy_(piece.within(whole).where(taken, piece.values))
+            taken.fill_(True)
+        if not covered.all():
+            raise BadSharding(
+                f"no rank holds element {(~covered).nonzero()[0].tolist()} of {shape}"
+            )
+        dissenters += [p.rank for p in own if not is_identical(p.within(whole), p.values)]
+        terms.append(whole)
+    if len(terms) == 1:
+        return terms[0], dissenters
+    wide = functools.partial(Tensor.to, dtype=torch.promote_types(dtype, torch.float32))
+    exact = [*map(wide, terms)] if dtype.is_floating_point else terms
+    return reference.reduce(exact, 0, pieces[0].op)[0].to(dtype), dissenters  # type: ignore[union-attr]
+
+
+def is_identical(ours: Tensor, theirs: Tensor) -> bool:
+    """NaN equals NaN."""
+    if not ours.numel() or torch.equal(ours, theirs):
+        return True
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

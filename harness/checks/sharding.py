@@ -1,0 +1,81 @@
+"""Is a sharded tensor laid out as it declares?"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+
+from harness.checks.pieces import BadSharding, assemble, box, pieces_of
+from harness.checks.placement import resolve_device
+from harness.checks.values import from_every_rank
+from harness.text import each_side, name_ranks
+
+
+def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:
+    """Fail unless the shards tile ``tensor`` exactly, and each is where its placement says.
+
+    All ranks must call it. They must agree on the layout, and a DTensor's replicas on their values.
+    """
+    __tracebackhide__ = True
+    if not isinstance(tensor, ShardedTensor | DTensor):
+        raise TypeError(f"expected a ShardedTensor or a DTensor, not {type(tensor).__name__}.")
+    is_dtensor = isinstance(tensor, DTensor)
+    layout = (
+        f"{tuple(tensor.shape)} as {tensor.placements}"
+        if isinstance(tensor, DTensor)
+        else _layout(tensor)
+    )
+    own = [] if isinstance(tensor, DTensor) else list(_misplaced(tensor))
+    # Each copy of a submesh holds a tensor of its own.
+    team = tensor.device_mesh.mesh.tolist() if isinstance(tensor, DTensor) else None
+    everyone = from_every_rank((team, layout, own, pieces_of(tensor)))
+    ranks = [rank for rank, each in enumerate(everyone) if each[0] == team]
+    _, layouts, misplaced, held = zip(*(everyone[rank] for rank in ranks), strict=True)
+    problems = [problem for each in misplaced for problem in each]
+    pieces = [piece for each in held for piece in each]
+    if len(set(layouts)) > 1:
+        sides = each_side(dict(zip(ranks, layouts, strict=True)))
+        problems.append(f"the ranks disagree on its layout:\n{sides}")
+    elif pieces and not problems:
+        try:
+            whole = assemble(pieces)
+        except BadSharding as error:
+            problems.append(str(error))
+        else:
+            if not is_dtensor and sum(p.values.numel() for p in pieces) > whole.value.numel():
+                problems.append("its shards overlap")
+            elif whole.dissent:
+                problems.append(
+                    f"the replica on {name_ranks(whole.dissent)} differs from the first"
+                )
+    elif not problems and torch.Size(tensor.size()).numel():
+        problems.append("no rank holds a shard")
+    if problems:
+        raise AssertionError(
+            "the tensor is not sharded as it declares:\n  " + "\n  ".join(problems)
+        )
+
+
+def _layout(tensor: ShardedTensor) -> str:
+    shards = tensor.metadata().shards_metadata
+    listed = sorted(f"{s.shard_sizes} at {s.shard_offsets} on {s.placement}" for s in shards)
+    return f"{tuple(tensor.size())} in {', '.join(listed)}"
+
+
+def _misplaced(tensor: ShardedTensor) -> Iterator[str]:
+    rank = dist.get_rank()
+    declared: list[Any] = tensor.metadata().shards_metadata
+    local = tensor.local_shards()
+    for each in declared:
+        if each.placement.rank() == rank and box(each) not in [box(s.metadata) for s in local]:
+            yield f"the shard at {each.shard_offsets} is missing from {each.placement}"
+    for shard in local:
+        place: Any = shard.metadata.placement
+        label = f"the shard at {shard.metadata.shard_offsets}"
+        if shard.metadata not in declared:
+            yield f"rank {rank} holds {label}, which the tensor's metadata does not list that way"
+        elif place.rank() != rank or shard.tensor.device != resolve_device(place.device()):
+            yield f"{label} is on rank:{rank}/{shard.tensor.device}, but declared on {place}"

@@ -1,0 +1,198 @@
+"""The arguments of a training check, validated, and the parts of it that both sides run."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+from harness import seeds
+from harness.checks.differences import is_inexact
+from harness.rank import runtime
+from harness.rank.world import World
+
+Step = Callable[[Any, Any, Any], Any]
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+
+_LEARNING_RATE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    build: Callable[[], nn.Module]
+    parallelize: Callable[[Any, World], nn.Module]
+    batch: Any
+    seed: int
+    loss: Callable[[Any], Tensor] | None = None
+    optimizer: MakeOptimizer | None = None
+    step: Step | None = None
+    split_batch: bool | Callable[[Any, World], Any] = True
+    full_state: Callable[[Any], Mapping[str, Tensor]] | None = None
+    reference_step: Step | None = None
+    reference_optimizer: MakeOptimizer | None = None
+    precision: torch.dtype | None = None
+    offloaded: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.build, nn.Module) or not callable(self.build):
+            raise TypeError("build must be a function that makes the model, as in lambda: Net().")
+        if isinstance(self.optimizer, Optimizer):
+            raise TypeError("optimizer must be a function, as in lambda params: Adam(params).")
+        _check_takes("parallelize", self.parallelize, "model", "world")
+        for name, parameters in {
+            "loss": ["output"],
+            "optimizer": ["params"],
+            "reference_optimizer": ["params"],
+            "step": ["model", "optimizer", "batch"],
+            "reference_step": ["model", "optimizer", "batch"],
+            "full_state": ["model"],
+        }.items():
+            if (function := getattr(self, name)) is not None:
+                _check_takes(name, function, *parameters)
+        if not isinstance(self.split_batch, bool):
+            _check_takes("split_batch", self.split_batch, "batch", "world")
+        if self.precision is not None and not getattr(self.precision, "is_floating_point", False):
+            raise TypeError(
+                f"precision must be a dtype such as torch.bfloat16, not {self.precision!r}."
+            )
+        if self.loss and self.step and self.reference_step:
+            raise TypeError("loss serves the default step, which step and reference_step replace.")
+        if not tensors_of(self.batch):
+            raise TypeError("batch must be a tensor, or a tuple or dict of the model's arguments.")
+
+    @contextlib.contextmanager
+    def seeded(self, purpose: object) -> Iterator[None]:
+        rank = runtime.current()
+        with seeds.seeded(seeds.derive(self.seed, purpose), rank and rank.accelerator):
+            yield
+
+    def new_model(self) -> nn.Module:
+        with self.seeded("build"):
+            model = self.build()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"build must return a torch.nn.Module, not {model!r}.")
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise ValueError(
+                "build must give real weights, which are what both sides start from. To test meta "
+                "initialisation, make the meta model in parallelize and load these into it."
+            )
+        return model
+
+    def new_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        if self.optimizer is None:
+            return torch.optim.SGD(list(parameters), lr=_LEARNING_RATE)
+        optimizer = self.optimizer(list(parameters))
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer(params) must return an optimizer, not {optimizer!r}.")
+        return optimizer
+
+    def share_of(self, world: World) -> Any:
+        """This rank's part of the batch, on the CPU."""
+        if callable(self.split_batch):
+            return self.split_batch(moved(self.batch, torch.device("cpu")), world)
+        if not self.split_batch:
+            return self.batch
+        rows = {len(tensor) for tensor in tensors_of(self.batch) if tensor.ndim}
+        if len(rows) != 1 or not min(rows) or min(rows) % world.size:
+            raise ValueError(
+                f"split_batch=True splits dim 0 evenly over {world.size} ranks, and the batch has "
+                f"{sorted(rows)} rows. Averaged gradients of uneven parts would weigh rows "
+                "unequally. Use a multiple, False, or a function of (batch, world)."
+            )
+        return tree_map_only(
+            Tensor, lambda t: t.chunk(world.size)[world.rank] if t.ndim else t, self.batch
+        )
+
+    def run_step(
+        self, step: Step | None, index: int, model: nn.Module, optimizer: Optimizer, batch: Any
+    ) -> tuple[Any, Any]:
+        """Returns the loss and the output, where the step gave them."""
+        __tracebackhide__ = True
+        with self.seeded(index), torch.enable_grad():
+            result = (step or self._default_step)(model, optimizer, batch)
+        loss, output = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if isinstance(loss, int | float):
+            loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+        if not (loss is None or (isinstance(loss, Tensor) and loss.numel() == 1)):
+            raise TypeError(f"step must return its loss, (loss, output) or None, not {result!r}.")
+        return loss, output
+
+    def _default_step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> tuple[Any, Any]:
+        optimizer.zero_grad()
+        if isinstance(batch, Mapping):
+            output = model(**batch)
+        else:
+            output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        loss = (self.loss or mean_square)(output)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            raise TypeError(f"loss(output) must return a tensor with one value, not {loss!r}.")
+        loss.backward()
+        optimizer.step()
+        return loss, output
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """A copy, since a model may change its input."""
+    return tree_map_only(
+        Tensor, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad), batch
+    )
+
+
+def named_outputs(output: Any) -> dict[str, Tensor]:
+    if dataclasses.is_dataclass(output) and not isinstance(output, dict | type):
+        output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+    leaves = tree_flatten_with_path(output)[0]
+    return {f"output{keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def mean_square(output: Any, tilted: bool = False) -> Any:
+    """``tilted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
+    terms = []
+    for tensor in filter(is_inexact, named_outputs(output).values()):
+        tensor = tensor.float() if tensor.itemsize < 4 else tensor
+        if tilted and tensor.ndim > 1:
+            tensor = tensor + tensor[..., :1] - 0.5
+        terms.append(tensor.abs().square().mean())
+    if not terms:
+        raise TypeError("the model's output has no float tensor for the default loss. Pass loss=.")
+    return sum(terms[1:], terms[0])
+
+
+@contextlib.contextmanager
+def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterator[None]:
+    """Call ``action`` when the optimizer is about to use the gradients."""
+
+    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", (*args, None)[1])
+        if closure is None:
+            action()
+            return None
+
+        def closure_then_action() -> Any:
+            loss = closure()
+            action()
+            return loss
+
+        return args[:1], {**kwargs, "closure": closure_then_action}
+
+    with optimizer.register_step_pre_hook(before_step):
+        yield
+
+
+def _check_takes(name: str, function: Any, *parameters: str) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # a builtin may have no signature
+            inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must be a function of ({', '.join(parameters)}), but {error}."
+        ) from None

@@ -1,0 +1,119 @@
+"""Training the sharded model, and keeping a copy of what this rank holds at each phase."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from harness.checks import agreement
+from harness.checks.pieces import gathered, pieces_of
+from harness.checks.training.holdings import Holdings, Named, declared_dtypes, declares_offload
+from harness.checks.training.job import Job, MakeOptimizer, at_each_update, moved, named_outputs
+from harness.rank.world import World
+
+__tracebackhide__ = True
+
+OUTPUT, LOSS, GRADIENT = "output", "loss", "gradient"
+PARAMETER, BUFFER, STATE = "parameter", "buffer", "optimizer state"
+
+
+@dataclasses.dataclass
+class StepRecord:
+    """One rank's record of one step. Step 0 is the state before training."""
+
+    state: dict[str, Named]  # after the step, by phase
+    gradients: list[Named] = dataclasses.field(default_factory=list)  # at each optimizer.step()
+    loss: Tensor | None = None
+    outputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    global_outputs: frozenset[str] = frozenset()  # DTensors, which may span the whole batch
+    batch: Any = None  # this rank's share
+    dtypes: frozenset[torch.dtype] = frozenset()  # that mixed precision declares
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class ShardedRun:
+    """The model and its optimizer on this rank. All ranks must make the same calls on it."""
+
+    def __init__(self, world: World, job: Job) -> None:
+        self._world, self._job = world, job
+        self._batch = job.share_of(world)
+        unsharded = job.new_model()
+        buffer_names = {name for name, _ in unsharded.named_buffers(remove_duplicate=False)}
+        self.model = job.parallelize(unsharded, world)
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(
+                f"parallelize must return the model, on world.device, not {self.model!r}."
+            )
+        self._holdings = Holdings(self.model, job.full_state, buffer_names)
+        self._dtypes = frozenset(filter(None, (*declared_dtypes(self.model), job.precision)))
+        self._devices = {str(world.device), ""}
+        if job.offloaded or declares_offload(self.model):
+            self._devices.add("cpu")
+        self.optimizer = job.new_optimizer(self.model.parameters())
+        self.plain_optimizer = self._unwrap_zero()
+
+    def _unwrap_zero(self) -> MakeOptimizer | None:
+        """How to make what ZeRO wraps, since ZeRO itself would communicate."""
+        if (inner := getattr(self.optimizer, "_optim_constructor", None)) is None:
+            return None
+        places = {parameter: index for index, parameter in enumerate(self.model.parameters())}
+        groups = [(dict(g), [places[p] for p in g["params"]]) for g in self.optimizer.param_groups]
+        defaults = vars(self.optimizer)["_optim_defaults"]
+        return lambda parameters: inner(
+            [{**group, "params": [parameters[i] for i in own]} for group, own in groups], **defaults
+        )
+
+    def record_state(self, moment: str) -> StepRecord:
+        return self._completed(StepRecord(self._state(), dtypes=self._dtypes), {}, moment)
+
+    def train(self, index: int) -> StepRecord:
+        gradients: list[Named] = []
+        batch = moved(self._batch, self._world.device)
+        with at_each_update(self.optimizer, lambda: gradients.append(self._holdings.gradients())):
+            loss, output = self._job.run_step(
+                self._job.step, index, self.model, self.optimizer, batch
+            )
+        results = named_outputs(output)
+        outputs = {name: pieces_of(gathered(tensor)) for name, tensor in results.items()}
+        record = StepRecord(
+            self._state(),
+            gradients or [self._holdings.gradients()],
+            None if loss is None else pieces_of(gathered(loss))[0].values.reshape(()),
+            {name: pieces[0].values for name, pieces in outputs.items()},
+            frozenset(name for name, tensor in results.items() if isinstance(tensor, DTensor)),
+            moved(self._batch, torch.device("cpu")),
+            self._dtypes,
+        )
+        return self._completed(record, outputs, f"in step {index}")
+
+    def _state(self) -> dict[str, Named]:
+        return {
+            PARAMETER: self._holdings.parameters(),
+            BUFFER: self._holdings.buffers(),
+            STATE: self._holdings.optimizer_state(self.optimizer),
+        }
+
+    def _completed(self, record: StepRecord, outputs: Named, moment: str) -> StepRecord:
+        record.hyperparameters = self._holdings.hyperparameters(self.optimizer)
+        phases = [("", outputs), *((GRADIENT, named) for named in record.gradients)]
+        if self._job.full_state is None:
+            phases += record.state.items()
+        else:  # what it returns are copies, which may be anywhere
+            own = Holdings(self.model)
+            phases[1:] = [(PARAMETER, own.parameters()), (BUFFER, own.buffers())]
+            phases += [(GRADIENT, own.gradients()), (STATE, own.optimizer_state(self.optimizer))]
+        strays = [
+            f"{phase} {name} is on {piece.device}, expected {self._world.device}".strip()
+            for phase, named in phases
+            for name, pieces in named.items()
+            for piece in pieces
+            if piece.device not in self._devices
+        ]
+        heading = (
+            f"tensors are on the wrong device {moment}. parallelize must place the model on "
+            "world.device; for offloading of your own, pass offloaded=True"
+        )
+        agreement.fail_together(self._world, heading, strays[:3])
+        return record

@@ -1,0 +1,169 @@
+"""Training the unsharded model along the course that the sharded one took.
+
+Each step starts from the sharded run's weights, and its optimizer gets the sharded run's gradients.
+Both have been compared by then, so nothing is taken on trust, and rounding errors cannot build up
+from step to step or be magnified by Adam.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from harness.checks.differences import is_inexact
+from harness.checks.training.job import Job, at_each_update, moved, named_outputs, tensors_of
+from harness.checks.training.recording import BUFFER, PARAMETER, STATE
+
+Values = dict[str, Tensor]
+
+
+@dataclasses.dataclass
+class Course:
+    """What the sharded run started a step with, and gave its optimizer."""
+
+    start: Mapping[str, Tensor]
+    gradients: Sequence[Mapping[str, Tensor]]
+
+
+@dataclasses.dataclass
+class Result:
+    state: dict[str, Values]
+    gradients: list[Values] = dataclasses.field(default_factory=list)
+    loss: Tensor | None = None
+    outputs: Values = dataclasses.field(default_factory=dict)
+
+
+class Replay:
+    """With ``jitter``, every weight and every layer's output and gradient is off by that share.
+
+    That is what rounding in another order does to them, so such runs measure the noise.
+    """
+
+    def __init__(self, job: Job, device: torch.device, jitter: float = 0, seed: int = 0) -> None:
+        self._job, self._jitter = job, jitter
+        self._generator = torch.Generator().manual_seed(seed)
+        self.model = job.new_model()
+        if device.type == "cuda":  # so that both sides use the same kernels
+            self.model.to(device)
+        if not (parameters := list(self.model.parameters())):
+            raise ValueError("the model has no parameter to train.")
+        self._device = parameters[0].device
+        self._optimizer = (job.reference_optimizer or job.new_optimizer)(parameters)
+        self.dtypes = {p.dtype for p in parameters if is_inexact(p)}  # and what layers compute in
+        self.drew_random_numbers = False
+        for module in self.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_hook(self._after_layer)
+        _act_like_a_wrapper(self.model)
+
+    def state(self) -> dict[str, Values]:
+        states = {n: self._optimizer.state.get(p, {}) for n, p in self.model.named_parameters()}
+        return {
+            PARAMETER: _copies(dict(self.model.named_parameters())),
+            BUFFER: _copies(dict(self.model.named_buffers())),
+            STATE: _copies(
+                {
+                    f"{name} ({key})": torch.as_tensor(value)
+                    for name, own in states.items()
+                    for key, value in own.items()
+                    if isinstance(value, Tensor | int | float)
+                }
+            ),
+        }
+
+    def train(self, index: int, course: Course) -> Result:
+        __tracebackhide__ = True
+        parameters = dict(self.model.named_parameters())
+        for name, tensor in (*parameters.items(), *self.model.named_buffers()):
+            if name in course.start:
+                tensor.data.copy_(course.start[name])
+        offsets = {p: self._shaken(p.data) - p.data for p in parameters.values() if self._jitter}
+        for parameter, offset in offsets.items():
+            parameter.data += offset
+        gradients: list[Values] = []
+
+        def take_gradients() -> None:
+            while offsets:
+                parameter, offset = offsets.popitem()
+                parameter.data -= offset
+            gradients.append(_copies({n: p.grad for n, p in parameters.items()}))
+            for theirs in course.gradients[len(gradients) - 1 : len(gradients)]:
+                self._adopt(parameters, theirs)
+
+        def watching_randomness(*arguments: Any) -> Any:
+            before = torch.get_rng_state()
+            result = (step or self._job._default_step)(*arguments)
+            self.drew_random_numbers |= not torch.equal(before, torch.get_rng_state())
+            return result
+
+        step, batch = (
+            self._job.reference_step or self._job.step,
+            moved(self._job.batch, self._device),
+        )
+        with at_each_update(self._optimizer, take_gradients):
+            loss, output = self._job.run_step(
+                watching_randomness, index, self.model, self._optimizer, batch
+            )
+        if not gradients:  # the step updates the weights by itself
+            take_gradients()
+        loss = None if loss is None else loss.detach().cpu().reshape(())
+        return Result(self.state(), gradients, loss, _copies(named_outputs(output)))
+
+    def _adopt(self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            if (own := parameter.grad) is not None and name in gradients:
+                theirs = gradients[name].to(own.device, own.dtype, copy=True)
+                if self._jitter and is_inexact(theirs):
+                    theirs = self._shaken(theirs, torch.finfo(own.dtype).eps)
+                parameter.grad = theirs.sparse_mask(own.coalesce()) if own.is_sparse else theirs
+
+    def _after_layer(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        self.dtypes.update(tensor.dtype for tensor in tensors_of(output) if is_inexact(tensor))
+        if not self._jitter:
+            return None
+
+        def shake(tensor: Tensor) -> Tensor:
+            if tensor.requires_grad:
+                tensor = self._shaken(tensor)
+                tensor.register_hook(self._shaken)
+            return tensor
+
+        return tree_map_only(Tensor, shake, output)
+
+    def _shaken(self, tensor: Tensor, share: float = 0) -> Tensor:
+        if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
+            return tensor
+        draws = torch.rand(tensor.shape, generator=self._generator, device="cpu") * 2 - 1
+        change = tensor.detach().nan_to_num(0, 0, 0) * (draws * (share or self._jitter)).to(
+            tensor.device
+        )
+        return (tensor + change).to(tensor.dtype)
+
+
+def _copies(tensors: Mapping[str, Tensor | None]) -> Values:
+    return {
+        name: tensor.detach().to_dense().to("cpu", copy=True)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+
+
+def _act_like_a_wrapper(model: nn.Module) -> None:
+    """So that one step function serves both sides."""
+
+    @contextlib.contextmanager
+    def no_sync() -> Iterator[None]:
+        yield
+
+    for name, method in {
+        "no_sync": no_sync,
+        "set_requires_gradient_sync": lambda *_, **__: None,
+        "clip_grad_norm_": functools.partial(nn.utils.clip_grad_norm_, list(model.parameters())),
+    }.items():
+        if not hasattr(model, name):
+            vars(model)[name] = method

@@ -1,0 +1,53 @@
+"""Is the state that was loaded exactly the state that was saved?"""
+
+from collections.abc import Iterator, Sequence
+
+from harness.checks import differences
+from harness.checks.pieces import Piece, Whole, assemble
+from harness.checks.training.recording import BUFFER, STATE, StepRecord
+from harness.errors import TrainingMismatch
+from harness.text import indent
+
+__tracebackhide__ = True
+
+
+def compare(saved: Sequence[StepRecord], loaded: Sequence[StepRecord], step: int) -> None:
+    """Each is a record for every rank, and their world sizes may differ."""
+    for phase, name, problems in _comparisons(saved, loaded):
+        if problems:
+            error = TrainingMismatch(
+                f"loading did not restore {phase} {name}, as saved after step {step}:\n"
+                + indent("\n".join(problems))
+            )
+            error.step, error.phase, error.name = step, phase, name
+            raise error
+
+
+def _comparisons(
+    saved: Sequence[StepRecord], loaded: Sequence[StepRecord]
+) -> Iterator[tuple[str, str, list[str]]]:
+    for phase in saved[0].state:
+        before, after = (_united(records, phase) for records in (saved, loaded))
+        for name, (value, *_) in before.items():
+            if name not in after:
+                yield phase, name, ["no rank holds it"]
+            elif after[name].value.dtype == value.dtype:
+                yield phase, name, differences.describe(after[name], value, 0, len(loaded))
+            elif phase == BUFFER:  # which mixed precision casts only in the first forward
+                cast = Whole(after[name].value.to(value.dtype), {}, ())
+                yield phase, name, differences.describe(cast, value, 0, len(loaded))
+            else:
+                yield phase, name, [f"it is {after[name].value.dtype}, and was {value.dtype}"]
+    settings = {name: value for each in saved for name, value in each.hyperparameters.items()}
+    for record in loaded:
+        for name, setting in record.hyperparameters.items():
+            if settings.get(name, setting) != setting:
+                yield STATE, name, [f"it is {setting}, and was {settings[name]}"]
+
+
+def _united(records: Sequence[StepRecord], phase: str) -> dict[str, Whole]:
+    pieces: dict[str, list[Piece]] = {}
+    for record in records:
+        for name, own in record.state[phase].items():
+            pieces.setdefault(name, []).extend(own)
+    return {name: assemble(own) for name, own in pieces.items() if own}

@@ -1,0 +1,131 @@
+"""``check_state_dict``: a round trip through FSDP1's own state dicts."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+from harness.checks import agreement
+from harness.checks.pieces import pieces_of
+from harness.checks.reachable import tensors_in
+from harness.checks.training import restoring
+from harness.checks.training.holdings import declares_offload
+from harness.checks.training.job import Job, moved
+from harness.checks.training.parity import by_step, judge
+from harness.checks.training.recording import ShardedRun
+from harness.checks.training.verdict import TrainingReport
+from harness.errors import TrainingMismatch, add_note
+from harness.rank.world import World
+
+__tracebackhide__ = True
+
+# torch's advice against the very things that the user has asked to have checked.
+_ADVICE = "FSDP.state_dict_type|Please use DTensor|offload_to_cpu=True and|`_get_pg_default_device`"
+_CPU_FAULT = (
+    "On the CPU with use_orig_params, torch's FSDP.optim_state_dict itself mixes up the moments. "
+    "Try device='sim'."
+)
+
+
+def check_state_dict(
+    world: World,
+    build: Callable[[], nn.Module],
+    parallelize: Callable[[Any, World], nn.Module],
+    batch: Any,
+    settings: fsdp.StateDictSettings,
+    **options: Any,
+) -> TrainingReport:
+    """Fail unless an FSDP1 model and its optimizer survive a round trip under ``settings``.
+
+    All ranks must call it. It trains a step, takes both state dicts, loads them into a new model,
+    and trains that a step. The tensors must be where ``offload_to_cpu`` and ``rank0_only``
+    promise, and the model's own settings must come back. The options are ``check_training``'s.
+    """
+    agreement.check_world("check_state_dict", world)
+    if not isinstance(settings, fsdp.StateDictSettings):
+        raise TypeError(f"settings must be FSDP's StateDictSettings, not {settings!r}.")
+    batch = agreement.from_first(world, moved(batch, torch.device("cpu")))
+    job = Job(build, parallelize, batch, world.seed, **options)
+    source = ShardedRun(world, job)
+    if not FSDP.fsdp_modules(source.model):
+        raise TypeError("check_state_dict needs FSDP1. For other sharding, use check_checkpoint.")
+    history = by_step(world, [source.record_state("before training"), source.train(1)])
+    target = ShardedRun(world, job)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _ADVICE)
+        weights, moments = _take(world, source, settings)
+        _give(world, target, settings, weights, moments)
+    loaded = world.gather(target.record_state("after loading"), dst=0)
+    try:
+        agreement.decided_by_first(world, lambda: restoring.compare(history[-1], loaded, 1))
+    except TrainingMismatch as error:
+        if world.device.type == "cpu" and FSDP.fsdp_modules(source.model)[0]._use_orig_params:
+            add_note(error, _CPU_FAULT)
+        raise
+    history += by_step(world, [target.train(2)])
+    return judge(world, job, target, history, "the run that loaded the state dicts")
+
+
+def _under(model: nn.Module, settings: fsdp.StateDictSettings) -> Any:
+    return FSDP.state_dict_type(
+        model,
+        settings.state_dict_type,
+        settings.state_dict_config,
+        settings.optim_state_dict_config,
+    )
+
+
+def _take(world: World, run: ShardedRun, settings: fsdp.StateDictSettings) -> tuple[Any, Any]:
+    model, before = run.model, copy.deepcopy(FSDP.get_state_dict_type(run.model))
+    is_local = settings.state_dict_type is fsdp.StateDictType.LOCAL_STATE_DICT
+    with _under(model, settings):
+        weights = model.state_dict()
+        # torch has no local form of the optimizer's state: it is the optimizer's own.
+        moments = (
+            run.optimizer.state_dict() if is_local else FSDP.optim_state_dict(model, run.optimizer)
+        )
+    homes = {str(world.device), *(["cpu"] if declares_offload(model) else [])}
+    problems = [*_broken_promises(world, "state dict", weights, settings.state_dict_config, homes)]
+    if not is_local:
+        config = settings.optim_state_dict_config
+        problems += _broken_promises(world, "optimizer state dict", moments, config, homes)
+    if (after := FSDP.get_state_dict_type(model)) != before:
+        problems.append(f"the model's settings were {before}, and are now {after}")
+    agreement.fail_together(world, f"FSDP did not keep to {settings}", problems[:3])
+    return weights, moments
+
+
+def _broken_promises(
+    world: World, label: str, state: Any, config: Any, homes: set[str]
+) -> Iterator[str]:
+    found = list(tensors_in(state))
+    if getattr(config, "rank0_only", False) and world.rank:
+        if found:
+            yield f"the {label} holds {found[0].path}, though rank0_only is set"
+        return
+    allowed = {"cpu"} if config.offload_to_cpu else homes
+    for each in found:
+        for piece in pieces_of(each.tensor):
+            is_counter = not piece.shape and piece.device == "cpu"
+            if piece.device not in allowed and not is_counter:
+                yield (
+                    f"the {label} has {each.path} on {piece.device}, with "
+                    f"offload_to_cpu={config.offload_to_cpu}"
+                )
+
+
+def _give(
+    world: World, run: ShardedRun, settings: fsdp.StateDictSettings, weights: Any, moments: Any
+) -> None:
+    if getattr(settings.state_dict_config, "rank0_only", False):
+        weights = agreement.from_first(world, weights)
+    with _under(run.model, settings):
+        run.model.load_state_dict(weights)
+        if settings.state_dict_type is not fsdp.StateDictType.LOCAL_STATE_DICT:
+            moments = FSDP.optim_state_dict_to_load(run.model, run.optimizer, moments)
+        run.optimizer.load_state_dict(moments)

@@ -1,0 +1,76 @@
+"""How far rounding alone may take a sharded value from the reference. docs/parity.md says why."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from harness.checks import differences
+from harness.checks.training.job import Job
+from harness.checks.training.replay import Course, Replay, Result
+
+_NOISY_RUNS = 16
+# Noise excuses at most this times the square root of eps: 0.4% in float32. A model can be that
+# sensitive only where it is not continuous, as at a tie between experts.
+_CEILING = 12
+
+
+class NoisyRuns:
+    """The reference, shaken as rounding in another order would. Each is trained on demand."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job, self._device = job, device
+        self._runs: list[tuple[Replay, list[Result]]] = []
+
+    def results(self, courses: Sequence[Course], precision: torch.dtype) -> Iterator[Result]:
+        """Each run's result of the last of those steps."""
+        for number in range(_NOISY_RUNS):
+            if number == len(self._runs):
+                jitter = differences.step_of(precision)
+                self._runs.append((Replay(self._job, self._device, jitter, number), []))
+            replay, results = self._runs[number]
+            for course in courses[len(results) :]:
+                results.append(replay.train(len(results) + 1, course))
+            yield results[-1]
+
+
+def find(
+    versions: Collection[Tensor],
+    expected: Tensor,
+    dtype: torch.dtype,
+    *,
+    before: Tensor | None,
+    noisy: Iterable[Tensor | None],
+    peers: Collection[Tensor],
+) -> Tensor | float:
+    """A few roundings, and the noise of as many runs as it takes to cover all ``versions``.
+
+    ``before`` is a parameter's earlier value. ``peers`` set the scale for a gradient that is zero
+    in theory, and so all noise.
+    """
+
+    def covers(tolerance: Tensor | float) -> bool:
+        return not any(differences.beyond(each, expected, tolerance).any() for each in versions)
+
+    if covers(0.0):
+        return 0.0
+    eps, step = torch.finfo(dtype).eps, differences.step_of(dtype)
+    if before is None:
+        floor = 2 * step * differences.scale_of(expected, dtype)
+    else:  # a parameter rounds once, unlike its update
+        update = differences.largest(expected - before)
+        floor = 2 * eps * differences.magnitudes(expected) + 4 * step * update
+    if covers(floor):
+        return floor
+    scale = max([differences.largest(expected), *(differences.largest(p) / 20 for p in peers)])
+    tolerance, moves, bulk = floor, [], differences.bulk(expected)
+    for other in noisy:
+        if other is not None and other.shape == expected.shape:
+            moves.append(differences.magnitudes(differences.widen(other) - expected))
+            stacked = torch.stack(moves)
+            noise = 1.5 * stacked.amax(0) + 3 * differences.root_mean_square(stacked[:, bulk])
+            tolerance = floor + noise.clamp(max=_CEILING * math.sqrt(eps) * scale)
+            if covers(tolerance):
+                break
+    return tolerance

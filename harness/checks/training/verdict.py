@@ -1,0 +1,287 @@
+"""Comparing the ranks' records with the unsharded model, up to the first difference."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from harness.checks import differences
+from harness.checks.pieces import BadSharding, Piece, Whole, assemble
+from harness.checks.training import shares, tolerances
+from harness.checks.training.holdings import Named
+from harness.checks.training.job import Job
+from harness.checks.training.recording import (
+    BUFFER,
+    GRADIENT,
+    LOSS,
+    OUTPUT,
+    PARAMETER,
+    STATE,
+    StepRecord,
+)
+from harness.checks.training.replay import Course, Replay, Result, Values
+from harness.errors import TrainingMismatch
+from harness.text import indent, spans
+
+__tracebackhide__ = True
+
+Pick = Callable[[Result], Tensor | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingReport:
+    """What a training check compared."""
+
+    compared: dict[str, int]
+    """The number of comparisons, by phase."""
+    precision: torch.dtype
+    """The coarsest dtype in the computation, from which the tolerances follow."""
+    drowned: tuple[str, ...]
+    """The parameters whose gradients are no larger than their rounding noise, and so unchecked."""
+
+
+class Verdict:
+    def __init__(
+        self, job: Job, device: torch.device, steps: Sequence[Sequence[StepRecord]], subject: str
+    ) -> None:
+        """``steps[i][r]`` is rank r's record of step i."""
+        self._job, self._device, self._steps = job, device, steps
+        self._subject = subject
+        self._reference = Replay(job, device)
+        self._declared = {dtype for records in steps for each in records for dtype in each.dtypes}
+        self._aliases = _aliases(self._reference.model)
+        self._courses: list[Course] = []
+        self._noisy = tolerances.NoisyRuns(job, device)
+        self._compared: collections.Counter[str] = collections.Counter()
+        self._resolved: set[str] = set()  # gradients at which a factor of 2 would have shown
+        self._index = 0
+
+    def reach(self) -> TrainingReport:
+        result = Result(self._reference.state())
+        start = self._compare_state(result, result)
+        for records in self._steps[1:]:
+            self._index += 1
+            before = result
+            updates = [
+                self._united(GRADIENT, (record.gradients[number] for record in records))
+                for number in range(min(len(record.gradients) for record in records))
+            ]
+            shapes = {name: value.shape for name, value in before.state[PARAMETER].items()}
+            usable = [
+                {name: w.value for name, w in update.items() if w.value.shape == shapes.get(name)}
+                for update in updates
+            ]
+            self._courses.append(Course(start, usable))
+            result = self._reference.train(self._index, self._courses[-1])
+            self._check_reference(result, records)
+            self._compare_outputs(result, records)
+            self._compare_loss(result, records)
+            for number, update in enumerate(updates):
+                self._compare_gradients(result, number, update)
+            start = self._compare_state(result, before)
+        drowned = [
+            n for n, g in result.gradients[-1].items() if g.any() and n not in self._resolved
+        ]
+        return TrainingReport(dict(self._compared), self._precision, tuple(drowned))
+
+    # Phases
+
+    def _check_reference(self, result: Result, records: Sequence[StepRecord]) -> None:
+        gradients = [gradient for update in result.gradients for gradient in update.values()]
+        if not all(gradient.isfinite().all() for gradient in gradients):
+            raise AssertionError(
+                f"the unsharded model's gradients are not finite in step {self._index}, so there "
+                "is nothing to compare. Scale the batch down, or lower the learning rate."
+            )
+        if self._index == 1 and not any(gradient.any() for gradient in gradients):
+            raise AssertionError(
+                "the unsharded model has no gradient, or only zeros, when optimizer.step() is "
+                "called, so there is nothing to compare. Run backward first, and on another batch "
+                "if this one gives zeros."
+            )
+        counts = {len(record.gradients) for record in records}
+        if counts != {len(result.gradients)}:
+            problem = f"the ranks called it {spans(counts)} times, expected {len(result.gradients)}"
+            self._fail(STATE, "optimizer.step()", [problem])
+
+    def _compare_outputs(self, result: Result, records: Sequence[StepRecord]) -> None:
+        for rank, record in enumerate(records):
+            own = shares.share_of(self._job.batch, record.batch)
+            if not (record.outputs and result.outputs and own):
+                continue
+            for name in {**result.outputs, **record.outputs}:
+                if name not in result.outputs or name not in record.outputs:
+                    self._fail(OUTPUT, name, [f"only one of rank {rank} and the reference has it"])
+                actual = record.outputs[name]
+                is_whole = actual.shape == result.outputs[name].shape and actual.ndim
+                share = shares.WHOLE if is_whole and name in record.global_outputs else own
+
+                def pick(
+                    each: Result, n: str = name, a: Tensor = actual, s: shares.Share = share
+                ) -> Tensor | None:
+                    return s.select(each.outputs[n], a.shape)
+
+                if pick(result) is not None:
+                    self._compare(OUTPUT, name, _alone(actual), result, pick, f"on rank {rank}")
+
+    def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> None:
+        holders = [record for record in records if record.loss is not None]
+        if result.loss is None or not holders:
+            return
+        wanted = result.loss
+        candidates = shares.combined_losses(
+            [record.loss for record in holders if record.loss is not None],
+            [shares.share_of(self._job.batch, record.batch) for record in holders],
+        )
+        nearest = min(
+            candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))
+        )
+        by_rank = [None if record.loss is None else float(record.loss) for record in records]
+        whole = _alone(nearest.to(wanted.dtype))
+        self._compare(LOSS, LOSS, whole, result, lambda each: each.loss, f"by rank: {by_rank}")
+
+    def _compare_gradients(self, result: Result, number: int, held: dict[str, Whole]) -> None:
+        # In the order of backward, where the first wrong one is nearest to the cause.
+        for name, parameter in reversed(result.state[PARAMETER].items()):
+
+            def pick(each: Result, name: str = name, like: Tensor = parameter) -> Tensor:
+                return each.gradients[number].get(name, torch.zeros_like(like))
+
+            if name in held:
+                self._compare(GRADIENT, name, held[name], result, pick)
+            elif pick(result).any():
+                self._fail(GRADIENT, name, ["no rank has one, and the reference does"])
+
+    def _compare_state(self, result: Result, before: Result) -> Values:
+        """Returns the sharded run's parameters and buffers."""
+        values = {}
+        for phase in (PARAMETER, BUFFER, STATE):
+            held = self._united(phase, (record.state[phase] for record in self._steps[self._index]))
+            missing = [name for name in result.state[phase] if name not in held]
+            extra = [
+                name for name in held if phase == PARAMETER and name not in result.state[phase]
+            ]
+            if missing or extra:
+                self._fail(phase, (missing or extra)[0], _describe_names(missing, extra))
+            for name in result.state[phase]:
+
+                def pick(each: Result, phase: str = phase, name: str = name) -> Tensor | None:
+                    return each.state[phase].get(name)
+
+                self._compare(phase, name, held[name], result, pick, previous=pick(before))
+                values[name] = held[name].value
+        return values
+
+    def _united(self, phase: str, by_rank: Iterable[Named]) -> dict[str, Whole]:
+        """Over the ranks, so that each may hold only some names, and over a tied weight's names."""
+        pieces: dict[str, list[Piece]] = {}
+        for named in by_rank:
+            for name, own in named.items():
+                stem, gap, key = name.partition(" (")
+                pieces.setdefault(self._aliases.get(stem, stem) + gap + key, []).extend(own)
+        wholes: dict[str, Whole] = {}
+        for name, own in pieces.items():
+            try:
+                wholes |= {name: assemble(own)} if own else {}
+            except BadSharding as error:
+                self._fail(phase, name, [str(error)])
+        return wholes
+
+    # One tensor
+
+    def _compare(
+        self,
+        phase: str,
+        name: str,
+        whole: Whole,
+        result: Result,
+        pick: Pick,
+        context: str = "",
+        previous: Tensor | None = None,
+    ) -> None:
+        expected = pick(result)
+        assert expected is not None
+        self._compared[phase] += 1
+        is_weight = phase in (PARAMETER, STATE)  # which mixed precision leaves in its own dtype
+        if whole.value.dtype not in (expected.dtype, *(() if is_weight else self._declared)):
+            hint = "For mixed precision of your own, pass precision=."
+            self._fail(
+                phase, name, [f"it is {whole.value.dtype}, expected {expected.dtype}. {hint}"]
+            )
+        tolerance: Tensor | float = 0.0
+        if not self._index:  # mixed precision may already have cast the buffers
+            expected = expected.to(whole.value.dtype)
+        elif differences.is_inexact(expected) and whole.value.shape == expected.shape:
+            dtype = expected.dtype if is_weight else self._precision
+            tolerance = tolerances.find(
+                (whole.value, *whole.dissent.values()),
+                expected,
+                dtype,
+                before=previous if phase == PARAMETER else None,
+                noisy=map(pick, self._noisy.results(self._courses, self._precision)),
+                peers=_peers(phase, result).values(),
+            )
+        if problems := differences.describe(
+            whole, expected, tolerance, len(self._steps[self._index])
+        ):
+            if self._index and previous is not None and torch.equal(whole.value, previous):
+                problems.append("it has not changed since the step before")
+            self._fail(phase, name, [*problems, *filter(None, [context])])
+        if phase == GRADIENT and differences.beyond(expected / 2, expected, tolerance).any():
+            self._resolved.add(name)
+
+    @property
+    def _precision(self) -> torch.dtype:
+        return differences.coarsest(self._reference.dtypes | self._declared)
+
+    def _fail(self, phase: str, name: str, problems: list[str]) -> NoReturn:
+        if self._reference.drew_random_numbers:
+            problems.append(
+                "the model draws random numbers, which ranks cannot match: turn dropout off"
+            )
+        norms = (
+            m
+            for m in self._reference.model.modules()
+            if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        )
+        if self._index and self._job.split_batch and any(norm.training for norm in norms):
+            problems.append("the model has BatchNorm, whose statistics depend on a rank's share")
+        moment = f"at step {self._index}" if self._index else "before training"
+        label = name if phase in (OUTPUT, LOSS) or name.endswith("()") else f"{phase} {name}"
+        error = TrainingMismatch(
+            f"{self._subject} first differs from one process {moment}, in {label}:\n"
+            + indent("\n".join(problems))
+        )
+        error.step, error.phase, error.name = self._index, phase, name
+        raise error from None
+
+
+def _peers(phase: str, result: Result) -> Values:
+    if phase == GRADIENT:
+        return result.gradients[0]
+    return {**result.outputs, **result.state[BUFFER]} if phase in (LOSS, BUFFER) else {}
+
+
+def _alone(value: Tensor) -> Whole:
+    return Whole(value, {}, ())
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    first: dict[int, str] = {}
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {name: first.setdefault(id(tensor), name) for name, tensor in named}
+
+
+def _describe_names(missing: list[str], extra: list[str]) -> list[str]:
+    lines = [f"no rank holds {', '.join(missing[:8])}"] if missing else []
+    if extra:
+        lines.append(f"the unsharded model has no {', '.join(extra[:8])}")
+        lines.append("if the sharded model has names of its own, map them with full_state=")
+    return lines

@@ -1,0 +1,237 @@
+"""State that is saved comes back, on any number of ranks."""
+
+import contextlib
+import functools
+
+import models
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as state_dicts
+
+import harness
+from harness import strategies as hs
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning",
+    "ignore:FSDP2-wrapped module",
+    "ignore:`_get_pg_default_device`",
+    "ignore:.*NO_SHARD",
+)
+
+WHOLE = {"split_batch": False}
+RESHARDING = {
+    "fsdp2, 2 to 3": (models.Tied, models.fsdp2, models.tokens, 2, 3, {}),
+    "fsdp2, 4 to 1": (models.Tied, models.fsdp2, models.tokens, 4, 1, {"device": "sim"}),
+    "fsdp1, 3 to 2": (models.mlp, models.fsdp1, models.rows, 3, 2, {"device": "sim"}),
+    "ddp, 2 to 2": (models.mlp, models.ddp, models.rows, 2, 2, {}),
+    "tensor parallel, 2 to 4": (models.mlp, models.tensor_parallel, models.rows, 2, 4, WHOLE),
+    "both, 4 to 2": (
+        models.mlp,
+        models.fsdp2_with_tensor_parallel,
+        models.rows,
+        4,
+        2,
+        {"split_batch": models.split_over_dp},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c if "3" in c else pytest.param(c, marks=pytest.mark.thorough) for c in RESHARDING],
+)
+def test_resharding(case, tmp_path):
+    build, parallelize, batch, before, after, options = RESHARDING[case]
+    report = harness.check_checkpoint(
+        build,
+        parallelize,
+        batch(),
+        world_size=before,
+        load_world_size=after,
+        optimizer=models.adam,
+        folder=tmp_path,
+        **options,
+    )
+    assert report.compared["loss"] == 4
+    assert not list(tmp_path.iterdir())
+
+
+def transfer(bug):
+    def state(model, optimizer):
+        weights, moments = state_dicts.get_state_dict(model, optimizer)
+        if bug == "buffers left out":
+            weights = {name: value for name, value in weights.items() if "running" not in name}
+        if bug == "shards saved as replicas":
+            weights = {name: getattr(v, "_local_tensor", v) for name, v in weights.items()}
+        return {"model": weights, "optimizer": moments}
+
+    def save(model, optimizer, path):
+        dcp.save(state(model, optimizer), checkpoint_id=path)
+
+    def load(model, optimizer, path):
+        loaded = state(model, optimizer)
+        dcp.load(loaded, checkpoint_id=path)  # in place, for the model
+        if bug == "learning rate scaled again":
+            loaded["optimizer"]["param_groups"][0]["lr"] *= 2
+        if bug == "step count lost":
+            for each in loaded["optimizer"]["state"].values():
+                each["step"].zero_()
+        state_dicts.set_optimizer_state_dict(model, optimizer, loaded["optimizer"])
+
+    return {"save": save, "load": load}
+
+
+def with_statistics():
+    return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Tanh())
+
+
+check = functools.partial(
+    harness.check_checkpoint,
+    with_statistics,
+    models.fsdp2,
+    world_size=2,
+    load_world_size=2,
+    optimizer=models.adam,
+    **WHOLE,
+)
+
+
+@pytest.mark.parametrize(
+    ("bug", "message"),
+    [
+        ("buffers left out", "did not restore buffer 1.running_mean"),
+        ("shards saved as replicas", r"did not restore parameter 0.weight(.|\n)*only the"),
+        ("step count lost", r"did not restore optimizer state 0.weight \(step\)"),
+        ("learning rate scaled again", r"0\.weight \(lr\)(.|\n)*it is 0\.02, and was 0\.01"),
+    ],
+)
+def test_a_broken_checkpoint(bug, message):
+    with pytest.raises(harness.TrainingMismatch, match=message):
+        check(models.rows(), **transfer(bug))
+
+
+def test_its_twin():
+    assert check(models.rows(), **transfer(None)).compared["buffer"]
+
+
+def test_saving_a_fresh_adamw_disturbs_the_run():
+    with pytest.raises(harness.TrainingMismatch, match=r"saved a checkpoint and went on.*step 1"):
+        check(models.rows(), save_after=0)
+
+
+def test_an_unused_layer_and_a_resumed_run_that_goes_astray():
+    class Spare(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 2)
+            self.unused, self.calls = nn.Linear(1, 1), 0
+
+        def forward(self, x):
+            self.calls += counts
+            return super().forward(x) * (1 + self.calls)
+
+    def run():
+        wrap = functools.partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+        options = {"world_size": 2, "load_world_size": 2, "optimizer": models.adam}
+        harness.check_checkpoint(Spare, lambda model, _: wrap(model), models.rows(), **options)
+
+    counts = False
+    run()
+    counts = True
+    with pytest.raises(harness.TrainingMismatch, match=r"resumed after step 2 .*step 3, in output"):
+        run()
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_torch_mixes_up_the_moments_of_original_parameters_on_the_cpu(world):
+    wrap = hs.FsdpConfig(use_orig_params=True).wrap
+    with pytest.raises(harness.TrainingMismatch, match=r"\(exp_avg\)") as caught:
+        harness.check_state_dict(
+            world, models.mlp, wrap, models.rows(), full(False), optimizer=models.adam
+        )
+    assert "Try device='sim'" in caught.value.__notes__[-1]
+
+
+def test_misuse():
+    with pytest.raises(ValueError, match="from 0 to 3"):
+        check(models.rows(), save_after=4)
+    with pytest.raises(TypeError, match="both or neither"):
+        check(models.rows(), save=print)
+    with pytest.raises(TypeError, match="unknown option 'devise'"):
+        check(models.rows(), devise="sim")
+    with pytest.raises(harness.HarnessError, match="Remove the ranks marker"):
+        harness.run(lambda world: check(models.rows()))
+
+
+@pytest.mark.ranks(2, device=["sim", "cuda"])
+@settings(max_examples=settings().max_examples * 2 // 5)
+@given(
+    state=hs.state_dict_settings(),
+    original=st.booleans(),
+    policy=st.sampled_from(["root", "layers"]),
+)
+def test_fsdp1_state_dicts(world, state, original, policy):
+    is_local = state.state_dict_type is fsdp.StateDictType.LOCAL_STATE_DICT
+    config = hs.FsdpConfig(use_orig_params=original and not is_local, wrap_policy=policy)
+    # torch cannot offload a local state dict. This fails once it can.
+    is_broken = is_local and state.state_dict_config.offload_to_cpu
+    with (
+        pytest.raises(ValueError, match="requires_grad") if is_broken else contextlib.nullcontext()
+    ):
+        harness.check_state_dict(
+            world, models.mlp, config.wrap, models.rows(), state, optimizer=models.adam
+        )
+
+
+def full(offload_to_cpu=True, rank0_only=False):
+    return fsdp.StateDictSettings(
+        fsdp.StateDictType.FULL_STATE_DICT,
+        fsdp.FullStateDictConfig(offload_to_cpu, rank0_only),
+        fsdp.FullOptimStateDictConfig(),
+    )
+
+
+def moves_back(model, state, world):
+    state["0.bias"] = state["0.bias"].to(world.device)
+
+
+def fills_every_rank(model, state, world):
+    state.setdefault("0.bias", torch.zeros(8))
+
+
+def rounds(model, state, world):
+    state["0.bias"] = state["0.bias"].half().float()
+
+
+@pytest.mark.ranks(2, device="sim")
+@pytest.mark.parametrize(
+    ("hook", "state", "message"),
+    [
+        (moves_back, full(), r"\['0.bias'\] on sim:0, with offload_to_cpu=True"),
+        (fills_every_rank, full(rank0_only=True), "rank 1: .*though rank0_only is set"),
+        (rounds, full(), "did not restore parameter 0.bias"),
+    ],
+)
+def test_a_state_dict_that_breaks_its_promise(world, hook, state, message):
+    def parallelize(model, world):
+        model = models.fsdp1(model, world)
+        model._register_state_dict_hook(lambda module, state, *_: hook(module, state, world))
+        return model
+
+    with pytest.raises(AssertionError, match=message):
+        harness.check_state_dict(world, models.mlp, parallelize, models.rows(), state)
+
+
+@pytest.mark.ranks(2, device="sim")
+def test_settings_that_do_not_come_back(world, monkeypatch):
+    @contextlib.contextmanager
+    def one_way(model, *settings):
+        yield fsdp.FullyShardedDataParallel.set_state_dict_type(model, *settings)
+
+    monkeypatch.setattr(fsdp.FullyShardedDataParallel, "state_dict_type", one_way)
+    with pytest.raises(AssertionError, match="the model's settings were"):
+        harness.check_state_dict(world, models.mlp, models.fsdp1, models.rows(), full(True, True))
