@@ -1,0 +1,79 @@
+"""Another machine, as the driver sees it. Each method is a request to the agent there."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from harness.cluster import channel
+from harness.driver.hosts import LINES, listen
+from harness.driver.launcher import Launcher
+from harness.errors import NodeLost
+from harness.wire import messages
+
+
+class Node:
+    def __init__(self, connection: socket.socket, key: bytes, name: str, interface: str) -> None:
+        self.interface = interface
+        self._connection, self._key, self._name = connection, key, name
+        self._lock = threading.Lock()
+        self._asked = 0
+        self._loss: str | None = None
+        connection.settimeout(channel.SILENCE_SECONDS)
+
+    def start_rank(
+        self, launcher: Launcher, rank: int, helpers: tuple[str, ...], shared: Sequence[int]
+    ) -> dict[str, int]:
+        """The agent connects once for each line, and gives its ends to the rank."""
+        host = self._connection.getsockname()[0]
+        path = [os.path.abspath(entry) for entry in map(str, sys.path)]
+        with listen(host) as listener:
+
+            def accept_lines() -> dict[str, int]:
+                seconds = channel.SILENCE_SECONDS
+                return {n: channel.accept(listener, self._key, seconds).detach() for n in LINES}
+
+            place = host, listener.getsockname()[1]
+            request = place, rank, launcher.start, launcher.preload, helpers, path
+            lines: dict[str, int] = self._request("start_rank", *request, then=accept_lines)
+        return lines
+
+    def signal(self, pid: int, number: int) -> None:
+        with contextlib.suppress(NodeLost):
+            self._request("signal", pid, int(number))
+
+    def kill_group(self, pid: int) -> None:
+        with contextlib.suppress(NodeLost):
+            self._request("kill_group", pid)
+
+    def sleeps(self, pid: int) -> bool:
+        return bool(self._request("sleeps", pid))
+
+    def gpu_count(self) -> int:
+        return int(self._request("gpu_count"))
+
+    def check(self) -> None:
+        self._request("check")
+
+    def dismiss(self, exit_status: int) -> None:
+        with contextlib.suppress(NodeLost), self._connection:
+            self._request("exit", exit_status)
+
+    def _request(self, name: str, *args: Any, then: Any = None) -> Any:
+        with self._lock:
+            if self._loss is None:
+                try:
+                    self._asked += 1
+                    self._connection.sendall(messages.encode((self._asked, name, args)))
+                    number, answer = messages.receive(self._connection)
+                    while number != self._asked:  # left over from a request that was interrupted
+                        number, answer = messages.receive(self._connection)
+                    return then() if then else answer
+                except TimeoutError:
+                    self._loss = f"it has not answered for {channel.SILENCE_SECONDS} s"
+                except (EOFError, OSError):
+                    self._loss = "its connection has closed"
+        raise NodeLost(f"{self._name} was lost: {self._loss}. The run cannot go on without it.")

@@ -1,0 +1,103 @@
+"""What a run says about its hardware, and what it does around a body on an accelerator."""
+
+import pytest
+import torch
+
+import harness
+
+NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
+SOURCE = """
+    @pytest.mark.ranks(2, 4, device="cuda")
+    @pytest.mark.parametrize("n", range(2))
+    def test_a(n): pass
+
+    @pytest.mark.ranks(4, device="cuda", backend="gloo", share_gpu=True)
+    def test_b(): pass
+"""
+
+
+def test_the_header(suite):
+    result = suite("def test_a(): pass", "--harness-devices=cpu,sim")
+    result.stdout.fnmatch_lines(
+        [f"harness: torch {torch.__version__[:4]}*, devices cpu (gloo), sim (gloo), GPUs: *"]
+    )
+
+
+@NO_GPU
+def test_the_summary_counts_what_lacked_hardware(suite):
+    suite(SOURCE, "-o", "harness_devices=").stdout.fnmatch_lines(
+        [
+            "*= skipped for lack of hardware =*",
+            "1 test: needs 1 GPU, 0 present",
+            "2 tests: needs 2 GPUs, 0 present",
+            "2 tests: needs 4 GPUs, 0 present",
+        ],
+        consecutive=True,
+    )
+
+
+@NO_GPU
+def test_a_job_can_demand_that_no_cuda_test_is_skipped(suite):
+    result = suite(SOURCE, "-o", "harness_devices=", "--harness-no-skip=cuda")
+    result.assert_outcomes(errors=5)
+    result.stdout.fnmatch_lines(["*needs 4 GPUs, 0 present. --harness-no-skip=cuda makes that a*"])
+
+
+def test_that_covers_any_skip_but_no_xfail_and_no_other_device(suite):
+    source = """
+        pytestmark = pytest.mark.ranks(1)
+        def test_a(): pytest.skip("why")
+        def test_b(): pytest.xfail("known")
+    """
+    result = suite(source, "--harness-devices=cpu,sim", "--harness-no-skip=sim")
+    result.assert_outcomes(failed=1, skipped=1, xfailed=2)
+
+
+def test_that_covers_skipped_files_and_marked_parameters(suite):
+    source = """
+        @pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.ranks(1))])
+        def test_a(n): pytest.skip("why")
+    """
+    suite(source, "--harness-no-skip=cpu").assert_outcomes(failed=1)
+    source = "pytest.importorskip('absent')\n@pytest.mark.ranks(2)\ndef test_a(): pass"
+    suite(source, "--harness-no-skip=cpu").assert_outcomes(errors=1)
+
+
+def test_ini_values_may_have_quotes_and_comments(suite, pytester):
+    pytester.makeini('[pytest]\nharness_devices = cpu  # for now\nharness_seed = "7"')
+    suite("@pytest.mark.ranks(1)\ndef test_a(world): assert world.seed == 7").assert_outcomes(
+        passed=1
+    )
+
+
+def test_nccl_cannot_share_a_gpu():
+    with pytest.raises(ValueError, match="share_gpu=True needs backend='gloo'"):
+        harness.run(print, device="cuda", share_gpu=True)
+
+
+@pytest.mark.ranks(2, device="cuda", backend="gloo", share_gpu=True)
+def test_ranks_share_one_gpu(world):
+    torch.distributed.all_reduce(x := torch.ones(1, device=world.device))
+    assert (x.item(), world.device.index, torch.cuda.device_count()) == (2, 0, 1)
+
+
+def test_a_late_error_belongs_to_its_test_which_runs_in_a_range(suite):
+    source = """
+        @pytest.fixture(autouse=True)
+        def device_with_a_late_error(monkeypatch):
+            def synchronize(device):
+                raise RuntimeError(f"a kernel failed within {ranges}")
+
+            ranges = []
+            monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
+            monkeypatch.setattr(torch.cuda.nvtx, "range_pop", ranges.pop)
+            monkeypatch.setattr(torch.sim, "synchronize", synchronize)
+            yield
+            assert not ranges
+
+        @pytest.mark.ranks(1)
+        def test_a(): pass
+    """
+    result = suite(source, "--harness-devices=sim")
+    result.assert_outcomes(failed=1)
+    assert "a kernel failed within ['test_it.py::test_a[sim-ws1]']" in result.stdout.str()

@@ -1,0 +1,58 @@
+"""The command that ends a failure gives the same failure."""
+
+import re
+import shlex
+
+import pytest
+
+SOURCE = """
+    @pytest.mark.ranks(2)
+    @pytest.mark.parametrize("text", ["it's $(odd) & <long>"])
+    @settings(database=None, derandomize=False)
+    @given(n=st.integers(0, 1000), data=st.data())
+    def test_a(world, text, n, data):
+        m = data.draw(st.integers(0, 1000))
+        if world.rank == 0:
+            with open("examples", "a") as log:
+                print(n, m, file=log)
+        assert n < 10 or m < 20 or os.path.exists("fixed"), (
+            f"FACTS {world.device.type} {world.size} {world.seed} {torch.rand(1).item()} {n} {m}"
+        )
+"""
+
+
+def replay_arguments(result):
+    command = re.search(r"-+ replay -+\n(.*)", result.stdout.str())[1]
+    program, *arguments = shlex.split(command)
+    assert program == "pytest"
+    return arguments
+
+
+def facts(result):
+    return re.search(r"AssertionError: (FACTS .*)", result.stdout.str())[1]
+
+
+def test_same_device_size_seed_and_example(suite, pytester):
+    first = suite(SOURCE, "--harness-devices=sim", "--harness-ranks=3", "--junitxml=report.xml")
+    assert facts(first).startswith("FACTS sim 3 ") and facts(first).endswith(" 10 20")
+    assert "--harness-example=" in (pytester.path / "report.xml").read_text()
+    (pytester.path / "examples").unlink()
+    again = suite(None, *replay_arguments(first))
+    assert facts(again) == facts(first)
+    assert set((pytester.path / "examples").read_text().splitlines()) == {"10 20"}
+    (pytester.path / "fixed").touch()
+    suite(None, *replay_arguments(first)).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("body", ["os._exit(3)", "dist.recv(torch.ones(1), 1 - world.rank)"])
+def test_crashes_and_deadlocks_have_one_too(suite, body):
+    source = f"@pytest.mark.ranks(2, 3)\ndef test_a(world): world.size == 3 or {body}"
+    suite(None, *replay_arguments(suite(source))).assert_outcomes(failed=1)
+
+
+def test_sizes_and_seed_can_be_overridden(suite):
+    source = "@pytest.mark.ranks(2, 4)\ndef test_a(world): assert world.seed == 7"
+    result = suite(source, "-v", "--harness-ranks", "1, 3", "--harness-seed=7")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["*test_a[[]cpu-ws1] PASSED*", "*test_a[[]cpu-ws3] PASSED*"])
+    suite(None, "--harness-ranks=0").stderr.fnmatch_lines(["*--harness-ranks: *from 1 to 256*"])
