@@ -1,0 +1,120 @@
+"""The cost of a test, beside torch's own ways: 4 ranks, one small all_reduce a test.
+
+Run it with: python benchmarks/launch.py
+"""
+
+import psutil
+import torch
+import torch.distributed as dist
+from measuring import print_table, seconds_per_all_reduce, time_pytest, verdict
+
+import harness
+
+HEADER = """
+import os, pytest, torch, torch.distributed as dist
+
+def body():
+    x = torch.ones(4)
+    dist.all_reduce(x)
+    assert x[0] == 4
+"""
+OURS = """
+@pytest.mark.ranks(4, device="cpu", fresh={fresh})
+def test_{index}(world):
+    body()
+"""
+SPAWN = """
+def rank_main(rank, path):
+    dist.init_process_group("gloo", init_method=f"file://{path}", rank=rank, world_size=4)
+    body()
+    dist.destroy_process_group()
+
+@pytest.mark.parametrize("index", range(4))
+def test_spawn(index, tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=4)
+"""
+CONTINUOUS = """
+from torch.testing._internal import common_distributed
+
+class TestPeer(common_distributed.MultiProcContinuousTest):
+    world_size = 4
+
+    @classmethod
+    def backend_str(cls):
+        return "gloo"
+"""
+EXAMPLES = """
+from hypothesis import given, settings, strategies as st
+
+@pytest.mark.ranks(4, device="cpu")
+@settings(max_examples=5, database=None)
+@given(st.integers())
+def test_warm_up(world, number):
+    body()
+
+@pytest.mark.ranks(4, device="cpu")
+@settings(max_examples=1000, database=None)
+@given(st.integers())
+def test_examples(world, number):
+    body()
+"""
+WITHOUT_US = ("-p", "no:harness")
+
+
+def our_file(tests, fresh):
+    return HEADER + "".join(OURS.format(index=index, fresh=fresh) for index in range(tests))
+
+
+def private_megabytes(world):
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total.item() == world.size
+    return psutil.Process().memory_full_info().uss / 1e6
+
+
+def compare(work, ours, peer_name, peer, target, unit):
+    scale = {"ms": 1000, "s": 1}[unit]
+    return (
+        work,
+        f"{ours * scale:.2f} {unit}",
+        f"{peer_name} {peer * scale:.2f} {unit}",
+        f"{peer / ours:.1f}x faster",
+        f"{target}x: {verdict(peer / ours >= target)}",
+    )
+
+
+def main():
+    methods = "".join(f"\n    def test_{index}(self):\n        body()\n" for index in range(100))
+    peer_whole, peer_span = time_pytest(HEADER + CONTINUOUS + methods, *WITHOUT_US)
+    whole, span = time_pytest(our_file(100, fresh=False))
+    spawn = time_pytest(HEADER + SPAWN, *WITHOUT_US, runs=1)[1] / 3
+    fresh = time_pytest(our_file(21, fresh=True))[1] / 20
+    example = time_pytest(HEADER + EXAMPLES)[1] / 1000
+    bare = min(
+        max(harness.run(seconds_per_all_reduce, 1000, world_size=4, verify=False)) for _ in range(3)
+    )
+    memory = {size: max(harness.run(private_megabytes, world_size=size)) for size in (4, 64)}
+    continuous = "MultiProcContinuousTest"
+    print_table(
+        ("Work", "Harness", "Peer", "Result", "Target"),
+        [
+            compare("One more test, fresh", fresh, "mp.spawn", spawn, 40, "ms"),
+            compare("One more test, warm", span / 99, continuous, peer_span / 99, 2, "ms"),
+            compare("A 100-test file", whole, continuous, peer_whole, 3, "s"),
+            (
+                "One more example",
+                f"{example * 1000:.2f} ms",
+                f"bare all_reduce {bare * 1000:.2f} ms",
+                f"{(example - bare) * 1000:.2f} ms above",
+                f"3 ms: {verdict(example - bare <= 0.003)}",
+            ),
+            *(
+                (f"Idle rank of {size}", f"{mb:.1f} MB", "", "", f"30 MB: {verdict(mb < 30)}")
+                for size, mb in memory.items()
+            ),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
