@@ -33,7 +33,7 @@ import harness
 
 def pytest_collection_finish(session):
     if len(session.items) > 100:
-        fleet.current()._launcher.warm_up(SHARED_BY_RANKS)
+        fleet.current().warm_up(*SHARED_BY_RANKS)
 
 
 @pytest.fixture

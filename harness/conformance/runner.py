@@ -19,7 +19,7 @@ from harness.conformance.apis import Api
 from harness.conformance.features import FEATURES, space_of
 from harness.conformance.report import AGREES, STATUSES, UNSUPPORTED, WRONG, Cell, Report, worst
 from harness.conformance.trial import Finding
-from harness.driver import fleet
+from harness.driver import fleet, sharing
 from harness.options import HAZARDS, parse_options
 from harness.samples.calls import CollectiveCall
 from harness.samples.spaces import Space
@@ -62,7 +62,7 @@ def run(
         for kind in kinds
     ]
     for world in worlds:
-        fleet.current().require(world)
+        sharing.require_gpus(world, fleet.current().site)
 
     skipped = [f"{api.name}: not in this torch" for api in apis if api.resolve() is None]
     if "cuda" not in kinds and any(api.needs_gpus for api in apis):

@@ -5,23 +5,18 @@ import contextlib
 import dataclasses
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
-from harness.driver import gpus, leases
+from harness.driver import sharing
 from harness.driver.crew import Crew
 from harness.driver.hosts import Site
+from harness.driver.idle import IdleCrews
 from harness.driver.launcher import START_METHODS, Launcher
 from harness.driver.listener import Handler, Listener
-from harness.errors import DeviceUnavailable, add_note
-from harness.options import Options, WorldSpec
+from harness.options import Options
 from harness.wire.parcels import Parcel
 
 DEFAULT_IDLE_RANKS = 16
-LEASED_KINDS = ("cuda",)
-# Starting NCCL takes seconds, so ranks that are in use keep their GPUs this long, waiters or not.
-TURN_SECONDS = 10.0
-_REST_SECONDS = 0.25
 _NEEDED_BY = {"sim": ("harness.sim.parts",)}  # imported once, before such ranks are forked
 
 
@@ -48,14 +43,8 @@ class Fleet:
         self.initializer: Callable[[], Parcel | None] = lambda: None  # called with the Runtime
         self.handlers: dict[str, Handler] = {}
         self.site = Site()
-        self.waiting: leases.Waiting = contextlib.nullcontext  # around a wait for GPUs
-        self._minder: threading.Thread | None = None
-        self._yielding = threading.Lock()
-        self._closing = threading.Event()
-        self._last_return = 0.0
-        self._late_errors: list[BaseException] = []
-        self._lock = threading.Lock()
-        self._idle: list[Crew] = []  # least recently used first
+        self._idle = IdleCrews()
+        self.gpus = sharing.GpuSharing(self._idle)
         self._busy: set[Crew] = set()
         self._pid = os.getpid()
         self._adopt(settings)
@@ -74,124 +63,48 @@ class Fleet:
             self.close()
             self._adopt(settings)
 
-    def warm_up(self) -> None:
-        self._launcher.warm_up(self.helpers())
-
-    def require(self, world: WorldSpec) -> None:
-        """Raise unless every rank can have its device."""
-        if world.device != "cuda":
-            return
-        for seat in self.site.seats(world.size):
-            needed = 1 if world.share_gpu else seat.local_size
-            if not seat.local_rank and (present := self.site.hosts[seat.node].gpu_count()) < needed:
-                where = f" on node {seat.node}" * (seat.nodes > 1)
-                raise DeviceUnavailable(
-                    f"needs {needed} GPU{'s' * (needed > 1)}, {present} present{where}"
-                )
+    def warm_up(self, *modules: str) -> None:
+        """Have the fork server begin its imports, and those of ``modules``."""
+        self._launcher.warm_up((*self.helpers(), *modules))
 
     def take(self, options: Options, listener: Listener) -> Crew:
         """A crew for the caller alone, until ``give_back``."""
-        self._raise_late_error()
+        self.gpus.raise_late_error()
         world = options.world
-        self.require(world)
-        crew = None if options.fresh else self._pop_idle(options)
+        sharing.require_gpus(world, self.site)
+        crew = None if options.fresh else self._idle.take(world)
         if crew is not None and not crew.is_ready():
             crew.close()
             crew = None
         if crew is None:
-            crew = Crew(world, self._launcher, self.site, self._lease(world))
+            crew = Crew(world, self._launcher, self.site, self.gpus.lease(world, self.site))
             crew.start((*self.helpers(), *_NEEDED_BY.get(world.device, ())), listener)
         self._busy.add(crew)
         return crew
 
-    def _lease(self, world: WorldSpec) -> leases.Lease | None:
-        if world.device not in LEASED_KINDS:
-            return None
-        with self._yielding:
-            self._evict(lambda idle: idle.spec.device in LEASED_KINDS)  # they hold the same GPUs
-        if len(self.site.hosts) > 1:  # whatever gave the job its machines also gave it their GPUs
-            return None
-        return leases.acquire(1 if world.share_gpu else world.size, gpus.visible(), self.waiting)
-
-    def _mind_leases(self) -> None:
-        """In a thread, since this process may be busy with other tests for a long time."""
-
-        def should_yield(idle: Crew) -> bool:
-            is_resting = time.monotonic() > self._last_return + _REST_SECONDS
-            return is_resting and idle.lease is not None and idle.lease.is_wanted()
-
-        while not self._closing.wait(_REST_SECONDS / 2):
-            try:
-                with self._yielding:
-                    self._evict(should_yield)
-            except BaseException as error:
-                self._late_errors.append(error)
-
-    def _raise_late_error(self) -> None:
-        if self._late_errors:
-            error = self._late_errors.pop(0)
-            add_note(error, "This happened as idle ranks were stopped, to free their GPUs.")
-            raise error
-
     def give_back(self, crew: Crew) -> None:
         self._busy.discard(crew)
-        lease = crew.lease
-        is_due = lease and time.monotonic() > lease.taken_at + TURN_SECONDS and lease.is_wanted()
-        if is_due or not crew.is_ready():
+        if sharing.has_had_its_turn(crew) or not crew.is_ready():
             crew.close()
             return
-        if lease is not None:
-            self._last_return = time.monotonic()
-            if self._minder is None:
-                self._minder = threading.Thread(target=self._mind_leases, daemon=True)
-                self._minder.start()
-        with self._lock:
-            self._idle.append(crew)
-        # The newest stays whatever its size, or a run of big tests would never be warm.
-        limit = self.settings.idle_ranks
-        self._evict(
-            lambda idle: (
-                sum(each.spec.size for each in self._idle) > limit
-                and (idle is not crew or limit == 0)
-            )
-        )
+        if crew.lease is not None:
+            self.gpus.watch_for_waiters()
+        self._idle.add(crew, self.settings.idle_ranks)
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child must leave its parent's ranks alone
             return
-        if self._minder is not None:
-            self._closing.set()
-            self._minder.join()
-            self._minder = None
-            self._closing.clear()
+        self.gpus.stop_watching()
         with contextlib.ExitStack() as closing:
-            closing.callback(self._raise_late_error)
+            closing.callback(self.gpus.raise_late_error)
             if self._lender is None:
                 closing.callback(self._launcher.close)
-            for crew in (*self._idle, *self._busy):
+            for crew in (*self._idle.take_all(), *self._busy):
                 closing.callback(crew.close)
-            self._idle.clear()
             self._busy.clear()
 
     def _launches_like(self, settings: Settings) -> bool:
         return (self.settings.start, self.settings.preload) == (settings.start, settings.preload)
-
-    def _pop_idle(self, options: Options) -> Crew | None:
-        with self._lock:
-            for crew in reversed(self._idle):
-                if crew.spec == options.world:
-                    self._idle.remove(crew)
-                    return crew
-        return None
-
-    def _evict(self, should_go: Callable[[Crew], bool]) -> None:
-        while True:
-            with self._lock:
-                crew = next(filter(should_go, self._idle), None)
-                if crew is None:
-                    return
-                self._idle.remove(crew)
-            crew.close()
 
 
 _active: list[Fleet] = []

@@ -45,7 +45,8 @@ def pytest_configure(config: pytest.Config) -> None:
     chosen, site = settings.read(config), config.stash.get(torchrun.SITE, Site())
     snapshots, clocks = SnapshotWriter(), Clocks()
     hooks = Plugin(config, chosen, snapshots)
-    hooks.stage.fleet.site, hooks.stage.fleet.waiting = site, clocks.stopped
+    hooks.stage.fleet.site = site
+    hooks.stage.fleet.gpus.waiting = clocks.stopped
     for name, plugin in {
         "snapshots": snapshots,
         "clocks": clocks,

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import pytest
 
 from harness import seeds
-from harness.driver import fleet
+from harness.driver import fleet, sharing
 from harness.errors import DeviceUnavailable, NodeLost, PicklingError
 from harness.plugin import fixtures, line_coverage, marker
 from harness.plugin.capture import Capture
@@ -162,7 +162,7 @@ class Plugin:
                 "Move it below @given."
             )
         try:
-            self.stage.fleet.require(options.world)
+            sharing.require_gpus(options.world, self.stage.fleet.site)
         except DeviceUnavailable as shortage:
             raise pytest.skip.Exception(str(shortage), _use_item_location=True) from None
         sites = fixtures.Sites(item, self._plugin_packages)

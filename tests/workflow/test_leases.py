@@ -10,7 +10,7 @@ import time
 import pytest
 
 import harness
-from harness.driver import fleet, gpus, leases
+from harness.driver import fleet, gpus, leases, sharing
 
 GPUS = ["GPU-aaaa", "GPU-abbb", "GPU-cccc", "GPU-dddd"]
 HOLDER = """
@@ -137,7 +137,7 @@ def test_a_holder_never_waits():
 @pytest.fixture
 def leasing_cpu_ranks(monkeypatch):
     """CPU ranks take leases as cuda ranks do, so all but CUDA itself runs for real."""
-    monkeypatch.setattr(fleet, "LEASED_KINDS", ("cpu",))
+    monkeypatch.setattr(sharing, "LEASED_KINDS", ("cpu",))
     with fleet.activated(fleet.Fleet(fleet.current().settings)):
         yield
 
@@ -160,8 +160,8 @@ def test_ranks_see_their_lease_and_an_idle_pool_gives_way():
 
 @pytest.mark.usefixtures("leasing_cpu_ranks")
 def test_a_busy_pool_gives_way_after_its_turn(monkeypatch):
-    monkeypatch.setattr(fleet, "TURN_SECONDS", 0.5)
-    monkeypatch.setattr(fleet, "_REST_SECONDS", 600)
+    monkeypatch.setattr(sharing, "TURN_SECONDS", 0.5)
+    monkeypatch.setattr(sharing, "REST_SECONDS", 600)
     first = harness.run(seen)
     with Holder(3) as waiter:
         assert waiter.says() == ["waiting"]
@@ -174,7 +174,7 @@ def test_a_busy_pool_gives_way_after_its_turn(monkeypatch):
 
 @pytest.mark.thorough
 def test_waiting_counts_against_no_timeout(suite, pytester):
-    pytester.makeconftest("from harness.driver import fleet\nfleet.LEASED_KINDS = ('cpu',)")
+    pytester.makeconftest("from harness.driver import sharing\nsharing.LEASED_KINDS = ('cpu',)")
     source = f"""
         import subprocess
 

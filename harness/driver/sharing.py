@@ -1,0 +1,89 @@
+"""When this process takes GPUs for its crews, and when it gives them up to a waiter."""
+
+import contextlib
+import threading
+import time
+
+from harness.driver import gpus, leases
+from harness.driver.crew import Crew
+from harness.driver.hosts import Site
+from harness.driver.idle import IdleCrews
+from harness.errors import DeviceUnavailable, add_note
+from harness.options import WorldSpec
+
+LEASED_KINDS = ("cuda",)
+# Starting NCCL takes seconds, so ranks that are in use keep their GPUs this long, waiters or not.
+TURN_SECONDS = 10.0
+REST_SECONDS = 0.25  # ranks that were idle for less are between two tests
+
+
+def require_gpus(world: WorldSpec, site: Site) -> None:
+    """Raise unless every rank can have its device."""
+    if world.device != "cuda":
+        return
+    for seat in site.seats(world.size):
+        needed = 1 if world.share_gpu else seat.local_size
+        if not seat.local_rank and (present := site.hosts[seat.node].gpu_count()) < needed:
+            where = f" on node {seat.node}" * (seat.nodes > 1)
+            raise DeviceUnavailable(
+                f"needs {needed} GPU{'s' * (needed > 1)}, {present} present{where}"
+            )
+
+
+def has_had_its_turn(crew: Crew) -> bool:
+    if (lease := crew.lease) is None:
+        return False
+    return time.monotonic() > lease.taken_at + TURN_SECONDS and lease.is_wanted()
+
+
+class GpuSharing:
+    def __init__(self, idle: IdleCrews) -> None:
+        self.waiting: leases.Waiting = contextlib.nullcontext  # around a wait for GPUs
+        self._idle = idle
+        self._watcher: threading.Thread | None = None
+        self._yielding = threading.Lock()
+        self._stopping = threading.Event()
+        self._last_return = 0.0
+        self._late_errors: list[BaseException] = []
+
+    def lease(self, world: WorldSpec, site: Site) -> leases.Lease | None:
+        if world.device not in LEASED_KINDS:
+            return None
+        with self._yielding:  # idle crews hold the very GPUs that are wanted
+            self._idle.close_each(lambda crew: crew.spec.device in LEASED_KINDS)
+        if len(site.hosts) > 1:  # whatever gave the job its machines also gave it their GPUs
+            return None
+        return leases.acquire(1 if world.share_gpu else world.size, gpus.visible(), self.waiting)
+
+    def watch_for_waiters(self) -> None:
+        """Call it when a crew with a lease goes idle. This process may then be busy for long."""
+        self._last_return = time.monotonic()
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._yield_to_waiters, daemon=True)
+            self._watcher.start()
+
+    def stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._stopping.set()
+            self._watcher.join()
+            self._watcher = None
+            self._stopping.clear()
+
+    def raise_late_error(self) -> None:
+        """An error from the watching thread, such as in a wide fixture's teardown."""
+        if self._late_errors:
+            error = self._late_errors.pop(0)
+            add_note(error, "This happened as idle ranks were stopped, to free their GPUs.")
+            raise error
+
+    def _yield_to_waiters(self) -> None:
+        def should_yield(crew: Crew) -> bool:
+            is_resting = time.monotonic() > self._last_return + REST_SECONDS
+            return is_resting and crew.lease is not None and crew.lease.is_wanted()
+
+        while not self._stopping.wait(REST_SECONDS / 2):
+            try:
+                with self._yielding:
+                    self._idle.close_each(should_yield)
+            except BaseException as error:
+                self._late_errors.append(error)
