@@ -145,14 +145,15 @@ class _Trial:
         if _nesting(got) != _nesting(expected):
             yield f"output: {_show(got)}, expected {_show(expected)}"
             return
-        magnitudes = None
+        magnitudes, dtype = None, None
         if call.form.reduces and self._rounds and call.op not in ("min", "max"):
             expected, magnitudes = (
                 self._reference(_each_tensor(convert, self.inputs))[self._member]
                 for convert in (widen, _magnitude)
             )
+            dtype = call.dtype
         op = call.op if call.form.reduces else ""
-        yield from self._compare_all("output", got, expected, op, magnitudes)
+        yield from self._compare_all("output", got, expected, op, magnitudes, dtype)
 
     def _compare_gradient(self, given: Any, got: Any, outputs: Sequence[Any]) -> Iterator[str]:
         call = self._call
@@ -178,7 +179,9 @@ class _Trial:
             magnitudes = by_reference(_magnitude)
         actual = _each_tensor(lambda t: torch.zeros_like(t) if t.grad is None else t.grad, given)
         problems = list(
-            self._compare_all("gradient", actual, by_reference(widen), "sum", magnitudes)
+            self._compare_all(
+                "gradient", actual, by_reference(widen), "sum", magnitudes, call.dtype
+            )
         )
         yield from problems
         if problems:
@@ -194,18 +197,30 @@ class _Trial:
         return _each_tensor(lambda tensor: next(parts).view(tensor.shape), output)
 
     def _compare_all(
-        self, label: str, got: Any, expected: Any, op: str, magnitudes: Any
+        self,
+        label: str,
+        got: Any,
+        expected: Any,
+        op: str,
+        magnitudes: Any,
+        dtype: torch.dtype | None,
     ) -> Iterator[str]:
         for index, pair in enumerate(zip(_tensors(got), _tensors(expected), strict=True)):
             place = label if isinstance(got, Tensor) else f"{label} {index}"
             magnitude = None if magnitudes is None else _tensors(magnitudes)[index]
-            yield from self._compare(place, *pair, op=op, magnitude=magnitude)
+            yield from self._compare(place, *pair, op, magnitude, dtype)
 
     def _compare(
-        self, label: str, got: Tensor, wanted: Tensor, op: str, magnitude: Tensor | None = None
+        self,
+        label: str,
+        got: Tensor,
+        wanted: Tensor,
+        op: str,
+        magnitude: Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Iterator[str]:
-        # A reference that was computed in double precision stands for the call's own dtype.
-        dtype = self._call.dtype if magnitude is not None or "gradient" in label else wanted.dtype
+        """``dtype`` is the one expected, if ``wanted`` was computed in double precision."""
+        dtype = dtype or wanted.dtype
         if isinstance(got, AsyncCollectiveTensor):
             got = got.wait()
         if got.device != self._device:

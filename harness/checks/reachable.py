@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 _OPAQUE = (
     str,
@@ -43,6 +44,11 @@ class _Step(NamedTuple):
     value: Any
     in_optimizer: bool = False
     host_by_design: bool = False
+
+
+def tensors_of(tree: Any) -> list[torch.Tensor]:
+    """Only those in plain containers, such as a call's arguments, in order."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def tensors_in(root: object) -> Iterator[Found]:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 
 from harness import callers
 from harness.checks.placement import Device, resolve_device
+from harness.checks.reachable import tensors_of
 from harness.rank import runtime
 
 # Modules that keep CPU or meta tensors on purpose: rank tables, random state, shape inference.
@@ -83,11 +83,11 @@ class _Watcher(TorchDispatchMode):
         return [*self._regardless, *self._if_kept.values()]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_of((args, kwargs))
         if any(is_traceable_wrapper_subclass(tensor) for tensor in inputs):
             return NotImplemented  # a DTensor, say: see the ops on its local tensors instead
         result = op(*args, **(kwargs or {}))
-        for tensor in _tensors(result):
+        for tensor in tensors_of(result):
             if tensor.device not in self._fine and not isinstance(tensor, FakeTensor):
                 self._consider(op, tensor, inputs)
         return result
@@ -106,10 +106,6 @@ class _Watcher(TorchDispatchMode):
             self._if_kept.setdefault(memory, birth)
         else:
             self._regardless.append(birth)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -7,6 +7,10 @@ from torch.distributed import fsdp, pipelining
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 
+def encoder():
+    return nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 5))
 

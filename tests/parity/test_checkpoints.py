@@ -156,6 +156,42 @@ def test_torch_mixes_up_the_moments_of_original_parameters_on_the_cpu(world):
     assert "Try device='sim'" in caught.value.__notes__[-1]
 
 
+def check_encoder(check, wrap, factor, **options):
+    """Behind its LayerNorm, the mean square leaves linear1 a gradient that is all noise."""
+
+    def parallelize(model, world):
+        model.linear1.register_full_backward_pre_hook(lambda _, grads: (grads[0] * factor,))
+        return wrap(model, world)
+
+    batch = torch.randn(4, 3, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    return check(lambda: models.encoder().bfloat16(), parallelize, batch, **options)
+
+
+def assert_drowned_gradients_are_checked(check):
+    assert not check(1).drowned
+    with pytest.raises(harness.TrainingMismatch, match=r"moves more weights, .* in gradient"):
+        check(2)
+    with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass") as seen:
+        assert "linear1.weight" in check(2, loss=lambda y: y.float().square().mean()).drowned
+    assert [each.filename for each in seen if each.category is RuntimeWarning] == [__file__]
+
+
+def test_a_checkpoint_check_minds_drowned_gradients():
+    check = functools.partial(harness.check_checkpoint, world_size=2, load_world_size=2, steps=2)
+    assert_drowned_gradients_are_checked(functools.partial(check_encoder, check, models.ddp))
+
+
+@pytest.mark.ranks(2, device="sim")
+def test_a_state_dict_check_minds_drowned_gradients(world):
+    def check(*arguments, **options):
+        return harness.check_state_dict(world, *arguments, full(), **options)
+
+    scaled = functools.partial(check_encoder, check, models.fsdp1)
+    assert_drowned_gradients_are_checked(scaled)
+    with pytest.raises(TypeError, match="unknown option 'steps'"):
+        scaled(1, steps=2)
+
+
 def test_misuse():
     with pytest.raises(ValueError, match="from 0 to 3"):
         check(models.rows(), save_after=4)

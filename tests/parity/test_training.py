@@ -200,10 +200,6 @@ def test_keyword_batches_labels_sparse_gradients_and_frozen_weights(world):
     assert report.compared["output"] == 3 * world.size
 
 
-def encoder():
-    return nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
-
-
 class Summary(nn.Linear):
     def forward(self, x):
         return (y := super().forward(x)), y.mean(0)
@@ -241,7 +237,12 @@ EVERYDAY = {
     "many rows": (models.mlp, models.ddp, (4096, 6), {}),
     "a closure": (models.mlp, models.ddp, (4, 6), {"step": with_closure}),
     "zero in groups": (models.mlp, models.ddp, (4, 6), {"optimizer": zero_in_groups}),
-    "layers of an encoder": (encoder, hs.FsdpConfig(wrap_policy="layers").wrap, (4, 3, 8), {}),
+    "layers of an encoder": (
+        models.encoder,
+        hs.FsdpConfig(wrap_policy="layers").wrap,
+        (4, 3, 8),
+        {},
+    ),
     "a summary": (lambda: Summary(8, 8), models.ddp, (8, 8), {"loss": lambda y: y[0].mean()}),
     "renamed buffers": (
         lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 2)),
@@ -268,7 +269,7 @@ def test_gradients_that_the_loss_drowns_in_noise(world):
             return models.ddp(model, world)
 
         batch = torch.randn(4, 3, 8).bfloat16()
-        return harness.check_training(world, in_bf16(encoder), parallelize, batch, **options)
+        return harness.check_training(world, in_bf16(models.encoder), parallelize, batch, **options)
 
     assert not check(1).drowned
     with pytest.raises(harness.TrainingMismatch, match=r"gradient linear1\.weight"):

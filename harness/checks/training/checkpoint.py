@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from harness import seeds, spawn
 from harness.checks import agreement
 from harness.checks.training import restoring
-from harness.checks.training.job import Job, moved
-from harness.checks.training.parity import by_step, check_count, judge
-from harness.checks.training.recording import ShardedRun, StepRecord
+from harness.checks.training.job import OPTION_NAMES, Job, check_steps, moved
+from harness.checks.training.judging import judge, warn_of_drowned
+from harness.checks.training.recording import History, ShardedRun
 from harness.checks.training.verdict import TrainingReport
 from harness.errors import HarnessError
 from harness.options import parse_options
@@ -28,11 +28,9 @@ from harness.rank.world import World
 __tracebackhide__ = True
 
 Transfer = Callable[[Any, Optimizer, Path], object]
-Steps = Sequence[Sequence[StepRecord]]
 
 # By parameter name, since the groups of pipeline stages would otherwise share their keys.
 _OPTIONS = state_dicts.StateDictOptions(flatten_optimizer_state_dict=True)
-_JOB_OPTIONS = [field.name for field in dataclasses.fields(Job)][4:]
 
 
 def check_checkpoint(
@@ -64,20 +62,21 @@ def check_checkpoint(
     """
     if runtime.current() is not None:
         raise HarnessError("check_checkpoint starts its own ranks. Remove the ranks marker.")
-    check_count("steps", steps, 1)
+    check_steps(steps)
     save_after = max(1, steps // 2) if save_after is None else save_after
     if save_after not in range(steps):
         raise ValueError(f"save_after must be from 0 to {steps - 1}, to leave a step to resume.")
     if (save is None) != (load is None):
         raise TypeError("save and load must agree on a format, so pass both or neither.")
-    own = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
+    own = {name: options.pop(name) for name in OPTION_NAMES if name in options}
     parse_options(load_world_size, options)
     seed = seeds.derive(os.environ.get("PYTEST_CURRENT_TEST", ""))
     job = Job(build, parallelize, moved(batch, torch.device("cpu")), seed, **own)
     with tempfile.TemporaryDirectory(prefix="harness-checkpoint-", dir=folder) as temporary:
         plan = _Plan(job, steps, save_after, Path(temporary), save or _save, load or _load)
-        history = spawn.run(plan.train_and_save, world_size=world_size, **options)[0]
-        return spawn.run(plan.resume, history, world_size=load_world_size, **options)[0]
+        history, saving = spawn.run(plan.train_and_save, world_size=world_size, **options)[0]
+        resumed = spawn.run(plan.resume, history, world_size=load_world_size, **options)[0]
+    return warn_of_drowned(resumed, also=saving.drowned)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,21 +88,20 @@ class _Plan:
     save: Transfer
     load: Transfer
 
-    def train_and_save(self, world: World) -> Steps:
+    def train_and_save(self, world: World) -> tuple[History, TrainingReport]:
         run = ShardedRun(world, self.job)
-        records = [run.record_state("before training")]
+        records = [run.record_start()]
         for index in range(1, self.steps + 1):
             if index == self.save_after + 1:
                 self.save(run.model, run.optimizer, self.path)
             records.append(run.train(index))
-        history = by_step(world, records)
+        history = run.collect(records)
         subject = "the run that saved a checkpoint and went on"
         if not self.save_after:
             subject += " (torch's get_state_dict steps an optimizer that has no state yet)"
-        judge(world, self.job, run, history, subject)
-        return history[: self.save_after + 1]
+        return history[: self.save_after + 1], judge(run, history, subject)
 
-    def resume(self, world: World, history: Steps) -> TrainingReport:
+    def resume(self, world: World, history: History) -> TrainingReport:
         run = ShardedRun(world, self.job)
         self.load(run.model, run.optimizer, self.path)
         loaded = world.gather(run.record_state("after loading"), dst=0)
@@ -111,8 +109,8 @@ class _Plan:
             world, lambda: restoring.compare(history[-1], loaded, self.save_after)
         )
         records = [*map(run.train, range(self.save_after + 1, self.steps + 1))]
-        resumed = [*history, *by_step(world, records)]
-        return judge(world, self.job, run, resumed, f"the run resumed after step {self.save_after}")
+        resumed = [*history, *run.collect(records)]
+        return judge(run, resumed, f"the run resumed after step {self.save_after}")
 
 
 def _state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -5,7 +5,8 @@ This is the one module that reads the private state of FSDP and of the other wra
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -75,25 +76,30 @@ class Holdings:
     def optimizer_state(self, optimizer: Optimizer) -> Named:
         """Named as ``weight (exp_avg)``."""
         state = getattr(optimizer, "optim", optimizer).state  # ZeRO keeps its share in another
-        entries = [(slot, state.get(slot.owner, {})) for slot in self._slots]
-        named: Named = {}
+        entries = [
+            (slot, key, value)
+            for slot in self._slots
+            for key, value in state.get(slot.owner, {}).items()
+            if isinstance(value, Tensor | int | float)
+        ]
+
+        def read(key: str, owner: Tensor) -> Any:
+            return state.get(owner, {}).get(key)
+
+        # State with an element for each of its parameter's is sharded as the parameter is.
         elementwise = {
-            k: None
-            for s, own in entries
-            for k, v in own.items()
-            if s.is_shaped_like(v) and k != "step"
+            key: None
+            for slot, key, value in entries
+            if slot.is_shaped_like(value) and key != "step"
         }
-        for key in elementwise:
-            found = self._like_parameters(lambda owner, key=key: state.get(owner, {}).get(key))  # type: ignore[misc]
-            named |= {f"{name} ({key})": pieces for name, pieces in found.items()}
-        for slot, own in entries:
-            for key, value in own.items():
-                if key not in elementwise and isinstance(value, Tensor | int | float):
-                    pieces = pieces_of(torch.as_tensor(value))
-                    # torch keeps counters on the CPU on purpose.
-                    unplaced = [dataclasses.replace(piece, device="") for piece in pieces]
-                    for name in self._names_of(slot, named, elementwise):
-                        named[f"{name} ({key})"] = pieces if pieces[0].shape else unplaced
+        moments = {key: self._like_parameters(functools.partial(read, key)) for key in elementwise}
+        named = {f"{name} ({key})": own for key in moments for name, own in moments[key].items()}
+        # full_state may rename, so a counter then stands for every parameter that has state.
+        renamed = sorted({name for own in moments.values() for name in own})
+        for slot, key, value in entries:
+            if key not in elementwise:
+                names = [slot.name] if self._full_state is None else renamed
+                named |= {f"{name} ({key})": _pieces_of_counter(value) for name in names}
         return named
 
     def hyperparameters(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -106,14 +112,6 @@ class Holdings:
             if not key.startswith("param")
             and isinstance(value, Tensor | tuple | list | int | float)
         }
-
-    def _names_of(self, slot: _Slot, named: Named, keys: Mapping[str, None]) -> list[str]:
-        """``full_state`` may rename, so a counter then stands for every parameter with state."""
-        if self._full_state is None:
-            return [slot.name]
-        return [
-            *{name.rpartition(" (")[0] for name in named if name.rpartition(" (")[2][:-1] in keys}
-        ]
 
     def _own_buffers(self) -> dict[str, Tensor]:
         return {
@@ -140,6 +138,22 @@ class Holdings:
                 f"full_state must return tensors by their unsharded names, not {state!r}."
             )
         return state
+
+
+def by_name(by_rank: Iterable[Named], aliases: Mapping[str, str] | None = None) -> Named:
+    """Over the ranks, so that each may hold only some names, and over a tied weight's names."""
+    united: Named = {}
+    for named in by_rank:
+        for name, own in named.items():
+            stem, gap, key = name.partition(" (")
+            united.setdefault((aliases or {}).get(stem, stem) + gap + key, []).extend(own)
+    return {name: own for name, own in united.items() if own}
+
+
+def _pieces_of_counter(value: Tensor | float) -> list[Piece]:
+    """torch keeps a scalar on the CPU on purpose, so that one's device is left out."""
+    pieces = pieces_of(torch.as_tensor(value))
+    return [piece if piece.shape else dataclasses.replace(piece, device="") for piece in pieces]
 
 
 @contextlib.contextmanager

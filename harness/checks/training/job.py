@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from harness import seeds
 from harness.checks.differences import is_inexact
+from harness.checks.reachable import tensors_of
 from harness.rank import runtime
 from harness.rank.world import World
 
@@ -114,7 +115,7 @@ class Job:
         """Returns the loss and the output, where the step gave them."""
         __tracebackhide__ = True
         with self.seeded(index), torch.enable_grad():
-            result = (step or self._default_step)(model, optimizer, batch)
+            result = (step or self.default_step)(model, optimizer, batch)
         loss, output = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if isinstance(loss, int | float):
             loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
@@ -122,7 +123,7 @@ class Job:
             raise TypeError(f"step must return its loss, (loss, output) or None, not {result!r}.")
         return loss, output
 
-    def _default_step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> tuple[Any, Any]:
+    def default_step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> tuple[Any, Any]:
         optimizer.zero_grad()
         if isinstance(batch, Mapping):
             output = model(**batch)
@@ -136,8 +137,15 @@ class Job:
         return loss, output
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+# What check_training takes by keyword, and the other checks pass on.
+OPTION_NAMES = tuple(
+    f.name for f in dataclasses.fields(Job) if f.default is not dataclasses.MISSING
+)
+
+
+def check_steps(steps: object) -> None:
+    if type(steps) is not int or steps < 1:
+        raise ValueError(f"steps must be a count from 1 up, not {steps!r}.")
 
 
 def moved(batch: Any, device: torch.device) -> Any:

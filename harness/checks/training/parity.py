@@ -1,27 +1,19 @@
 """``check_training``."""
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.checks import agreement
-from harness.checks.training.job import Job, MakeOptimizer, Step, mean_square, moved
-from harness.checks.training.recording import ShardedRun, StepRecord
-from harness.checks.training.verdict import TrainingReport, Verdict
+from harness.checks.training.job import Job, MakeOptimizer, Step, check_steps, moved
+from harness.checks.training.judging import judge, warn_of_drowned
+from harness.checks.training.recording import ShardedRun
+from harness.checks.training.verdict import TrainingReport
 from harness.rank.world import World
 
 __tracebackhide__ = True
-
-_ALONE = (
-    "while check_training trained the unsharded model, which rank 0 does alone. Pass "
-    "reference_step= or reference_optimizer= with the single-process version, and keep "
-    "communication out of build and loss."
-)
 
 
 def check_training(
@@ -64,7 +56,7 @@ def check_training(
     :param offloaded: admits state on the CPU. FSDP's offloading needs no such notice.
     """
     agreement.check_world("check_training", world)
-    check_count("steps", steps, 1)
+    check_steps(steps)
     job = Job(
         build,
         parallelize,
@@ -80,49 +72,6 @@ def check_training(
         precision,
         offloaded,
     )
-
-    def train(job: Job, steps: int, subject: str) -> TrainingReport:
-        run = ShardedRun(world, job)
-        records = [run.record_state("before training"), *map(run.train, range(1, steps + 1))]
-        return judge(world, job, run, by_step(world, records), subject)
-
-    report = train(job, steps, "sharded training")
-    if report.drowned and not (loss or step or reference_step):
-        tilted = dataclasses.replace(job, loss=functools.partial(mean_square, tilted=True))
-        second = train(tilted, 1, "sharded training, with a loss that moves more weights,")
-        drowned = tuple(name for name in report.drowned if name in second.drowned)
-        report = dataclasses.replace(report, drowned=drowned)
-    # Some biases have no gradient whatever the loss, such as that of attention's keys.
-    if not all(name.endswith("bias") for name in report.drowned):
-        warnings.warn(
-            f"the gradients of {', '.join(report.drowned)} are no larger than their rounding "
-            f"noise in {report.precision}, so errors in them would pass. Use a loss that depends "
-            "on them more, or check in float32 too.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return report
-
-
-def by_step(world: World, records: list[StepRecord]) -> list[Sequence[StepRecord]]:
-    """All ranks' records, on rank 0."""
-    return list(zip(*world.gather(records, dst=0), strict=True))
-
-
-def judge(
-    world: World, job: Job, run: ShardedRun, steps: Sequence[Sequence[StepRecord]], subject: str
-) -> TrainingReport:
-    job = dataclasses.replace(
-        job, reference_optimizer=job.reference_optimizer or run.plain_optimizer
-    )
-
-    def decide() -> TrainingReport:
-        with world._runtime.interceptor.refusing(_ALONE):
-            return Verdict(job, world.device, steps, subject).reach()
-
-    return agreement.decided_by_first(world, decide)
-
-
-def check_count(name: str, count: object, lowest: int) -> None:
-    if type(count) is not int or count < lowest:
-        raise ValueError(f"{name} must be a count from {lowest} up, not {count!r}.")
+    run = ShardedRun(world, job)
+    history = run.collect([run.record_start(), *map(run.train, range(1, steps + 1))])
+    return warn_of_drowned(judge(run, history, "sharded training"))

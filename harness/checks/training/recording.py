@@ -1,6 +1,7 @@
 """Training the sharded model, and keeping a copy of what this rank holds at each phase."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,11 +34,14 @@ class StepRecord:
     hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+History = list[Sequence[StepRecord]]  # by step, then by rank
+
+
 class ShardedRun:
     """The model and its optimizer on this rank. All ranks must make the same calls on it."""
 
     def __init__(self, world: World, job: Job) -> None:
-        self._world, self._job = world, job
+        self.world, self.job = world, job
         self._batch = job.share_of(world)
         unsharded = job.new_model()
         buffer_names = {name for name, _ in unsharded.named_buffers(remove_duplicate=False)}
@@ -65,15 +69,22 @@ class ShardedRun:
             [{**group, "params": [parameters[i] for i in own]} for group, own in groups], **defaults
         )
 
+    def record_start(self) -> StepRecord:
+        return self.record_state("before training")
+
+    def collect(self, records: list[StepRecord]) -> History:
+        """All ranks' records, on rank 0. The other ranks get none."""
+        return list(zip(*self.world.gather(records, dst=0), strict=True))
+
     def record_state(self, moment: str) -> StepRecord:
         return self._completed(StepRecord(self._state(), dtypes=self._dtypes), {}, moment)
 
     def train(self, index: int) -> StepRecord:
         gradients: list[Named] = []
-        batch = moved(self._batch, self._world.device)
+        batch = moved(self._batch, self.world.device)
         with at_each_update(self.optimizer, lambda: gradients.append(self._holdings.gradients())):
-            loss, output = self._job.run_step(
-                self._job.step, index, self.model, self.optimizer, batch
+            loss, output = self.job.run_step(
+                self.job.step, index, self.model, self.optimizer, batch
             )
         results = named_outputs(output)
         outputs = {name: pieces_of(gathered(tensor)) for name, tensor in results.items()}
@@ -98,14 +109,14 @@ class ShardedRun:
     def _completed(self, record: StepRecord, outputs: Named, moment: str) -> StepRecord:
         record.hyperparameters = self._holdings.hyperparameters(self.optimizer)
         phases = [("", outputs), *((GRADIENT, named) for named in record.gradients)]
-        if self._job.full_state is None:
+        if self.job.full_state is None:
             phases += record.state.items()
         else:  # what it returns are copies, which may be anywhere
             own = Holdings(self.model)
             phases[1:] = [(PARAMETER, own.parameters()), (BUFFER, own.buffers())]
             phases += [(GRADIENT, own.gradients()), (STATE, own.optimizer_state(self.optimizer))]
         strays = [
-            f"{phase} {name} is on {piece.device}, expected {self._world.device}".strip()
+            f"{phase} {name} is on {piece.device}, expected {self.world.device}".strip()
             for phase, named in phases
             for name, pieces in named.items()
             for piece in pieces
@@ -115,5 +126,5 @@ class ShardedRun:
             f"tensors are on the wrong device {moment}. parallelize must place the model on "
             "world.device; for offloading of your own, pass offloaded=True"
         )
-        agreement.fail_together(self._world, heading, strays[:3])
+        agreement.fail_together(self.world, heading, strays[:3])
         return record

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from harness.checks.differences import is_inexact
-from harness.checks.training.job import Job, at_each_update, moved, named_outputs, tensors_of
+from harness.checks.reachable import tensors_of
+from harness.checks.training.job import Job, at_each_update, moved, named_outputs
 from harness.checks.training.recording import BUFFER, PARAMETER, STATE
 
 Values = dict[str, Tensor]
@@ -95,16 +96,15 @@ class Replay:
             for theirs in course.gradients[len(gradients) - 1 : len(gradients)]:
                 self._adopt(parameters, theirs)
 
+        step = self._job.reference_step or self._job.step or self._job.default_step
+
         def watching_randomness(*arguments: Any) -> Any:
             before = torch.get_rng_state()
-            result = (step or self._job._default_step)(*arguments)
+            result = step(*arguments)
             self.drew_random_numbers |= not torch.equal(before, torch.get_rng_state())
             return result
 
-        step, batch = (
-            self._job.reference_step or self._job.step,
-            moved(self._job.batch, self._device),
-        )
+        batch = moved(self._job.batch, self._device)
         with at_each_update(self._optimizer, take_gradients):
             loss, output = self._job.run_step(
                 watching_randomness, index, self.model, self._optimizer, batch

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from harness.checks import differences
-from harness.checks.pieces import Piece, Whole, assemble
+from harness.checks.pieces import Whole, assemble
+from harness.checks.training.holdings import by_name
 from harness.checks.training.recording import BUFFER, STATE, StepRecord
 from harness.errors import TrainingMismatch
 from harness.text import indent
@@ -46,8 +47,5 @@ def _comparisons(
 
 
 def _united(records: Sequence[StepRecord], phase: str) -> dict[str, Whole]:
-    pieces: dict[str, list[Piece]] = {}
-    for record in records:
-        for name, own in record.state[phase].items():
-            pieces.setdefault(name, []).extend(own)
-    return {name: assemble(own) for name, own in pieces.items() if own}
+    held = by_name(record.state[phase] for record in records)
+    return {name: assemble(pieces) for name, pieces in held.items()}

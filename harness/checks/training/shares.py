@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.checks.training.job import tensors_of
+from harness.checks.reachable import tensors_of
 
 
 class Share(NamedTuple):

@@ -15,8 +15,8 @@ from harness.checks.pieces import pieces_of
 from harness.checks.reachable import tensors_in
 from harness.checks.training import restoring
 from harness.checks.training.holdings import declares_offload
-from harness.checks.training.job import Job, moved
-from harness.checks.training.parity import by_step, judge
+from harness.checks.training.job import OPTION_NAMES, Job, moved
+from harness.checks.training.judging import judge, warn_of_drowned
 from harness.checks.training.recording import ShardedRun
 from harness.checks.training.verdict import TrainingReport
 from harness.errors import TrainingMismatch, add_note
@@ -44,17 +44,22 @@ def check_state_dict(
 
     All ranks must call it. It trains a step, takes both state dicts, loads them into a new model,
     and trains that a step. The tensors must be where ``offload_to_cpu`` and ``rank0_only``
-    promise, and the model's own settings must come back. The options are ``check_training``'s.
+    promise, and the model's own settings must come back. The options are ``check_training``'s,
+    less ``steps``.
     """
     agreement.check_world("check_state_dict", world)
     if not isinstance(settings, fsdp.StateDictSettings):
         raise TypeError(f"settings must be FSDP's StateDictSettings, not {settings!r}.")
+    if unknown := sorted(options.keys() - OPTION_NAMES):
+        raise TypeError(
+            f"unknown option {unknown[0]!r}: the options are {', '.join(OPTION_NAMES)}."
+        )
     batch = agreement.from_first(world, moved(batch, torch.device("cpu")))
     job = Job(build, parallelize, batch, world.seed, **options)
     source = ShardedRun(world, job)
     if not FSDP.fsdp_modules(source.model):
         raise TypeError("check_state_dict needs FSDP1. For other sharding, use check_checkpoint.")
-    history = by_step(world, [source.record_state("before training"), source.train(1)])
+    history = source.collect([source.record_start(), source.train(1)])
     target = ShardedRun(world, job)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
@@ -67,8 +72,8 @@ def check_state_dict(
         if world.device.type == "cpu" and FSDP.fsdp_modules(source.model)[0]._use_orig_params:
             add_note(error, _CPU_FAULT)
         raise
-    history += by_step(world, [target.train(2)])
-    return judge(world, job, target, history, "the run that loaded the state dicts")
+    history += target.collect([target.train(2)])
+    return warn_of_drowned(judge(target, history, "the run that loaded the state dicts"))
 
 
 def _under(model: nn.Module, settings: fsdp.StateDictSettings) -> Any:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from harness.checks import differences
-from harness.checks.pieces import BadSharding, Piece, Whole, assemble
+from harness.checks.pieces import BadSharding, Whole, assemble
 from harness.checks.training import shares, tolerances
-from harness.checks.training.holdings import Named
+from harness.checks.training.holdings import Named, by_name
 from harness.checks.training.job import Job
 from harness.checks.training.recording import (
     BUFFER,
@@ -21,6 +21,7 @@ from harness.checks.training.recording import (
     OUTPUT,
     PARAMETER,
     STATE,
+    History,
     StepRecord,
 )
 from harness.checks.training.replay import Course, Replay, Result, Values
@@ -45,10 +46,7 @@ class TrainingReport:
 
 
 class Verdict:
-    def __init__(
-        self, job: Job, device: torch.device, steps: Sequence[Sequence[StepRecord]], subject: str
-    ) -> None:
-        """``steps[i][r]`` is rank r's record of step i."""
+    def __init__(self, job: Job, device: torch.device, steps: History, subject: str) -> None:
         self._job, self._device, self._steps = job, device, steps
         self._subject = subject
         self._reference = Replay(job, device)
@@ -177,16 +175,10 @@ class Verdict:
         return values
 
     def _united(self, phase: str, by_rank: Iterable[Named]) -> dict[str, Whole]:
-        """Over the ranks, so that each may hold only some names, and over a tied weight's names."""
-        pieces: dict[str, list[Piece]] = {}
-        for named in by_rank:
-            for name, own in named.items():
-                stem, gap, key = name.partition(" (")
-                pieces.setdefault(self._aliases.get(stem, stem) + gap + key, []).extend(own)
-        wholes: dict[str, Whole] = {}
-        for name, own in pieces.items():
+        wholes = {}
+        for name, pieces in by_name(by_rank, self._aliases).items():
             try:
-                wholes |= {name: assemble(own)} if own else {}
+                wholes[name] = assemble(pieces)
             except BadSharding as error:
                 self._fail(phase, name, [str(error)])
         return wholes
