@@ -1,6 +1,8 @@
 """The code in the README and the manual runs."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +42,17 @@ def test_the_report_in_the_readme_is_real(pytester, monkeypatch):
     pytester.makepyfile(test_sync=imports + "\n".join(source))
     monkeypatch.setenv("COLUMNS", "90")
     assert shown in pytester.runpytest_inprocess("--harness-devices=cpu").stdout.str()
+
+
+def test_an_undocumented_public_name_fails_the_build(tmp_path):
+    pytest.importorskip("sphinx", reason="needs the docs extra")
+    names = ["harness.OpReport", "harness.World.mesh", "harness.run", "harness.strategies.splits"]
+    forgetting = "".join(f"\n{name}.__doc__ = None" for name in names)
+    (tmp_path / "conf.py").write_text(
+        f"{(ROOT / 'docs/conf.py').read_text()}import harness{forgetting}"
+    )
+    (tmp_path / "index.md").write_text((ROOT / "docs/api.md").read_text())
+    command = [sys.executable, "-m", "sphinx", "--fail-on-warning", "-b", "dummy", ".", "out"]
+    build = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert build.returncode == 1
+    assert sorted(re.findall(r"(\S+) has no docstring", build.stderr)) == names
