@@ -6,6 +6,7 @@ nth calls of a channel's members belong together. Counts restart with each *epoc
 Hypothesis example. No lock is shared: a writer publishes with a single word, written last.
 """
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -45,10 +46,21 @@ def create(world_size: int) -> int:
     return descriptor
 
 
-def open_pages(descriptor: int) -> list["Page"]:
+class Ledger:
     """One page for each rank. The descriptor may be closed afterwards."""
-    whole = memoryview(mmap.mmap(descriptor, 0))
-    return [Page(whole[at : at + _PAGE_BYTES]) for at in range(0, len(whole), _PAGE_BYTES)]
+
+    def __init__(self, descriptor: int) -> None:
+        self._mapping = mmap.mmap(descriptor, 0)
+        with memoryview(self._mapping) as whole:
+            starts = range(0, len(whole), _PAGE_BYTES)
+            self.pages = [Page(whole[at : at + _PAGE_BYTES]) for at in starts]
+
+    def close(self) -> None:
+        """The mapping holds a descriptor, and a traceback that someone keeps holds the pages."""
+        for page in self.pages:
+            page.release()
+        with contextlib.suppress(BufferError):  # a read that was interrupted still has a view
+            self._mapping.close()
 
 
 def private_page() -> "Page":
@@ -73,6 +85,10 @@ class Page:
     def __init__(self, memory: memoryview) -> None:
         self._words = memory[: 8 * _WORDS].cast("Q")
         self._data = memory[8 * _WORDS :]
+
+    def release(self) -> None:
+        self._words.release()
+        self._data.release()
 
     # Reading
 

@@ -1,5 +1,6 @@
 """A crew: the processes that make up one world, from their start to their end."""
 
+import contextlib
 import selectors
 import threading
 import time
@@ -43,12 +44,16 @@ class Crew:
         self.before_close: Callable[[], None] | None = None
         self._launcher = launcher
         self._site = site
-        self._lock = threading.RLock()  # an idle crew may be closed by the thread that minds leases
+        self._lock = threading.RLock()  # an idle crew may be closed by the thread that yields GPUs
         self._selector = selectors.DefaultSelector()
         self._processes: list[RankProcess] = []
         self._health: dict[int, messages.Health] = {}
         self._has_failed = False
         self._pages: list[ledger.Page] = []
+        self._held = contextlib.ExitStack()  # what is released once the ranks are gone
+        self._held.enter_context(self._selector)
+        if lease is not None:
+            self._held.callback(lease.release)
         self._surroundings = mirror.Surroundings.current()
         self._filters: list[Any] | None = None
         self._initializer: Parcel | None = None
@@ -62,7 +67,8 @@ class Crew:
                 listen("127.0.0.1" if is_local else site.listen_on) as store,
                 open(ledger.create(self.spec.size), "rb", buffering=0) as book,
             ):
-                self._pages = ledger.open_pages(book.fileno())
+                mapped = self._held.enter_context(contextlib.closing(ledger.Ledger(book.fileno())))
+                self._pages = mapped.pages
                 port = store.getsockname()[1]
                 for seat in seats:
                     host = site.hosts[seat.node]
@@ -185,10 +191,7 @@ class Crew:
             finally:
                 for process in self._processes:
                     process.close()
-                self._selector.close()
-                self._pages = []
-                if self.lease is not None:
-                    self.lease.release()
+                self._held.close()
 
     def _supervise(
         self, task_for: Callable[[int], bytes], listener: Listener, timeout: float, monitor: Monitor
@@ -204,19 +207,22 @@ class Crew:
             listener.severity,
             peers_already_lost=was_broken,
         )
-        if error is not None:
-            for host in self._site.hosts[: self.spec.size]:
-                host.check()
-            alive = (o for o in supervisor.outcomes if not self._processes[o.rank].dead)
-            stopped = {o.rank: o.failure and o.error for o in alive if o.failure or o.stopped}
-            self.failed_rank = min(stopped, key=lambda r: stopped[r] is not error, default=None)
+        if error is None:
+            return [outcome.result for outcome in supervisor.outcomes]
+        self._record_failure(error, supervisor.outcomes)
+        del supervisor  # pytest's plugins keep tracebacks, and with them this frame's variables
+        raise error
+
+    def _record_failure(self, error: BaseException, ends: list[outcomes.Outcome]) -> None:
+        for host in self._site.hosts[: self.spec.size]:
+            host.check()
+        alive = (o for o in ends if not self._processes[o.rank].dead)
+        stopped = {o.rank: o.failure and o.error for o in alive if o.failure or o.stopped}
+        self.failed_rank = min(stopped, key=lambda r: stopped[r] is not error, default=None)
         if isinstance(error, RankCrash | RankTimeout) and (
             calls := reports.latest_calls(self._pages)
         ):
             add_note(error, calls)
-        if error is not None:
-            raise error
-        return [outcome.result for outcome in supervisor.outcomes]
 
     def _await_exits(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds

@@ -67,7 +67,7 @@ class Runtime:
         _share_cores_politely()
         device = self._bind_device(spec.device, 0 if spec.share_gpu else seat.local_rank, seat)
         if seat.nodes == 1:
-            pages = ledger.open_pages(descriptors.pop(0))
+            pages = ledger.Ledger(descriptors.pop(0)).pages
             page, peers = pages[seat.rank], ledger.Peers(pages)
         else:
             page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)

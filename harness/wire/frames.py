@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from harness.text import shorten
 
@@ -57,7 +57,7 @@ def rebuild(frames: Sequence[Frame]) -> TracebackType | None:
     traceback = None
     for frame in reversed(frames):
         stub = _run_stub(frame)
-        traceback = TracebackType(traceback, stub.tb_frame, stub.tb_lasti, frame.line)
+        traceback = TracebackType(traceback, stub, stub.f_lasti, frame.line)
     return traceback
 
 
@@ -132,13 +132,12 @@ def message_of(error: BaseException) -> str:
         return _safely(str, error)
 
 
-def _run_stub(frame: Frame) -> TracebackType:
+def _run_stub(frame: Frame) -> FrameType:
+    """A paused generator's frame. A function's would keep all its callers' variables alive."""
     variables = {name: _Shown(text) for name, text in frame.variables}
     assigned = [name for name in variables if name not in frame.arguments]
     body = [f"{name} = __variables[{name!r}]" for name in assigned]
-    tree = ast.parse(
-        f"def stub({', '.join(frame.arguments)}): {'; '.join([*body, 'raise __stop'])}"
-    )
+    tree = ast.parse(f"def stub({', '.join(frame.arguments)}): {'; '.join([*body, 'yield'])}")
     start, last_line, end = frame.span or (-1, frame.line, -1)
     position = {
         "lineno": frame.line,
@@ -154,14 +153,10 @@ def _run_stub(frame: Frame) -> TracebackType:
         "__name__": frame.module,
         "__tracebackhide__": frame.hidden,
         "__variables": variables,
-        "__stop": StopIteration,
     }
     exec(compile(tree, frame.filename, "exec"), namespace)
     stub = namespace["stub"]
     stub.__code__ = stub.__code__.replace(co_name=frame.function)
-    try:
-        stub(*(variables[name] for name in frame.arguments))
-    except StopIteration as stop:
-        assert stop.__traceback__ and stop.__traceback__.tb_next
-        return stop.__traceback__.tb_next
-    raise AssertionError("the stub did not raise")
+    paused = namespace["__paused"] = stub(*(variables[name] for name in frame.arguments))
+    next(paused)
+    return cast(FrameType, paused.gi_frame)

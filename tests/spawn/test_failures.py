@@ -1,13 +1,16 @@
 """What harness.run raises when a rank goes wrong."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
+import tracemalloc
 
+import psutil
 import pytest
 import torch.distributed as dist
 
@@ -180,3 +183,28 @@ def test_a_forked_child_does_not_answer_for_its_rank():
         return "rank"
 
     assert harness.run(fork) == ["rank", "rank"]
+
+
+def test_an_error_that_is_kept_keeps_nothing_of_its_ranks():
+    """pytest-rerunfailures, for one, keeps every failure until the session ends."""
+    size = 4_000_000
+
+    def fail(world):
+        raise ValueError("x" * size)
+
+    def kept_error():
+        with pytest.raises(ValueError, match="xxx") as caught:
+            harness.run(fail, fresh=True)
+        return caught.value
+
+    kept = [kept_error()]
+    gc.collect()
+    descriptors = psutil.Process().num_fds()
+    tracemalloc.start()
+    try:
+        kept += [kept_error() for _ in range(2)]
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert psutil.Process().num_fds() == descriptors
+    assert held < 2.5 * size  # the two messages themselves
