@@ -169,9 +169,18 @@ class Crew:
             return False
         return not any(key.data[1] == "lifeline" for key, _ in self._selector.select(0))
 
+    def accept_idle_deaths(self) -> None:
+        """A rank that died between tests is no fault of whichever test cleans up after it."""
+        with self._lock:
+            for process in () if self.closed else self._processes:
+                process.read_lifeline()
+                if process.dead:
+                    self.broken = self._has_failed = True
+
     def close(self) -> None:
         with self._lock:
             if not self.closed:
+                self.accept_idle_deaths()
                 self._close()
 
     def _close(self) -> None:

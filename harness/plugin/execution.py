@@ -53,6 +53,8 @@ class Stage:
         """A wide fixture may have been built by several crews. One's error spares no other."""
         errors = []
         for crew in list(fixture.begun_on):
+            if self.test is None or crew is not self.test.crew:
+                crew.accept_idle_deaths()
             try:
                 self.finalize(crew, "tear_down", fixture.key, options=options)
             except (Exception, pytest.fail.Exception) as error:

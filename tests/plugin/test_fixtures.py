@@ -297,3 +297,30 @@ def test_an_installed_plugins_autouse_fixture_keeps_working(suite, pytester):
             assert (os.environ["BY_PLUGIN"], torch.pi) == ("yes", 3)
     """
     suite(source).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+@pytest.mark.parametrize("next_size", [2, 1], ids=["wanted again", "left until the end"])
+def test_a_rank_that_dies_while_idle_is_blamed_on_no_test(suite, scope, next_size):
+    source = f"""
+        import pathlib, psutil
+
+        @pytest.fixture(scope={scope!r})
+        def pid(world):
+            yield os.getpid()
+            dist.barrier()
+
+        @pytest.mark.ranks(2)
+        def test_first(world, pid):
+            if world.rank:
+                pathlib.Path("pid").write_text(str(pid))
+
+        def test_the_system_kills_an_idle_rank():
+            victim = psutil.Process(int(pathlib.Path("pid").read_text()))
+            victim.kill()
+            victim.wait(60)
+
+        @pytest.mark.ranks({next_size})
+        def test_next(pid): dist.barrier()
+    """
+    suite(source).assert_outcomes(passed=3)
