@@ -122,6 +122,8 @@ def test_all_to_all_with_uneven_splits(world, data):
 
 @given(data=st.data())
 def test_all_to_all_of_lists(world, data):
+    if world.backend == "gloo" and torch.__version__ < "2.12":
+        pytest.skip("gloo has no all_to_all in this torch")
     inputs = one_per_rank(world, data, lists=True)
     pieces = [own(world, piece) for piece in inputs[world.rank]]
     outputs = [torch.empty_like(piece) for piece in pieces]

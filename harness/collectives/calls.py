@@ -108,7 +108,9 @@ def disagreement(ours: Call, us: int, theirs: Call, them: int, same_line: bool) 
         return "memory layout"
     if same_line and ours.line != theirs.line and not ours.is_point_to_point:
         return "calling line"
-    return SHAPE_ONLY if not is_uneven and ours.nbytes and ours.shapes != theirs.shapes else None
+    # Up to one element has no order to get wrong, and torch's own pipelines send [] to [1].
+    pairs = () if is_uneven else zip(ours.shapes, theirs.shapes, strict=True)
+    return SHAPE_ONLY if any(a != b and math.prod(a) > 1 for a, b in pairs) else None
 
 
 def _splits(call: Call) -> tuple[tuple[int, ...], tuple[int, ...]]:

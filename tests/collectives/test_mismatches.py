@@ -163,6 +163,14 @@ def test_equal_counts_in_other_shapes_are_a_warning():
     assert [warning.filename for warning in seen] == [__file__]
 
 
+def test_one_element_may_have_any_shape():
+    def reduce(world):
+        dist.all_reduce(x := torch.ones([1] * world.rank))
+        return x.item()
+
+    assert harness.run(reduce) == [2, 2]  # warnings are errors here
+
+
 def test_different_lines_are_legal_unless_forbidden():
     def branch(world):
         if world.rank:
