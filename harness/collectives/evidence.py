@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from harness.collectives.calls import Call
 from harness.wire.parcels import Parcel, pack
@@ -16,6 +17,13 @@ class Testimony(NamedTuple):
     position: int
     call: Call
     tensors: Parcel  # the inputs as they were at the call, and the outputs as they were when done
+
+
+class _Watched(NamedTuple):
+    tensor: Tensor
+    version: int
+    shape: torch.Size  # a change of shape counts as a version, and writes nothing
+    alias: Tensor  # the backend's: the same memory, with a version counter of its own
 
 
 class Evidence:
@@ -36,6 +44,19 @@ class Evidence:
         self._lock = threading.Lock()  # gloo's thread may finish it while the main one waits
         written = {_memory(tensor) for tensor in outputs}
         self._read_only = [i for i, tensor in enumerate(inputs) if _memory(tensor) not in written]
+        self._watched: dict[int, _Watched] = {}  # by the tensor's id
+
+    def watch_writes(self, arguments: Any) -> Any:
+        """The arguments for the backend, such that from now on only the caller's writes count.
+
+        Values cannot show a write that the backend then overwrites. A version counter can, but it
+        is shared by all views, so it serves only a tensor that fills its storage.
+        """
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            whole = filter(_fills_its_storage, (*self._inputs, *self._outputs))
+            self._watched = {id(t): _Watched(t, t._version, t.shape, t.data) for t in whole}
+        aliases = {key: each.alias for key, each in self._watched.items()}
+        return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), arguments)
 
     def writes_to(self, tensor: Tensor) -> bool:
         return any(_memory(tensor) == _memory(own) for own in self._outputs or self._inputs)
@@ -52,6 +73,11 @@ class Evidence:
 
     def release(self) -> None:
         """The caller has waited, and only from now on may it touch the buffers."""
+        for tensor, version, shape, alias in self._watched.values():
+            if tensor._version != version and tensor.shape == shape:
+                self._tell("tampering", self.call)
+            if alias._version:  # autograd must still learn of the backend's writes
+                torch.autograd.graph.increment_version(tensor)
         if self._results is None:
             self.finish()
         else:
@@ -66,6 +92,12 @@ class Evidence:
 
 def _memory(tensor: Tensor) -> Any:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_inference():  # which has no counter
+        return False
+    return tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _copy(tensors: list[Tensor]) -> list[Tensor]:

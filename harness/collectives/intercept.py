@@ -188,6 +188,8 @@ class Interceptor:
             if options.verify and (inputs or outputs):
                 place = posting.channel, posting.position
                 posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell)
+                if is_direct:
+                    args = posting.evidence.watch_writes(args)
             result = launch(*args)
         except Exception:
             tracker.retract(posting)

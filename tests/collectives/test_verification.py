@@ -143,6 +143,45 @@ def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
         harness.run(tamper, True, verify=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("name", ["all_gather", "broadcast", "recv"])
+def test_a_write_that_the_collective_overwrites_is_caught(name, device):
+    def start(world, x):
+        if name == "all_gather":
+            return dist.all_gather([x, torch.empty_like(x)], torch.ones_like(x), async_op=True)
+        if name == "broadcast":
+            return dist.broadcast(x, 0, async_op=True)
+        return dist.irecv(x, 0) if world.rank else dist.isend(x, 1)
+
+    def tamper(world, is_too_early):
+        x = torch.ones(2, device=world.device)
+        if world.rank:
+            work = start(world, x)
+            if is_too_early:
+                x[0] = 7
+        world.gather(None)  # so the result comes after that write, and no value shows it
+        if not world.rank:
+            work = start(world, x)
+        work.wait()
+        return x.tolist()
+
+    assert harness.run(tamper, False, verify=True, device=device) == [[1, 1]] * 2
+    with pytest.raises(AssertionError, match=r"rank 1 changed a buffer .* in flight"):
+        harness.run(tamper, True, verify=True, device=device)
+
+
+@pytest.mark.parametrize("verify", [None, True])
+def test_autograd_still_sees_what_a_collective_overwrites(verify):
+    def overwrite_a_saved_tensor(world):
+        saved, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+        product = (weight * saved).sum()
+        dist.all_gather([saved, torch.empty(2)], torch.zeros(2))
+        product.backward()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        harness.run(overwrite_a_saved_tensor, verify=verify)
+
+
 @pytest.mark.ranks(2, verify=True)
 def test_other_parts_of_a_tensor_may_change_meanwhile(world):
     halves = torch.ones(2, 4, device=world.device)
