@@ -1,10 +1,12 @@
 """Users' values, pickled with a label so that a failure can say which value it was."""
 
+import importlib
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -46,7 +48,7 @@ def pack(value: object, label: str, advice: str = "", reducer: Reducer | None = 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, active: list[Reducer]) -> None:
         super().__init__(stream, protocol=pickle.HIGHEST_PROTOCOL)
-        self._reducers: list[Reducer] = [*active, _reduce_code, TorchReducer()]
+        self._reducers: list[Reducer] = [*active, _reduce_code, _reduce_module, TorchReducer()]
 
     def reducer_override(self, value: object) -> Any:
         for reducer in self._reducers:
@@ -59,4 +61,13 @@ def _reduce_code(value: object) -> Any:
     """cloudpickle drops a function's file name, and tracebacks would lose their source lines."""
     if isinstance(value, CodeType):
         return marshal.loads, (marshal.dumps(value),)
+    return NotImplemented
+
+
+def _reduce_module(value: object) -> Any:
+    """cloudpickle knows only plain modules, and ``torch.ops`` and its like are of subclasses."""
+    if isinstance(value, ModuleType) and type(value) is not ModuleType:
+        name = vars(value).get("__name__", "")
+        if sys.modules.get(name) is value:
+            return importlib.import_module, (name,)
     return NotImplemented

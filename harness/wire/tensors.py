@@ -29,6 +29,8 @@ class TorchReducer:
             return _device_or_name, (str(value),)
         elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _op_named, (str(value),)
+        elif isinstance(value, torch._ops._OpNamespace):
+            return _op_named, (value.name,)
         return NotImplemented
 
 

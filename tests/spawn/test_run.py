@@ -55,6 +55,16 @@ def test_gradients_rare_dtypes_and_ops_travel():
     assert harness.run(lambda world: world.device, device="sim") == ["sim:0", "sim:1"]
 
 
+def test_a_closure_may_use_torchs_special_modules():
+    aten = torch.ops.aten
+
+    def look(world):
+        total = torch.ops.aten.add(aten.ones([1]), 1).item()
+        return total, torch.backends.cudnn.benchmark, torch._dynamo.config.verbose
+
+    assert harness.run(look) == [(2, False, False)] * 2
+
+
 def test_ranks_stay_warm_unless_fresh_ones_are_asked_for():
     first = harness.run(pid)
     assert harness.run(pid) == first
