@@ -26,7 +26,8 @@ def time_pytest(source, *arguments, runs=3):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "conftest.py").write_text(textwrap.dedent(stopwatch))
         Path(folder, "test_bench.py").write_text(textwrap.dedent(source))
-        command = [sys.executable, "-m", "pytest", "-q", *arguments]
+        # Shuffled, a warm-up test might not come first.
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", *arguments]
         wholes, spans = [], []
         for _ in range(runs):
             started = time.perf_counter()
