@@ -14,6 +14,7 @@ import torch.distributed as dist
 from measuring import print_table, seconds_per_all_reduce, verdict
 
 import harness
+from harness.patching import BELOW_BACKEND_SELECT
 
 PEER_TIMEOUT = 5
 
@@ -67,15 +68,30 @@ def outcome(fault, **options):
     return {"RankTimeout": "hangs"}.get(name, name), time.perf_counter() - started
 
 
+def through_an_empty_kernel(world):
+    """The least that any Python code at the harness's interception point can cost."""
+    launch = torch.ops.c10d.allreduce_.default._handle.redispatch_boxed
+
+    def kernel(keys, *args):
+        return launch(keys & BELOW_BACKEND_SELECT, *args)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        library.m.impl("allreduce_", "BackendSelect", kernel, True)
+        return seconds_per_all_reduce(world)
+
+
 def costs(size):
-    modes = {"off": False, "default": None, "verify=True": True}
+    modes = {
+        "off": (seconds_per_all_reduce, False),
+        "empty kernel": (through_an_empty_kernel, False),
+        "default": (seconds_per_all_reduce, None),
+        "verify=True": (seconds_per_all_reduce, True),
+    }
     samples = {name: [] for name in (*modes, "DETAIL")}
     for turn in range(30):
-        for name, verify in modes.items():
+        for name, (body, verify) in modes.items():
             if not verify or turn < 3:
-                samples[name].append(
-                    max(harness.run(seconds_per_all_reduce, world_size=size, verify=verify))
-                )
+                samples[name].append(max(harness.run(body, world_size=size, verify=verify)))
     for _ in range(3):
         with contextlib.redirect_stderr(io.StringIO()):
             peer = harness.run(
@@ -84,11 +100,11 @@ def costs(size):
         samples["DETAIL"].append(max(peer))
     off, *others = (statistics.median(each) * 1e6 for each in samples.values())
     extra = [each - off for each in others]
-    return size, f"{off:.0f} µs", *(f"+{each:.0f} µs" for each in extra), verdict(extra[0] <= 100)
+    return size, f"{off:.0f} µs", *(f"+{each:.0f} µs" for each in extra), verdict(extra[1] <= 100)
 
 
 def main():
-    header = ("Ranks", "Bare all_reduce", "Default checks", "verify=True", "DETAIL", "100 µs")
+    header = ("Ranks", "Bare", "Empty kernel", "Default checks", "verify=True", "DETAIL", "100 µs")
     print_table(header, [costs(size) for size in (1, 2, 4)])
     rows = []
     for name, fault in FAULTS.items():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 

@@ -60,7 +60,8 @@ def region_of(
         if isinstance(placement, Shard):
             start, end = bounds[placement.dim]
             width = math.ceil((end - start) / parts)
-            bounds[placement.dim] = tuple(min(end, start + width * i) for i in (index, index + 1))  # type: ignore[assignment]
+            first = start + width * index
+            bounds[placement.dim] = min(end, first), min(end, first + width)
     return tuple(slice(*each) for each in bounds)
 
 

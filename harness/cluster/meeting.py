@@ -39,10 +39,12 @@ class Launch(NamedTuple):
         variables = os.environ
         if variables.get("TORCHELASTIC_RUN_ID", devices.RUN_ID) == devices.RUN_ID:
             return None
-        numbers = (
-            int(variables[name]) for name in ("GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_RANK")
+        return cls(
+            node=int(variables["GROUP_RANK"]),
+            nodes=int(variables["GROUP_WORLD_SIZE"]),
+            local_rank=int(variables["LOCAL_RANK"]),
+            address=variables["MASTER_ADDR"],
         )
-        return cls(*numbers, variables["MASTER_ADDR"])  # type: ignore[call-arg,arg-type]
 
 
 def gather_nodes(launch: Launch) -> tuple[Site, list[Node]]:
@@ -57,9 +59,8 @@ def gather_nodes(launch: Launch) -> tuple[Site, list[Node]]:
         store.set("port", str(listener.getsockname()[1]))
         while missing := sorted({*range(1, launch.nodes)} - {*nodes}):
             if store.check(["refusal"]):
-                raise HarnessError(
-                    ascii(shorten(store.get("refusal").decode(errors="replace"), 500))[1:-1]
-                )
+                refusal = shorten(store.get("refusal").decode(errors="replace"), 500)
+                raise HarnessError(ascii(refusal)[1:-1])  # no escape codes from a stranger
             if time.monotonic() > give_up:
                 raise HarnessError(f"node {missing[0]} did not join within {JOIN_SECONDS:g} s.")
             with contextlib.suppress(TimeoutError):

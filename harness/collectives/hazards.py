@@ -81,9 +81,8 @@ def aliased(call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Hazard |
         )
     if call.family == "all_to_all" and len(call.ranks) > 1:
         own = {tensor.data_ptr() for tensor in inputs if tensor.numel()}
-        if len(own.intersection(starts)) > (
-            call.name == "all_to_all"
-        ):  # a rank's own item may stay
+        may_stay = 1 if call.name == "all_to_all" else 0  # the item that a rank keeps for itself
+        if len(own.intersection(starts)) > may_stay:
             return Hazard(
                 "aliased",
                 "got the same memory as input and output, so it may send what it has just "

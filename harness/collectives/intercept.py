@@ -22,22 +22,18 @@ from harness.collectives import arguments, hazards
 from harness.collectives.calls import NEW_GROUP, Call
 from harness.collectives.evidence import Evidence
 from harness.collectives.recording import CollectiveLog
-from harness.collectives.tracker import Posting, Prepared, Tracker
+from harness.collectives.tracker import Prepared, Tracker
+from harness.collectives.works import Works
 from harness.errors import HarnessError
 from harness.options import Options
-from harness.patching import register, wrap
+from harness.patching import BELOW_BACKEND_SELECT, wrap
 
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _OPS = {
     name: (op, arguments.Reader(name, op)) for name, op in arguments.communicating_ops().items()
 }
 _NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
-_work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
-_WAIT_TENSOR = torch.ops._c10d_functional.wait_tensor.default
 # Between the user's call and the op there are only these, if the call is the user's own.
 _THIN_LAYERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "contextlib.py")
-
-
 _MAX_KNOWN = 2048
 
 
@@ -55,16 +51,11 @@ class Interceptor:
         """``launcher`` stands between us and the backend, for a device that needs that."""
         self._launcher = launcher
         self._tracker = tracker
+        self._works = Works(tracker)
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
         self._kernels: Any = None
-        self._hooks_wait_tensor = False
         self._refusal = ""
-        wrap(dist.Work, "wait")(self._wait)
-        wrap(dist.Work, "is_completed")(self._is_completed)
-        wrap(dist.Work, "get_future")(self._get_future)
-        # Only so that a rank which blocks in it has a frame of ours on top of its stack.
-        wrap(torch._C.Future, "wait")(lambda original, future: original(future))
         wrap(c10d, "_new_group_with_tag")(self._new_group)
         wrap(c10d, "_new_process_group_helper")(self._forgetting_calls)
 
@@ -134,12 +125,11 @@ class Interceptor:
             call = ranks and reader.describe(args, inputs, outputs, ranks, line)
             known = self._look_at(call, group, inputs, outputs, caller) if call else None
             self._known[key] = known
+        onward = keys & BELOW_BACKEND_SELECT, *args
         if known is None or not self._tracker.is_on:
-            result = redispatch(keys & _BELOW, *args)
+            result = redispatch(*onward)
         else:
-            result = self._check_and_launch(
-                known, inputs, outputs, redispatch, (keys & _BELOW, *args)
-            )
+            result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
         if known is not None:
             for log in self._logs:
                 log._add(known.prepared.call)
@@ -155,9 +145,8 @@ class Interceptor:
     ) -> _Known | None:
         """None for a call that communicates nothing, or that the backend will refuse."""
         tensors = inputs or outputs
-        if any(tensor.is_meta for tensor in tensors) or (call.peer or 0) not in range(
-            len(call.ranks)
-        ):
+        has_valid_peer = (call.peer or 0) in range(len(call.ranks))
+        if any(tensor.is_meta for tensor in tensors) or not has_valid_peer:
             return None
         if call.tag and tensors[0].device.type == "cuda":  # NCCL ignores tags
             call = call._replace(tag=0)
@@ -194,21 +183,7 @@ class Interceptor:
         except Exception:
             tracker.retract(posting)
             raise
-        # C++ waits out of sight, so holding its works would only keep their tensors alive.
-        if not (from_python or call.is_point_to_point or posting.evidence):
-            return result
-        boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
-        if work is None:  # NCCL returns none for a call that is ordered on the current stream
-            if posting.evidence is not None and not call.is_point_to_point:
-                posting.evidence.finish()
-            self._release_before(posting)
-        elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
-            tracker.unwaited[work] = posting
-        else:  # C++ must not see the work as done until the evidence is taken
-            boxed = _work_from_future(posting.future).boxed()
-            return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
-        return result
+        return self._works.follow(posting, result, from_python)
 
     def _ranks_of(self, group: dist.ProcessGroup) -> tuple[int, ...] | None:
         world = c10d._world
@@ -220,78 +195,6 @@ class Interceptor:
         if not is_ours or world.pg_map[group][0] == "fake":
             tracker.turn_off()
         return tuple(world.pg_group_ranks[group])
-
-    def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
-        """False if the work has no future, and so the evidence must be taken when it is awaited."""
-        evidence = posting.evidence
-        assert evidence is not None
-
-        def finish(done: Any) -> Any:
-            value = done.value()
-            evidence.finish()
-            return value
-
-        try:
-            posting.future = work.get_future().then(finish)
-        except RuntimeError:
-            if not self._hooks_wait_tensor:
-                self._hooks_wait_tensor = True
-                register(_WAIT_TENSOR.name(), "BackendSelect", self._wait_tensor, with_keys=True)
-            return False
-        return True
-
-    # Waiting
-
-    def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        posting = self._tracker.unwaited.get(work)
-        if posting is None:
-            return original(work, *args, **kwargs)
-        posting.is_direct = False  # waited for, even if that fails
-        if (args or kwargs) and any((*args, *kwargs.values())):  # a timed wait ends by itself
-            result = original(work, *args, **kwargs)
-        else:
-            result = self._tracker.block_on(posting, original, work)
-        self._release(work)
-        return result
-
-    def _is_completed(self, original: Any, work: dist.Work) -> Any:
-        if is_completed := original(work):
-            self._release(work)
-        return is_completed
-
-    def _get_future(self, original: Any, work: dist.Work) -> Any:
-        future = original(work)
-        posting = self._tracker.unwaited.pop(work, None)
-        return future if posting is None or posting.future is None else posting.future
-
-    def _wait_tensor(self, keys: Any, tensor: Tensor) -> Any:
-        result = _WAIT_TENSOR.redispatch(keys & _BELOW, tensor)
-        for work, posting in list(self._tracker.unwaited.items()):
-            evidence = posting.evidence
-            if evidence and posting.future is None and evidence.writes_to(tensor):
-                self._release(work)
-        return result
-
-    def _release(self, work: dist.Work) -> None:
-        tracker = self._tracker
-        if (posting := tracker.unwaited.pop(work, None)) is None:
-            return
-        if posting.prepared.is_wildcard and tracker.is_on:
-            resolved = tracker.resolve_wildcard(posting, work._source_rank())
-            if posting.evidence is not None:
-                posting.evidence.place = resolved.channel, resolved.position
-                posting.evidence.call = resolved.call
-        if posting.evidence is not None:
-            posting.evidence.release()
-        self._release_before(posting)
-
-    def _release_before(self, posting: Posting) -> None:
-        if posting.call.name == "barrier":  # which ends only after the group's earlier collectives
-            for earlier, each in list(self._tracker.unwaited.items()):
-                is_covered = each.channel == posting.channel and each.position < posting.position
-                if is_covered and earlier.is_completed():
-                    self._release(earlier)
 
     def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

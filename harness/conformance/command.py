@@ -50,17 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given = parser.parse_args(arguments)
     prints_json = given.json == Path("-")
+    target = None if prints_json else given.json
     try:
-        if (
-            given.json
-            and not prints_json
-            and (given.json.is_dir() or not given.json.parent.is_dir())
-        ):
-            raise ValueError(f"--json needs a file in a folder that exists, not {given.json}.")
+        if target and (target.is_dir() or not target.parent.is_dir()):
+            raise ValueError(f"--json needs a file in a folder that exists, not {target}.")
         report = Report.load(given.show) if given.show else _run(given)
         print(report.to_json().rstrip() if prints_json else report)
-        if given.json and not prints_json:
-            given.json.write_text(report.to_json())
+        if target:
+            target.write_text(report.to_json())
     except (HarnessError, ImportError, OSError, TypeError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
     return 0 if report.passed else 1

@@ -30,7 +30,7 @@ DEFAULT_EXAMPLES = 4
 DEFAULT_TIMEOUT = 60.0
 # A known fault counts as gone only after this many calls, however few were asked for.
 _EXAMPLES_TO_ACQUIT = 60
-_MOST_SHRUNK = 10  # of one run: a backend that is wrong everywhere must still get its table
+_MOST_SHRUNK = 10  # in one world: a backend that is wrong everywhere must still get its table
 
 
 def run(

@@ -268,9 +268,8 @@ class Supervisor:
     def _record_stacks(self) -> dict[int, str]:
         """Ask the running ranks where they are. Returns each one's threads, as text."""
         shown = {}
-        for rank, threads in probes.dump_stacks(
-            [self._processes[r] for r in self._running]
-        ).items():
+        running = [self._processes[rank] for rank in self._running]
+        for rank, threads in probes.dump_stacks(running).items():
             trimmed = list(map(stacks.trim, threads))
             self.outcomes[rank].stack = trimmed[0] if trimmed else []
             shown[rank] = "\nand in another thread:\n".join(map(stacks.show, trimmed))

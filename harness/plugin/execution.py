@@ -64,7 +64,9 @@ class Stage:
 
     def finalize(self, crew: Crew, task: str, *args: object, options: Options) -> None:
         # Fixtures are torn down one by one, and the next may be the one that waits.
-        message = Task(f"{REMOTE}:{task}", args, True, may_leave_work=task == "tear_down")
+        message = Task(
+            f"{REMOTE}:{task}", args, show_locals=True, may_leave_work=task == "tear_down"
+        )
         crew.clean_up(message, self.listener(), options)
 
 

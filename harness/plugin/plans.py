@@ -18,9 +18,7 @@ class Session(NamedTuple):
     root: str
     import_mode: str
     namespace_packages: bool
-    rewrite: (
-        tuple[str, ...] | None
-    )  # modules whose asserts are rewritten; None under --assert=plain
+    rewrite: tuple[str, ...] | None  # modules whose asserts are rewritten, unless --assert=plain
     log_level: int | None
     log_format: str
     coverage: Parcel | None  # its configuration, if the driver measures it

@@ -79,9 +79,7 @@ def reduce(value: Any) -> Any:
 
 
 def _reduce_definition(value: Any) -> Any:
-    if any(
-        value is kind for kind in (outcomes.Skipped, outcomes.Failed)
-    ):  # they claim to be builtins
+    if value is outcomes.Skipped or value is outcomes.Failed:  # they claim to be builtins
         return getattr, (outcomes, value.__name__)
     name, qualified_name = value.__module__, value.__qualname__
     homes: list[tuple[Source | str, Any]] = list(_modules.get(name, {}).items())

@@ -78,8 +78,15 @@ def synchronize(device: Any = None) -> None:
     index_of(device)
 
 
-is_initialized = is_available
-is_current_stream_capturing = _is_in_bad_fork
+def is_initialized() -> bool:
+    return True
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+# On sim there is nothing for these to do, except to refuse a device that does not exist.
 init = ipc_collect = empty_cache = reset_accumulated_memory_stats = synchronize
 
 
