@@ -38,6 +38,11 @@ class WorldSpec:
     init: bool
     share_gpu: bool = False
 
+    @property
+    def can_hang_up(self) -> bool:
+        """Whether a rank that has left can make the peers that wait for it raise."""
+        return self.device == "sim" or all(p.endswith("gloo") for p in self.backend.split(","))
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness.checks.placement import Device, resolve_device
-from harness.rank.memory import settled_memory
+from harness.rank.memory import memory_with_workspaces, settled_memory
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +62,7 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
 
     with module.device(target):
         before = settled_memory(module)
+        floor = memory_with_workspaces(module)
     note_peak()
     module.reset_peak_memory_stats(target)
     use = MemoryUse()
@@ -74,6 +75,6 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
     finally:
         note_peak()
         _open.remove((target, use))
-        use.peak = use._highest - before
+        use.peak = use._highest - floor
         with module.device(target):
             use.retained = settled_memory(module) - before

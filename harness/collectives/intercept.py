@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from harness import callers
-from harness.collectives import arguments, hazards
+from harness.collectives import arguments, hazards, nccl
 from harness.collectives.calls import NEW_GROUP, Call
 from harness.collectives.evidence import Evidence
 from harness.collectives.recording import CollectiveLog
@@ -44,6 +44,7 @@ class _Known(NamedTuple):
     hazards: list[hazards.Hazard]
     from_python: bool  # so its Work goes to Python, where its wait can be seen
     is_direct: bool
+    is_stream_ordered: bool
 
 
 class Interceptor:
@@ -51,7 +52,7 @@ class Interceptor:
         """``launcher`` stands between us and the backend, for a device that needs that."""
         self._launcher = launcher
         self._tracker = tracker
-        self._works = Works(tracker)
+        self.works = Works(tracker)
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
         self._kernels: Any = None
@@ -69,6 +70,7 @@ class Interceptor:
         if options is not None:  # a new test; the examples of one make the same calls
             self._known.clear()
         self._tracker.begin_epoch(options)
+        self.works.begin_epoch()
         self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher))
 
     @contextlib.contextmanager
@@ -148,12 +150,14 @@ class Interceptor:
         has_valid_peer = (call.peer or 0) in range(len(call.ranks))
         if any(tensor.is_meta for tensor in tensors) or not has_valid_peer:
             return None
-        if call.tag and tensors[0].device.type == "cuda":  # NCCL ignores tags
-            call = call._replace(tag=0)
+        if is_stream_ordered := nccl.is_stream_ordered(group, tensors):
+            nccl.check_list_length(call, inputs, outputs)
+            call = call._replace(tag=0)  # NCCL ignores tags
         from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
         is_direct = from_python and _is_direct(caller)
         found = hazards.find(call, inputs, outputs, is_direct)
-        return _Known(self._tracker.prepare(call, group.group_name), found, from_python, is_direct)
+        prepared = self._tracker.prepare(call, nccl.shared_name(group))
+        return _Known(prepared, found, from_python, is_direct, is_stream_ordered)
 
     def _check_and_launch(
         self, known: _Known, inputs: list[Tensor], outputs: list[Tensor], launch: Any, args: Any
@@ -161,7 +165,7 @@ class Interceptor:
         __tracebackhide__ = True
         tracker, options = self._tracker, self._tracker.options
         assert options is not None
-        prepared, found, from_python, is_direct = known
+        prepared, found, from_python, is_direct, is_stream_ordered = known
         call = prepared.call
         if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
             found = [*found, aliasing]
@@ -172,7 +176,7 @@ class Interceptor:
                 raise hazard.error(call)
 
         posting = tracker.post(prepared)
-        posting.is_direct = is_direct
+        posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
         try:
             if options.verify and (inputs or outputs):
                 place = posting.channel, posting.position
@@ -183,7 +187,7 @@ class Interceptor:
         except Exception:
             tracker.retract(posting)
             raise
-        return self._works.follow(posting, result, from_python)
+        return self.works.follow(posting, result, from_python)
 
     def _ranks_of(self, group: dist.ProcessGroup) -> tuple[int, ...] | None:
         world = c10d._world

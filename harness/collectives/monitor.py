@@ -25,6 +25,7 @@ class Situation(NamedTuple):
 class Stranded(NamedTuple):
     """Ranks that wait for one that failed or skipped. That is an effect, not a deadlock."""
 
+    ranks: list[int]
     in_new_group: list[int]  # closing connections will not free these
 
 
@@ -92,7 +93,7 @@ class Monitor:
             return None
         if deadlocks.stuck_ranks(stuck, situation.failed) and situation.failed:
             in_new_group = (r for r, own in stuck.items() if own[0].call.name == NEW_GROUP)
-            return Stranded([rank for rank in in_new_group if pages[rank].is_waiting])
+            return Stranded([*stuck], [rank for rank in in_new_group if pages[rank].is_waiting])
         # Let the other ranks get there too, so that the report is whole and the same each time.
         self._suspected_at = self._suspected_at or time.monotonic()
         is_early = time.monotonic() < self._suspected_at + _LATECOMER_SECONDS

@@ -5,7 +5,7 @@ import pickle
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from harness.collectives import ledger
@@ -59,12 +59,17 @@ class Posting:
     position: int
     number: int  # of its record in the ledger
     is_direct: bool = False  # the user's own code holds its Work, and must wait for it
+    is_stream_ordered: bool = False
     evidence: Evidence | None = None
     future: Any = None  # completes once the evidence is taken
+    batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
 
     @property
     def call(self) -> Call:
         return self.prepared.call
+
+    def all_evidence(self) -> list[Evidence]:
+        return [each.evidence for each in (self, *self.batched) if each.evidence is not None]
 
 
 class Tracker:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.collectives import nccl
 from harness.collectives.tracker import Posting, Tracker
 from harness.patching import BELOW_BACKEND_SELECT, register, wrap
 
@@ -17,30 +18,85 @@ class Works:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._hooks_wait_tensor = False
+        self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
+        self._holding_tensors: list[dist.Work] = []
+        wrap(dist.ProcessGroup, "_start_coalescing")(self._start_batch)
+        wrap(dist.ProcessGroup, "_end_coalescing")(self._end_batch)
         wrap(dist.Work, "wait")(self._wait)
         wrap(dist.Work, "is_completed")(self._is_completed)
         wrap(dist.Work, "get_future")(self._get_future)
         # Only so that a rank which blocks in it has a frame of ours on top of its stack.
         wrap(torch._C.Future, "wait")(lambda original, future: original(future))
 
+    def begin_epoch(self) -> None:
+        self._batches.clear()
+
     def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
         """Takes what the op returned, which ends in its work, and gives what the caller gets."""
-        tracker, call = self._tracker, posting.call
-        # C++ waits out of sight, so holding its works would only keep their tensors alive.
-        if not (from_python or call.is_point_to_point or posting.evidence):
+        if posting.is_stream_ordered:
+            self._follow_on_stream(posting, _work_in(result), from_python)
             return result
-        boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
-        if work is None:  # NCCL returns none for a call that is ordered on the current stream
-            if posting.evidence is not None and not call.is_point_to_point:
-                posting.evidence.finish()
-            self._release_before(posting)
+        # C++ waits out of sight, so holding its works would only keep their tensors alive.
+        if not (from_python or posting.call.is_point_to_point or posting.evidence):
+            return result
+        if (work := _work_in(result)) is None:
+            self._end_without_work(posting)
         elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
-            tracker.unwaited[work] = posting
+            self._tracker.unwaited[work] = posting
         else:  # C++ must not see the work as done until the evidence is taken
             boxed = _work_from_future(posting.future).boxed()
             return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
         return result
+
+    def let_go_of_tensors(self) -> None:
+        """NCCL keeps a call's tensors until its work is waited for, and DDP never does that."""
+        while self._holding_tensors:
+            self._holding_tensors.pop().wait()
+
+    def _follow_on_stream(
+        self, posting: Posting, work: dist.Work | None, from_python: bool
+    ) -> None:
+        """No future tells when such a call is done, so its evidence is taken after a wait."""
+        if (batch := self._batches.get(posting.prepared.group_name)) is not None:
+            batch.append(posting)
+        elif work is None:
+            self._end_without_work(posting)
+        elif from_python:
+            self._tracker.unwaited[work] = posting
+        else:
+            self._follow_unseen_wait(posting, work)
+
+    def _follow_unseen_wait(self, posting: Posting, work: dist.Work) -> None:
+        options = self._tracker.options
+        if posting.evidence is not None:
+            work.wait()
+            for evidence in posting.all_evidence():
+                evidence.finish()
+        elif options is not None and options.check_leaks:
+            self._holding_tensors.append(work)
+
+    def _end_without_work(self, posting: Posting) -> None:
+        """There is none for a call that is ordered on the current stream."""
+        if posting.evidence is not None and not posting.call.is_point_to_point:
+            posting.evidence.finish()
+        self._release_before(posting)
+
+    def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
+        result = original(group, *args)
+        self._batches[nccl.shared_name(group)] = []
+        return result
+
+    def _end_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
+        """Only now are the calls launched, as by ``batch_isend_irecv``, and with one work."""
+        postings = self._batches.pop(nccl.shared_name(group), [])
+        work = original(group, *args)
+        if work is None:
+            for evidence in filter(None, (posting.evidence for posting in postings)):
+                evidence.finish()
+        elif postings:
+            postings[0].batched = postings[1:]
+            self._tracker.unwaited[work] = postings[0]
+        return work
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
         """False if the work has no future, and so the evidence must be taken when it is awaited."""
@@ -82,7 +138,11 @@ class Works:
     def _get_future(self, original: Any, work: dist.Work) -> Any:
         future = original(work)
         posting = self._tracker.unwaited.pop(work, None)
-        return future if posting is None or posting.future is None else posting.future
+        if posting is None:
+            return future
+        if posting.is_stream_ordered:
+            self._follow_unseen_wait(posting, work)
+        return future if posting.future is None else posting.future
 
     def _wait_tensor(self, keys: Any, tensor: Tensor) -> Any:
         result = _WAIT_TENSOR.redispatch(keys & BELOW_BACKEND_SELECT, tensor)
@@ -101,8 +161,8 @@ class Works:
             if posting.evidence is not None:
                 posting.evidence.place = resolved.channel, resolved.position
                 posting.evidence.call = resolved.call
-        if posting.evidence is not None:
-            posting.evidence.release()
+        for evidence in posting.all_evidence():
+            evidence.release()
         self._release_before(posting)
 
     def _release_before(self, posting: Posting) -> None:
@@ -111,3 +171,8 @@ class Works:
                 is_covered = each.channel == posting.channel and each.position < posting.position
                 if is_covered and earlier.is_completed():
                     self._release(earlier)
+
+
+def _work_in(result: Any) -> dist.Work | None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else dist.Work.unbox(boxed)

@@ -205,7 +205,9 @@ class Crew:
     def _supervise(
         self, task_for: Callable[[int], bytes], listener: Listener, timeout: float, monitor: Monitor
     ) -> list[Any]:
-        supervisor = Supervisor(self._processes, self._selector, listener, timeout, monitor)
+        supervisor = Supervisor(
+            self._processes, self._selector, listener, timeout, monitor, self.spec.can_hang_up
+        )
         was_broken, self.broken = self.broken, True
         supervisor.run(task_for)
         self._health = supervisor.health

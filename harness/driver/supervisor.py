@@ -36,6 +36,7 @@ class Supervisor:
         listener: Listener,
         timeout: float,
         monitor: Monitor,
+        can_hang_up: bool,
     ) -> None:
         self.outcomes = [Outcome(process.rank) for process in processes]
         self.health: dict[int, messages.Health] = {}
@@ -46,6 +47,7 @@ class Supervisor:
         self._listener = listener
         self._timeout = timeout
         self._monitor = monitor
+        self._can_hang_up = can_hang_up
         self._next_check = time.monotonic() + _TICK
         self._present = {process.rank for process in processes if not process.dead}
         self._running = set(self._present)
@@ -246,6 +248,8 @@ class Supervisor:
             for rank in finding.in_new_group:
                 self.outcomes[rank].stopped = True
                 self._processes[rank].kill()
+            if not self._can_hang_up and self._running <= {*finding.ranks}:
+                self._first_failure = self._first_failure or time.monotonic()  # to stop them soon
         elif finding is not None:
             self.diagnosis = finding
             self._stop()

@@ -116,15 +116,14 @@ def hang_up() -> None:
     gloo has no abort, but it closes all of a group's connections when one wait times out.
     """
     for group in alive():
-        if group.size() > 1:
+        for device in group._device_types if group.size() > 1 else ():
             with contextlib.suppress(Exception):
-                _time_out(group)
+                if (backend := group._get_backend(device)).name() == "gloo":
+                    _time_out(group, backend)
+                    break
 
 
-def _time_out(group: dist.ProcessGroup) -> None:
-    backend: Any = group._get_backend(group._device_types[0])
-    if backend.name() != "gloo":
-        return
+def _time_out(group: dist.ProcessGroup, backend: Any) -> None:
     scratch = torch.empty(1, device="cpu")
     for peer in range(group.size()):  # a receive from a peer that has left fails without closing
         if peer != group.rank():

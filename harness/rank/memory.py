@@ -12,7 +12,21 @@ def allocated_everywhere(accelerator: Any) -> int:
 
 def settled_memory(accelerator: Any, *, everywhere: bool = False) -> int:
     gc.collect()
-    if accelerator is torch.cuda and not hasattr(torch, "sim"):
+    if _is_real_cuda(accelerator):
         accelerator.synchronize()
         torch._C._cuda_clearCublasWorkspaces()  # the first matmul allocates them, for good
     return allocated_everywhere(accelerator) if everywhere else int(accelerator.memory_allocated())
+
+
+def memory_with_workspaces(accelerator: Any) -> int:
+    """Once cuBLAS has its tens of megabytes again, for this thread and for backward's."""
+    if _is_real_cuda(accelerator):
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(8, 8, device="cuda", requires_grad=True)
+            torch.nn.functional.linear(square, square, square[0]).mm(square).sum().backward()
+            del square
+    return int(accelerator.memory_allocated())
+
+
+def _is_real_cuda(accelerator: Any) -> bool:
+    return accelerator is torch.cuda and not hasattr(torch, "sim")

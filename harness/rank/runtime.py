@@ -150,6 +150,7 @@ class Runtime:
     def check_for_leaks(self) -> None:
         """Call it after ``end_test``, once the test's own references are gone."""
         before, self._memory_before = self._memory_before, None
+        self.interceptor.works.let_go_of_tensors()
         if before is None or allocated_everywhere(self.accelerator) <= before:
             return
         groups.forget_dtensor_seed()

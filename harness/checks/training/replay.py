@@ -99,9 +99,9 @@ class Replay:
         step = self._job.reference_step or self._job.step or self._job.default_step
 
         def watching_randomness(*arguments: Any) -> Any:
-            before = torch.get_rng_state()
+            before = self._random_state()
             result = step(*arguments)
-            self.drew_random_numbers |= not torch.equal(before, torch.get_rng_state())
+            self.drew_random_numbers |= not torch.equal(before, self._random_state())
             return result
 
         batch = moved(self._job.batch, self._device)
@@ -113,6 +113,10 @@ class Replay:
             take_gradients()
         loss = None if loss is None else loss.detach().cpu().reshape(())
         return Result(self.state(), gradients, loss, _copies(named_outputs(output)))
+
+    def _random_state(self) -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
 
     def _adopt(self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():

@@ -1,0 +1,144 @@
+"""The paths that only NCCL takes, run over gloo. They show the logic, and not NCCL's own part."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _functional_collectives as funcol
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+import harness
+from harness.collectives import nccl
+from harness.rank import runtime
+
+
+def run_as_on_nccl(body, *args, **options):
+    def run(world):
+        nccl.STREAM_ORDERED = ("gloo",)
+        return body(world, *args)
+
+    return harness.run(run, fresh=True, **options)
+
+
+def miscount_sums():
+    """The backend then gets other values than the call was made with."""
+    interceptor = runtime.current().interceptor
+    check_and_launch = interceptor._check_and_launch
+
+    def corrupt(known, inputs, outputs, launch, args):
+        def launch_wrongly(*arguments):
+            if known.prepared.call.name in ("all_reduce", "send"):
+                inputs[0].data.add_(1)
+            return launch(*arguments)
+
+        return check_and_launch(known, inputs, outputs, launch_wrongly, args)
+
+    interceptor._check_and_launch = corrupt
+
+
+def launched_early(world):
+    """Correct, and it would hang if the launch blocked."""
+    x = torch.ones(2)
+    work = None if world.rank else dist.all_reduce(x, async_op=True)
+    world.gather(None)
+    (work or dist.all_reduce(x, async_op=True)).wait()
+
+
+def train(hook):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    if hook:
+        model.register_comm_hook(None, hook)
+    model(torch.ones(2)).sum().backward()
+
+
+def batch(world, waits=True):
+    """As batch_isend_irecv on NCCL: the calls' own works are dropped, and one stands for all."""
+    works, group = runtime.current().interceptor.works, dist.group.WORLD
+    works._start_batch(lambda group: None, group)
+    parts = [dist.isend(torch.ones(2), 1 - world.rank), dist.irecv(torch.empty(2), 1 - world.rank)]
+
+    def end(group):
+        for part in parts:
+            part.wait()
+        (done := torch.futures.Future()).set_result([])
+        return torch._C._distributed_c10d._create_work_from_future(done)
+
+    work = works._end_batch(end, group)
+    if waits:
+        work.wait()
+
+
+PROGRAMS = {
+    "async": launched_early,
+    "functional": lambda w: funcol.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist(),
+    "ddp": lambda world: train(None),
+    "a future": lambda world: train(allreduce_hook),
+    "a batch": batch,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_way_to_wait_is_verified(name):
+    def run(world, is_wrong):
+        if is_wrong:
+            miscount_sums()
+        PROGRAMS[name](world)
+
+    run_as_on_nccl(run, False, verify=True)
+    with pytest.raises(AssertionError, match=r"other values than|changed a buffer"):
+        run_as_on_nccl(run, True, verify=True)
+
+
+def test_a_batch_that_nobody_waits_for():
+    with pytest.raises(harness.Deadlock, match="send"):
+        run_as_on_nccl(batch, False)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_list_of_the_wrong_length_never_reaches_the_backend(length):
+    def call(world):
+        many = [torch.ones(1) for _ in range(length)]
+        with pytest.raises(ValueError, match=f"all_gather got a list of {length} tensors"):
+            dist.all_gather(many, torch.ones(1))
+        with pytest.raises(ValueError, match=f"reduce_scatter got a list of {length} tensors"):
+            dist.reduce_scatter(torch.ones(1), many)
+        dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+
+    run_as_on_nccl(call)
+
+
+def test_members_may_have_different_names_for_a_split_group():
+    def reduce(world, is_bound):
+        group = dist.new_group([0, 1], group_desc="mesh_dp")
+        group._set_group_name(f"hash{world.rank}")
+        dist.group.WORLD.bound_device_id = torch.device("cuda:0") if is_bound else None
+        dist.all_reduce(torch.ones(1), group=group)
+
+    run_as_on_nccl(reduce, True)
+    with pytest.raises(harness.Deadlock):
+        run_as_on_nccl(reduce, False)
+
+
+@pytest.mark.parametrize("hangs_up", [True, False], ids=["by gloo", "by being stopped"])
+def test_a_skip_frees_the_peers_in_a_group_with_two_backends(suite, hangs_up):
+    source = f"""
+        from harness.rank import groups
+
+        @pytest.mark.ranks(2, backend="cpu:gloo,cuda:fake", init=False, timeout=60)
+        def test_skips(world):
+            import torch.testing._internal.distributed.fake_pg
+            dist.init_process_group(world.backend)
+            if not {hangs_up}:
+                groups.hang_up = lambda: None
+            if world.rank == 0:
+                pytest.skip("not today")
+            try:
+                dist.all_reduce(torch.ones(1))
+            except RuntimeError:
+                open("raised", "w").close()
+                raise
+    """
+    suite(source).assert_outcomes(skipped=1)
+    assert os.path.exists("raised") == hangs_up
