@@ -49,6 +49,10 @@ class Monitor:
     def is_on(self) -> bool:
         return all(page.is_on for page in self._pages)
 
+    def may_be_waiting(self, rank: int) -> bool:
+        is_known_to = self._pages[rank].is_waiting
+        return is_known_to or not self.is_on or bool(deadlocks.unanswered(self._pages, rank))
+
     def hear(self, rank: int, topic: str, body: Any) -> None:
         if topic == "mismatch":
             channel, position, call, subject = body

@@ -13,11 +13,15 @@ def read_command(rank: int, text: str) -> str:
     """Show what the debugger has printed, which ends in its prompt, and read a line."""
     output, newline, prompt = text.rpartition("\n")
     print(output, end=newline, flush=True)
-    try:
-        line = input(prompt)
-    except EOFError:
-        raise bdb.BdbQuit from None
-    if line.strip() in ("q", "quit", "exit"):
+    line = None
+    while line is None:
+        try:
+            line = input(prompt)
+        except EOFError:
+            raise bdb.BdbQuit from None
+        except KeyboardInterrupt:  # as in pdb itself, it only drops the line
+            print("\n--KeyboardInterrupt--", flush=True)
+    if line.strip().removesuffix("()") in ("q", "quit", "exit"):
         raise bdb.BdbQuit
     return line
 
@@ -28,9 +32,13 @@ class Turns:
         self._owner: int | None = None
         self._served_at = 0.0
 
-    def serve(self, read: Callable[[int, str], str]) -> tuple[int, str] | None:
+    def serve(
+        self, read: Callable[[int, str], str], is_busy: Callable[[int], bool]
+    ) -> tuple[int, str] | None:
         """Blocks for one line, if it is some waiting rank's turn."""
         if self._owner not in self.waiting:
+            if self._owner is not None and is_busy(self._owner):
+                return None
             if time.monotonic() < self._served_at + _TURN_SECONDS:
                 return None
             self._owner = min(self.waiting)

@@ -230,6 +230,8 @@ class Crew:
         alive = (o for o in ends if not self._processes[o.rank].dead)
         stopped = {o.rank: o.failure and o.error for o in alive if o.failure or o.stopped}
         self.failed_rank = min(stopped, key=lambda r: stopped[r] is not error, default=None)
+        if any(o.death and o.error is error for o in ends):  # the others are only bystanders
+            self.failed_rank = None
         if isinstance(error, RankCrash | RankTimeout) and (
             calls := reports.latest_calls(self._pages)
         ):

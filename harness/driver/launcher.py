@@ -20,6 +20,8 @@ START_METHODS = ("fork", "spawn")
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # So that a preloaded module which asks torch.cuda.is_available() does not start CUDA before a fork.
 _NO_CUDA_YET = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# So that a set has the same order when a failure is replayed.
+_ONE_HASH_SEED = {"PYTHONHASHSEED": "0"}
 _EXIT_SECONDS = 10
 
 
@@ -101,7 +103,7 @@ def _start_server() -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:
             stdout=log,
             stderr=log,
             pass_fds=[theirs.fileno()],
-            env={**os.environ, **rank_defaults(), **_NO_CUDA_YET},
+            env={**_ONE_HASH_SEED, **os.environ, **rank_defaults(), **_NO_CUDA_YET},
             start_new_session=True,  # Ctrl-C is for the driver, which then stops its ranks in order
         )
     return process, ours, log

@@ -10,6 +10,7 @@ from typing import Any
 from harness.collectives import relay
 from harness.collectives.monitor import TOPICS, Monitor, Situation, Stranded
 from harness.driver import console, probes, stacks
+from harness.driver.clock import Clock
 from harness.driver.listener import Listener
 from harness.driver.outcomes import Outcome, describe_death
 from harness.driver.process import STREAMS, RankProcess
@@ -53,9 +54,7 @@ class Supervisor:
         self._running = set(self._present)
         self._gathering: dict[int, Any] = {}
         self._warnings: dict[tuple[Any, ...], None] = {}
-        self._pauses = 0
-        self._paused_at = 0.0
-        self._deadline = time.monotonic() + timeout
+        self._clock = Clock()
         self._first_exit: float | None = None
         self._first_failure: float | None = None
         self._stopping = False
@@ -136,6 +135,7 @@ class Supervisor:
             self._settle_gather()
         elif isinstance(message, messages.Ask) and message.topic == console.PROMPT:
             self._turns.waiting[rank] = message.body
+            self._clock.hold(rank)
         elif isinstance(message, messages.Ask):
             handlers = {relay.READ: self._monitor.read_for, **self._listener.handlers}
             try:
@@ -148,30 +148,26 @@ class Supervisor:
         if message.topic == "warning":
             self._warnings[message.body] = None
         elif message.topic == "pause":
-            now = time.monotonic()
-            if self._pauses:
-                self._deadline += now - self._paused_at
-            self._paused_at = now
-            self._pauses = max(0, self._pauses + (1 if message.body else -1))
+            (self._clock.hold if message.body else self._clock.release)(rank)
         elif message.topic in TOPICS:
-            started = time.monotonic()
-            self._monitor.hear(rank, message.topic, message.body)
-            self._deadline += time.monotonic() - started  # recomputing is not the test's time
+            with self._clock.held():  # recomputing is not the test's time
+                self._monitor.hear(rank, message.topic, message.body)
         elif handler := self._listener.handlers.get(message.topic):
             handler(rank, message.body)
 
     def _serve_debugger(self) -> None:
-        """No clock runs while a rank waits at its prompt."""
-        started = time.monotonic()
         self._drain()
         self._listener.output.flush()
         read = self._listener.handlers.get(console.PROMPT, console.read_command)
-        if self._turns.waiting and (served := self._turns.serve(read)):
-            self._processes[served[0]].send(messages.encode(messages.Answer(served[1])))
-        paused = time.monotonic() - started + _TICK
-        self._deadline += paused
-        self._first_exit = self._first_exit and self._first_exit + paused
-        self._first_failure = self._first_failure and self._first_failure + paused
+        if self._turns.waiting and (served := self._turns.serve(read, self._runs_a_command)):
+            rank, line = served
+            self._processes[rank].send(messages.encode(messages.Answer(line)))
+            self._clock.release(rank)
+
+    def _runs_a_command(self, rank: int) -> bool:
+        """One of the debugger's, and one that will end without another rank's help."""
+        needs_peers = rank in self._gathering or self._monitor.may_be_waiting(rank)
+        return self._clock.is_held_by(rank) and not needs_peers
 
     def _record_death(self, process: RankProcess) -> None:
         for source in ("channel", "stacks"):
@@ -186,9 +182,10 @@ class Supervisor:
         self._running.discard(outcome.rank)
         self._gathering.pop(outcome.rank, None)
         self._turns.waiting.pop(outcome.rank, None)
+        self._clock.release_all(outcome.rank)
         outcome.late = bool(self.hung_up - {outcome.rank}) or self._stopping
         if outcome.failure or outcome.death:
-            self._first_exit = self._first_exit or time.monotonic()
+            self._first_exit = self._first_exit or self._clock.now()
             self._note_failure(outcome)
         self._settle_gather()
 
@@ -196,7 +193,7 @@ class Supervisor:
         if self._first_failure or outcome.lost_a_peer:
             return
         if outcome.death or self._listener.severity(outcome.error):
-            self._first_failure = time.monotonic()
+            self._first_failure = self._clock.now()
 
     def _settle_gather(self) -> None:
         if not self._gathering:
@@ -224,7 +221,7 @@ class Supervisor:
     # Deciding when to intervene
 
     def _check_progress(self) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         if self._check_collectives():
             return
         if self._first_exit and now > self._first_exit + _HANG_UP_AFTER[self._monitor.is_on]:
@@ -232,7 +229,7 @@ class Supervisor:
         if self._first_failure and now > self._first_failure + _STRAGGLER_SECONDS:
             self._record_stacks()
             self._stop()
-        elif now > (self._paused_at + START_UP_SECONDS if self._pauses else self._deadline):
+        elif now > self._timeout or self._clock.stood_for() > START_UP_SECONDS:
             threads = self._record_stacks()
             if self._running and self.diagnosis is None:
                 self.diagnosis = RankTimeout(self._describe_timeout(threads))
@@ -249,7 +246,7 @@ class Supervisor:
                 self.outcomes[rank].stopped = True
                 self._processes[rank].kill()
             if not self._can_hang_up and self._running <= {*finding.ranks}:
-                self._first_failure = self._first_failure or time.monotonic()  # to stop them soon
+                self._first_failure = self._first_failure or self._clock.now()  # to stop them soon
         elif finding is not None:
             self.diagnosis = finding
             self._stop()
@@ -286,7 +283,9 @@ class Supervisor:
         ]
 
     def _describe_timeout(self, threads: dict[int, str]) -> str:
-        limit = f"{START_UP_SECONDS:g} s of imports" if self._pauses else f"{self._timeout:g} s"
+        limit = f"{self._timeout:g} s"
+        if self._clock.now() <= self._timeout:
+            limit = f"{START_UP_SECONDS:g} s of imports, or of one debugger command"
         lines = [f"{name_ranks(self._running)} did not finish within {limit}."]
         lines += self._describe_stacks(threads)
         ended = {o.rank: o for o in self.outcomes if o.rank not in self._running}

@@ -13,7 +13,7 @@ from harness.plugin.hardware import Hardware
 from harness.plugin.hooks import Plugin
 from harness.plugin.replay import Replay
 from harness.plugin.snapshots import SnapshotWriter
-from harness.plugin.testcases import TestCases, _harness_test_case  # noqa: F401
+from harness.plugin.testcases import TestCases, _harness_test_case, _harness_test_class  # noqa: F401
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +33,10 @@ def pytest_cmdline_main_ending_the_nodes(config: pytest.Config) -> Generator[Non
         return (status := (yield))
     finally:
         torchrun.dismiss_nodes(config, int(status))
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    torchrun.refuse_to_run_apart(session)
 
 
 def pytest_configure(config: pytest.Config) -> None:

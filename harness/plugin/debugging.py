@@ -11,7 +11,7 @@ from _pytest import debugging
 
 from harness.driver import console
 from harness.errors import HarnessError
-from harness.plugin.execution import Stage
+from harness.plugin.execution import RankTest, Stage
 from harness.wire.messages import Task
 
 
@@ -19,6 +19,7 @@ class Debugging:
     def __init__(self, config: pytest.Config, stage: Stage) -> None:
         self._config = config
         self._stage = stage
+        self._prompts = 0
         stage.fleet.handlers[console.PROMPT] = self._read_command
 
     def _read_command(self, rank: int, text: str) -> str:
@@ -26,6 +27,7 @@ class Debugging:
             raise HarnessError(
                 f"rank {rank} reached a breakpoint, and an xdist worker has no terminal. Pass -n 0."
             )
+        self._prompts += 1
         with self._terminal():
             try:
                 return console.read_command(rank, text)
@@ -55,18 +57,25 @@ class Debugging:
         test, in_driver = self._stage.test, debugging.post_mortem
 
         def post_mortem(failure: Any) -> None:
-            crew = test and test.crew
-            if test and crew and not crew.closed and crew.failed_rank is not None:
-                task = Task(
-                    "harness.rank.debugger:post_mortem",
-                    (crew.failed_rank,),
-                    may_leave_work=True,
-                    debugs=True,
-                )
-                if any(crew.clean_up(task, self._stage.listener(), test.options)):
-                    return
-            in_driver(failure)
+            if not (test and self._debug_failed_rank(test)):
+                in_driver(failure)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(debugging, "post_mortem", post_mortem)
             return (yield)
+
+    def _debug_failed_rank(self, test: RankTest) -> bool:
+        """False if no rank has the failure to show."""
+        crew, prompts = test.crew, self._prompts
+        if crew is None or crew.closed or (rank := crew.failed_rank) is None:
+            return False
+        task = Task("harness.rank.debugger:post_mortem", (rank,), may_leave_work=True, debugs=True)
+        reason = "it waited for ranks that have stopped"
+        try:
+            if any(crew.clean_up(task, self._stage.listener(), test.options)):
+                return True
+        except HarnessError as error:  # raised from this hook, it would end the session
+            reason = str(error)
+        if has_opened := self._prompts > prompts:
+            print(f"The debugger of rank {rank} has ended: {reason}")
+        return has_opened

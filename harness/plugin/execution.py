@@ -28,7 +28,7 @@ from harness.wire.parcels import Parcel, pack
 __tracebackhide__ = True
 
 REMOTE = "harness.plugin.remote.tasks"
-EXAMPLE = pytest.StashKey[str]()  # the one that Hypothesis reported, as --harness-example takes it
+EXAMPLES = pytest.StashKey[list[str]]()  # that Hypothesis reported, as --harness-example takes them
 
 
 class Stage:

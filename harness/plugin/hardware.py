@@ -11,7 +11,7 @@ import pytest
 
 from harness import devices
 from harness.driver.hosts import Site
-from harness.plugin import marker
+from harness.plugin import marker, scanning
 from harness.plugin.settings import Settings
 
 _SHORTAGE = re.compile(r"needs \d+ GPUs?, \d+ present.*")
@@ -45,10 +45,12 @@ class Hardware:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        """A file that skips itself, as with importorskip, never says what its devices are."""
+        """A file or folder that skips itself, as by importorskip, never names its devices."""
         report = yield
-        if report.skipped and self._settings.no_skip and marker.is_used_in(collector.path):
-            self._fail(report)
+        if report.skipped and self._settings.no_skip:
+            files = scanning.files_at(collector.path, collector.config)
+            if any(map(scanning.may_need_ranks, files)):
+                self._fail(report)
         return report
 
     def _fail(self, report: pytest.TestReport | pytest.CollectReport) -> None:

@@ -14,7 +14,7 @@ import pytest
 from harness import seeds
 from harness.driver import fleet, sharing
 from harness.errors import DeviceUnavailable, NodeLost, PicklingError
-from harness.plugin import fixtures, line_coverage, marker
+from harness.plugin import fixtures, line_coverage, marker, scanning
 from harness.plugin.capture import Capture
 from harness.plugin.execution import REMOTE, RankTest, Stage, is_early_exit, seed_of
 from harness.plugin.lending import Lender
@@ -71,7 +71,7 @@ class Plugin:
         """Start importing torch in the fork server now, while this process imports it too."""
         if self._warmed_up or not isinstance(collector, pytest.Module) or self._may_select_none():
             return
-        if marker.is_used_in(collector.path):
+        if scanning.uses_marker(collector.path):
             self._expects_hypothesis = b"hypothesis" in collector.path.read_bytes()
             self._warm_up()
 

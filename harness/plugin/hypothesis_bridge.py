@@ -20,7 +20,7 @@ from hypothesis.strategies._internal.random import ArtificialRandom, TrueRandom
 
 from harness.errors import DrawMismatch, NodeLost, PicklingError, RankTimeout, add_note
 from harness.plugin import plans
-from harness.plugin.execution import EXAMPLE, RankTest, is_early_exit
+from harness.plugin.execution import EXAMPLES, RankTest, is_early_exit
 from harness.plugin.remote.draws import RankData
 from harness.plugin.settings import Settings
 from harness.text import each_side, name_ranks, ranks_by_value
@@ -46,6 +46,7 @@ class _Misuse(BaseException):
 
 def run(test: RankTest, chosen: Settings) -> None:
     item = test.item
+    item.stash[EXAMPLES] = []  # a rerun finds its own
     with _examples_on_ranks(test, chosen) as runner:
         try:
             item.obj(**{name: item.funcargs[name] for name in test.argument_names})
@@ -135,13 +136,13 @@ class _Runner:
             error = conversation.explain(None)
             _replay(results)
         conversation.report_notes()
+        is_misuse = isinstance(error, DrawMismatch | PicklingError)
+        # A final example that passes here may yet fail there, for missing its deadline.
+        if is_misuse or control.current_build_context().is_final:
+            self._keep_for_replay()
         if error is None:
             self.has_passed = True
             return
-        context = control.current_build_context()
-        if context.is_final and context.data.choices and not is_early_exit(error):
-            blob = hypothesis.core.encode_failure(context.data.choices).decode()
-            self._test.item.stash.setdefault(EXAMPLE, blob)
         if isinstance(error, NodeLost | pytest.exit.Exception):
             raise _Misuse(error)
         self._has_hung |= isinstance(error, RankTimeout)
@@ -153,6 +154,10 @@ class _Runner:
         if self._has_deadline:  # now, or the restart would count against the next example
             self._restore_crew()
         raise error
+
+    def _keep_for_replay(self) -> None:
+        if choices := control.current_build_context().data.choices:
+            self._test.item.stash[EXAMPLES].append(hypothesis.core.encode_failure(choices).decode())
 
     def _restore_crew(self) -> None:
         crew = self._test.crew

@@ -1,9 +1,7 @@
 """Reading the ``ranks`` marker: which worlds a test runs in."""
 
-import ast
 import contextlib
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -49,7 +47,7 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
         if (named := given.pop("device", None)) is not None:
             kinds = devices.parse_kinds(named)
         else:
-            kinds = settings.devices or devices.default_kinds()
+            kinds = settings.devices or _default_kinds(settings)
         found += [
             Variant(parse_options(size, {**given, "device": kind}), marks)
             for kind in kinds
@@ -82,14 +80,6 @@ def variant_if_any(item: pytest.Item, settings: Settings) -> Variant | None:
     return None
 
 
-def is_used_in(path: Path) -> bool:
-    """Whether a file that has not been imported yet applies the marker."""
-    try:
-        source = path.read_bytes()
-        return b"mark.ranks" in source and any(
-            ast.unparse(node).endswith("mark.ranks")
-            for node in ast.walk(ast.parse(source))
-            if isinstance(node, ast.Attribute) and node.attr == "ranks"
-        )
-    except (OSError, SyntaxError, ValueError):
-        return False
+def _default_kinds(settings: Settings) -> tuple[str, ...]:
+    """A job that demands its cuda tests must not lose them because its GPUs are not visible."""
+    return ("cpu", "cuda") if "cuda" in settings.no_skip else devices.default_kinds()

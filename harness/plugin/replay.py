@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 import pytest
 
 from harness.plugin import marker, settings
-from harness.plugin.execution import EXAMPLE, plain_id, seed_of
+from harness.plugin.execution import EXAMPLES, plain_id, seed_of
 
 
 class Replay:
@@ -20,21 +20,26 @@ class Replay:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed and (variant := marker.variant_if_any(item, self._settings)) is not None:
-            command = shlex.join(self._words(item, variant))
+            examples: list[str | None] = [*dict.fromkeys(item.stash.get(EXAMPLES, ()))]
+            command = "\n".join(
+                shlex.join(self._words(item, variant, example)) for example in examples or [None]
+            )
             if hasattr(report.longrepr, "addsection"):
                 report.longrepr.addsection("replay", command)  # type: ignore[union-attr]
             else:
                 report.sections.append(("replay", command))
         return report
 
-    def _words(self, item: pytest.Item, variant: marker.Variant) -> Iterator[str]:
+    def _words(
+        self, item: pytest.Item, variant: marker.Variant, example: str | None
+    ) -> Iterator[str]:
         config = item.config
         path = os.path.relpath(item.path, config.invocation_params.dir)
         yield "pytest"
         yield f"{'./' * path.startswith(('-', '@'))}{path}::{plain_id(item).partition('::')[2]}"
         yield f"--harness-devices={variant.options.world.device}"
         yield f"--harness-seed={seed_of(item, self._settings.seed)}"
-        if example := item.stash.get(EXAMPLE, None):
+        if example is not None:
             yield f"--harness-example={example}"
         yield from settings.given_on_command_line(config, but=("devices", "seed", "example"))
         for option, name in (("-c", "inifilename"), ("--rootdir", "rootdir")):

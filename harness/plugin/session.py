@@ -22,6 +22,7 @@ class SessionMirror:
         self._sources: dict[ModuleType, sources.Source] = {}
         self._code: dict[Path, parcels.Parcel] = {}
         self._initializer: parcels.Parcel | None = None
+        self._coverage: parcels.Parcel | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -49,6 +50,8 @@ class SessionMirror:
             )
             source = sources.Source(str(_path(module)), module.__name__, above)
             sources.register(self._sources.setdefault(module, source), module)
+        # Now, since a no_cover test pauses it, and may be the one that starts the ranks.
+        self._coverage = line_coverage.configuration(str(self._config.invocation_params.dir))
         self._initializer = None
 
     def initializer(self) -> parcels.Parcel:
@@ -76,7 +79,7 @@ class SessionMirror:
             log_format=(config.getoption("log_format") or config.getini("log_format"))
             if logs
             else "%(message)s",
-            coverage=line_coverage.configuration(str(config.invocation_params.dir)),
+            coverage=self._coverage,
         )
 
 

@@ -110,7 +110,7 @@ def read(config: pytest.Config) -> Settings:
         return _option(config, name, parse, default)
 
     read_torchrun(config)  # so that a typo shows without torchrun too
-    return Settings(
+    settings = Settings(
         devices=option("devices", _parse_devices, None),
         ranks=option("ranks", parse_sizes, None),
         no_skip=option("no-skip", devices.parse_kinds, ()),
@@ -128,6 +128,13 @@ def read(config: pytest.Config) -> Settings:
         allow_hazards=option("allow-hazards", parse_hazards, ()),
         check_leaks=option("check-leaks", _parse_flag, False),
     )
+    demanded = settings.no_skip if config.getoption("--harness-no-skip") else ()
+    if absent := [kind for kind in demanded if kind not in (settings.devices or demanded)]:
+        raise pytest.UsageError(
+            f"--harness-no-skip demands the {absent[0]} tests, but the chosen devices deselect "
+            f"them. Add {absent[0]} to --harness-devices."
+        )
+    return settings
 
 
 def _ini_name(name: str) -> str:

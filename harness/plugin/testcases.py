@@ -8,8 +8,10 @@ from typing import Any
 import pytest
 from _pytest import python
 from _pytest.scope import Scope
+from _pytest.skipping import xfailed_key
 from _pytest.unittest import TestCaseFunction
 
+from harness.errors import add_note
 from harness.plugin import marker
 from harness.plugin.settings import Settings
 
@@ -22,11 +24,20 @@ class RankTestCase(TestCaseFunction):
         return self.cls(self.originalname)
 
     def runtest(self) -> None:
-        owners = (self.cls, self.function)
-        if any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners):
+        if self._expects_failure:
             # Only now, since an error in setUp is not the failure that was expected.
             self.add_marker(pytest.mark.xfail(reason="expected failure", strict=True))
         self.ihook.pytest_pyfunc_call(pyfuncitem=self)
+
+    def teardown(self) -> None:
+        if self._expects_failure:  # and neither is an error in tearDown
+            self.stash[xfailed_key] = None
+        super().teardown()
+
+    @property
+    def _expects_failure(self) -> bool:
+        owners = (self.cls, self.function)
+        return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
 
 
 class TestCases:
@@ -67,27 +78,58 @@ def _in_world(item: TestCaseFunction, variant: marker.Variant) -> RankTestCase:
     return copy
 
 
+@pytest.fixture(scope="class")
+def _harness_test_class(request: pytest.FixtureRequest, world: Any) -> Iterator[None]:
+    """For the class cleanups that a test adds, which only its rank knows of."""
+    cleanups = request.cls._class_cleanups
+    yield
+    _run_all(cleanups)
+
+
 @pytest.fixture
-def _harness_test_case(request: pytest.FixtureRequest, world: Any) -> Iterator[None]:
+def _harness_test_case(
+    request: pytest.FixtureRequest, world: Any, _harness_test_class: None
+) -> Iterator[None]:
     """Around a TestCase method, in each rank."""
     case: Any = request.instance
     if isinstance(case, unittest.IsolatedAsyncioTestCase):
         pytest.fail("ranks run no event loop. Derive from unittest.TestCase.", pytrace=False)
 
     def clean_up() -> bool:
-        with contextlib.ExitStack() as stack:
-            for function, args, kwargs in case._cleanups:
-                stack.callback(function, *args, **kwargs)
-            case._cleanups.clear()
+        _run_all(case._cleanups)
         return True
 
     # Outside TestCase.run, its own two would swallow a cleanup's error, and skip later subtests.
-    vars(case).update(
-        world=world,
-        doCleanups=clean_up,
-        subTest=lambda *_, **__: contextlib.suppress(unittest.SkipTest),
-    )
+    vars(case).update(world=world, doCleanups=clean_up, subTest=_subtest)
     request.addfinalizer(clean_up)
     case.setUp()
     yield
     case.tearDown()
+
+
+def _run_all(cleanups: list[Any]) -> None:
+    """Last first. One that fails spares no other, and one may add more."""
+    errors = []
+    while cleanups:
+        function, args, kwargs = cleanups.pop()
+        try:
+            function(*args, **kwargs)
+        except (Exception, pytest.fail.Exception) as error:
+            errors.append(error)
+    if errors:
+        for other in errors[1:]:
+            add_note(errors[0], f"A later cleanup also raised {other!r}.")
+        raise errors[0]
+
+
+@contextlib.contextmanager
+def _subtest(msg: object = None, **params: object) -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except unittest.SkipTest:
+        pass
+    except Exception as error:
+        labels = [*([] if msg is None else [str(msg)]), *(f"{k}={v!r}" for k, v in params.items())]
+        add_note(error, f"In the subTest ({', '.join(labels)}).")
+        raise

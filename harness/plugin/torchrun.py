@@ -1,9 +1,7 @@
 """pytest under torchrun: the first process runs the session, and each other node hosts ranks."""
 
-import fnmatch
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import pytest
 from harness import devices
 from harness.driver.hosts import Site
 from harness.errors import HarnessError, NodeLost
-from harness.plugin import marker, settings
+from harness.plugin import scanning, settings
 
 SITE = pytest.StashKey[Site]()
 _NODES = pytest.StashKey[list[Any]]()
@@ -50,6 +48,21 @@ def dismiss_nodes(config: pytest.Config, exit_status: int) -> None:
         node.dismiss(exit_status)
 
 
+def refuse_to_run_apart(session: pytest.Session) -> None:
+    """Each node would run the marked tests by itself, and pass with nothing sent between them."""
+    config = session.config
+    if "TORCHELASTIC_RUN_ID" not in os.environ or settings.read_torchrun(config) is not None:
+        return
+    from harness.cluster import meeting
+
+    launch = meeting.Launch.current()
+    if launch and launch.nodes > 1 and any(i.get_closest_marker("ranks") for i in session.items):
+        raise pytest.UsageError(
+            "there are marked tests, though no file here spells out mark.ranks, so the nodes did "
+            "not join. Pass --harness-torchrun=true, or false to run them on each node alone."
+        )
+
+
 def _is_wanted(config: pytest.Config) -> bool:
     """A project may run a suite of its own kind under torchrun, and then we must stay out of it.
 
@@ -58,15 +71,5 @@ def _is_wanted(config: pytest.Config) -> bool:
     if (chosen := settings.read_torchrun(config)) is not None:
         return chosen
     roots = (Path(config.invocation_params.dir, each.partition("::")[0]) for each in config.args)
-    ignored = config.getini("norecursedirs")
-    return any(marker.is_used_in(path) for root in roots for path in _sources(root, ignored))
-
-
-def _sources(root: Path, ignored: list[str]) -> Iterator[Path]:
-    yield root
-    for folder, children, files in os.walk(root):
-        if "pyvenv.cfg" in files:
-            children.clear()
-            continue
-        children[:] = [c for c in children if not any(fnmatch.fnmatch(c, p) for p in ignored)]
-        yield from (Path(folder, name) for name in files if name.endswith(".py"))
+    files = (path for root in roots for path in scanning.files_at(root, config))
+    return any(map(scanning.uses_marker, files))

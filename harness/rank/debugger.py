@@ -1,10 +1,13 @@
 """pdb in a rank, with the driver's terminal for its input and output."""
 
+import functools
 import io
 import pdb
 import sys
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
 
 from harness.callers import is_machinery
 from harness.rank.link import Link
@@ -32,10 +35,18 @@ class _Debugger(pdb.Pdb):
     def __init__(self, runtime: "Runtime", header: str | None = None) -> None:
         terminal = _Terminal(runtime.link)
         super().__init__(stdin=terminal, stdout=terminal, nosigint=True)
+        self._link = runtime.link
         self.use_rawinput = False
         self.prompt = f"(Pdb rank {runtime.tracker.rank}) "
         if header is not None:
             self.message(header)
+
+    def onecmd(self, line: str) -> bool:
+        with self._link.untimed():
+            return super().onecmd(line)
+
+    def do_interact(self, arg: str) -> None:
+        self.error("interact needs a terminal, which a rank lacks. Type statements here instead.")
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[Any, int]:
         stack, _ = super().get_stack(f, t)
@@ -54,6 +65,7 @@ def install(runtime: "Runtime") -> None:
         _Debugger(runtime, header).set_trace(sys._getframe(1))
 
     pdb.set_trace = set_trace
+    vars(dist)["_make_distributed_pdb"] = functools.partial(_Debugger, runtime)  # dist.breakpoint's
     if pytest := sys.modules.get("pytest"):
         vars(pytest)["set_trace"] = set_trace
 
@@ -64,5 +76,6 @@ def post_mortem(runtime: "Runtime", rank: int) -> bool:
         return False
     debugger = _Debugger(runtime)
     debugger.reset()
-    debugger.interaction(None, runtime.last_error.__traceback__)
+    with runtime.interceptor.refusing("in a post-mortem, after the other ranks have stopped."):
+        debugger.interaction(None, runtime.last_error.__traceback__)
     return True

@@ -64,6 +64,14 @@ class Link:
                 self.tell("pause", False)
 
     @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        self.tell("pause", True)
+        try:
+            yield
+        finally:
+            self.tell("pause", False)
+
+    @contextlib.contextmanager
     def _whole(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield  # interrupts land in the main thread only

@@ -6,7 +6,7 @@ import pexpect
 import pytest
 
 SOURCE = """
-import pytest, torch, torch.distributed as dist
+import os, time, pytest, torch, torch.distributed as dist
 
 @pytest.mark.ranks(2, timeout=1)
 @pytest.mark.timeout(30)
@@ -31,6 +31,14 @@ def test_deadlock(world):
     dist.recv(mine, 1 - world.rank)
 
 @pytest.mark.ranks(2)
+def test_torchs_own(world):
+    dist.breakpoint(1)
+
+@pytest.mark.ranks(2)
+def test_crash(world):
+    os._exit(3) if world.rank else dist.barrier()
+
+@pytest.mark.ranks(2)
 def test_quit(world):
     breakpoint()
 
@@ -51,6 +59,10 @@ def test_a_debugging_session(pytester):
     time.sleep(1.5)  # longer than the test's timeout
     terminal.sendline("p x * 100")
     terminal.expect_exact(f"tensor([{first + 1}00])")
+    command(first, "!time.sleep(1.5)")
+    terminal.expect_exact(f"(Pdb rank {first}) ")
+    terminal.sendintr()
+    terminal.expect_exact("--KeyboardInterrupt--")
     command(first, "!_ = x.fill_(40)")
     command(first, "continue")
     command(1 - first, "!_ = x.fill_(2)")
@@ -61,6 +73,8 @@ def test_a_debugging_session(pytester):
     terminal.expect_exact("Raised on rank 1 of 2")
     command(1, "p half + 1")
     terminal.expect_exact("tensor(1.5000)")
+    command(1, "dist.barrier()")
+    terminal.expect_exact("barrier was called in a post-mortem")
     command(1, "up")
     command(1, "p world.rank * 111")
     terminal.expect_exact("111\r\n")
@@ -69,13 +83,20 @@ def test_a_debugging_session(pytester):
     terminal.expect_exact("Deadlock")
     command(0, "p mine")
     terminal.expect_exact("tensor(7)")
-    command(0, "continue")
+    command(0, "os._exit(1)")
+    terminal.expect_exact("The debugger of rank 0 has ended")
+
+    command(1, "continue")  # dist.breakpoint(1)
+
+    terminal.expect_exact("exited with status 3")
+    assert terminal.expect_exact(["(Pdb) ", "(Pdb rank "]) == 0
+    terminal.sendline("continue")
 
     terminal.expect_exact("(Pdb rank ")
-    terminal.sendline("quit")
+    terminal.sendline("exit()")
     terminal.expect(pexpect.EOF)
     assert b"Quitting debugger" in terminal.before
-    assert b"2 failed, 1 passed" in terminal.before
+    assert b"3 failed, 2 passed" in terminal.before
 
 
 @pytest.mark.parametrize("setting", ["0", ""])

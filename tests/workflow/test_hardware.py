@@ -63,6 +63,27 @@ def test_that_covers_skipped_files_and_marked_parameters(suite):
     suite(source, "--harness-no-skip=cpu").assert_outcomes(errors=1)
 
 
+def test_that_covers_skipped_folders_and_imported_markers(suite, pytester):
+    skip = "import pytest\npytest.importorskip('absent')\n"
+    pytester.makepyfile(
+        **{
+            "gpu/conftest": skip,
+            "gpu/test_a": "@pytest.mark.ranks(2)\ndef test_a(): pass",
+            "test_b": f"{skip}from marks import gpu\n@gpu\ndef test_b(world): pass",
+            "test_unrelated": f"{skip}def test_c(): pass",
+        }
+    )
+    suite(None, "--harness-no-skip=cpu").assert_outcomes(errors=2, skipped=1)
+
+
+@NO_GPU
+def test_that_demand_cannot_be_met_by_running_no_cuda_test(suite):
+    source = "@pytest.mark.ranks(1)\ndef test_a(): pass"
+    result = suite(source, "-o", "harness_devices=", "--harness-no-skip=cuda")
+    result.assert_outcomes(passed=1, errors=1)
+    suite(None, "--harness-no-skip=cuda").stderr.fnmatch_lines(["*Add cuda to --harness-devices*"])
+
+
 def test_ini_values_may_have_quotes_and_comments(suite, pytester):
     pytester.makeini('[pytest]\nharness_devices = cpu  # for now\nharness_seed = "7"')
     suite("@pytest.mark.ranks(1)\ndef test_a(world): assert world.seed == 7").assert_outcomes(

@@ -22,6 +22,10 @@ def test_coverage_counts_lines_and_branches_run_in_ranks(suite, pytester):
     source = """
         from library import code
 
+        @pytest.mark.no_cover
+        @pytest.mark.ranks(2)
+        def test_starts_the_ranks(): pass
+
         @pytest.mark.ranks(2)
         def test_a(world, monkeypatch, tmp_path):
             monkeypatch.chdir(tmp_path)
@@ -32,7 +36,7 @@ def test_coverage_counts_lines_and_branches_run_in_ranks(suite, pytester):
             assert not code.before_a_crash()
     """
     options = ["--cov=library", "--cov-branch", "--cov-report=json", "-n", "1"]
-    suite(source, *options, own_process=True).assert_outcomes(passed=1, failed=1)
+    suite(source, *options, own_process=True).assert_outcomes(passed=2, failed=1)
     measured = json.loads((pytester.path / "coverage.json").read_text())["files"]["library/code.py"]
     assert measured["missing_lines"] == [6]
     assert measured["missing_branches"] == [[4, 6]]

@@ -1,9 +1,14 @@
 """The command that ends a failure gives the same failure."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
+
+import harness
 
 SOURCE = """
     @pytest.mark.ranks(2)
@@ -21,10 +26,13 @@ SOURCE = """
 """
 
 
+def replays(result):
+    commands = re.search(r"-+ replay -+\n((pytest .*\n)+)", result.stdout.str())[1]
+    return [shlex.split(command)[1:] for command in commands.splitlines()]
+
+
 def replay_arguments(result):
-    command = re.search(r"-+ replay -+\n(.*)", result.stdout.str())[1]
-    program, *arguments = shlex.split(command)
-    assert program == "pytest"
+    (arguments,) = replays(result)
     return arguments
 
 
@@ -48,6 +56,46 @@ def test_same_device_size_seed_and_example(suite, pytester):
 def test_crashes_and_deadlocks_have_one_too(suite, body):
     source = f"@pytest.mark.ranks(2, 3)\ndef test_a(world): world.size == 3 or {body}"
     suite(None, *replay_arguments(suite(source))).assert_outcomes(failed=1)
+
+
+def test_each_bug_has_its_own(suite):
+    source = """
+        @pytest.mark.ranks(1)
+        @settings(database=None, max_examples=100)
+        @given(st.integers(-50, 50))
+        def test_a(n):
+            if n > 10: raise KeyError(n)
+            if n < -10: raise ValueError(n)
+    """
+    outputs = [suite(None, *each).stdout.str() for each in replays(suite(source))]
+    errors = [re.search(r"E +(\w+Error: .*)", output)[1] for output in outputs]
+    assert sorted(errors) == ["KeyError: 11", "ValueError: -11"]
+
+
+@pytest.mark.parametrize(
+    ("deadline", "body", "error"),
+    [
+        (None, "data.draw(st.just(world.rank))", "DrawMismatch"),
+        (500, "time.sleep(0.7)", "DeadlineExceeded"),
+    ],
+)
+def test_failures_that_no_rank_raises_have_their_example(suite, deadline, body, error):
+    source = f"""
+        @pytest.mark.ranks(2)
+        @settings(database=None, deadline={deadline}, phases=["generate"])
+        @given(n=st.integers(0, 3), data=st.data())
+        def test_a(world, n, data):
+            if n: {body}
+    """
+    arguments = replay_arguments(suite(source))
+    assert any(word.startswith("--harness-example=") for word in arguments)
+    assert error in suite(None, *arguments).stdout.str()
+
+
+def test_strings_hash_alike_in_every_run():
+    environment = {"PYTHONHASHSEED": "0", **os.environ}
+    printed = subprocess.check_output([sys.executable, "-c", "print(hash('a'))"], env=environment)
+    assert harness.run(lambda world: hash("a")) == [int(printed)] * 2
 
 
 def test_sizes_and_seed_can_be_overridden(suite):

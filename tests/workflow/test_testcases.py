@@ -26,7 +26,7 @@ SOURCE = """
             self.assertEqual(self.x.item(), {2: 21, 3: 33}[self.world.size])
 
         def test_fails_on_one_rank(self):
-            with self.subTest("inner"):
+            with self.subTest("inner", i=2):
                 self.assertEqual(self.world.rank, 0)
 
         def test_cleanup_fails(self):
@@ -66,6 +66,7 @@ def test_every_outcome(suite):
             "*test_unexpected_success[[]cpu-ws2] FAILED*",
             "*test_in_this_process PASSED*",
             "E*AssertionError: 1 != 0",
+            "E*In the subTest (inner, i=2).",
             "E*Raised on rank 1 of 2.",
             "E*n=5,",
         ]
@@ -95,6 +96,28 @@ def test_failures_that_unittest_would_hide_outside_its_runner(suite):
             def test_d(self): pass
     """
     suite(source).assert_outcomes(passed=1, failed=1, errors=3)
+
+
+def test_late_failures_count(suite):
+    source = """
+        import unittest
+        pytestmark = pytest.mark.ranks(1)
+
+        class Nested(unittest.TestCase):
+            def test_a(self): self.addCleanup(self.addCleanup, self.fail)
+
+        class OfTheClass(unittest.TestCase):
+            def test_b(self): self.addClassCleanup(self.fail, "the class cleanup ran")
+            def test_c(self): pass
+
+        class Expecting(unittest.TestCase):
+            def tearDown(self): raise KeyError
+            @unittest.expectedFailure
+            def test_d(self): self.fail()
+    """
+    suite(source, "-v").stdout.fnmatch_lines(
+        ["*test_a* ERROR*", "*test_c* ERROR*", "*test_d* ERROR*", "*3 passed, 1 xfailed, 3 errors*"]
+    )
 
 
 def test_one_world_can_be_chosen_and_is_torn_down_in_order(suite, pytester):

@@ -208,3 +208,12 @@ def test_seats(size, nodes):
     seats = Site([LocalHost()] * 3).seats(size)
     assert [seat.node for seat in seats] == nodes
     assert [seat.rank for seat in seats] == list(range(size))
+
+
+def test_nodes_never_run_marked_tests_apart_by_accident(suite, pytester, monkeypatch):
+    launch = {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    for name, value in {**launch, "TORCHELASTIC_RUN_ID": "a", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    source = "two = getattr(pytest.mark, 'ranks')(2)\n@two\ndef test_a(): pass"
+    suite(source).stderr.fnmatch_lines(["*nodes did not join. Pass --harness-torchrun=true*"])
+    suite(None, "--harness-torchrun=false").assert_outcomes(passed=1)
