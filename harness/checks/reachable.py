@@ -8,6 +8,7 @@ import types
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
@@ -100,6 +101,10 @@ def _children(step: _Step) -> Iterator[_Step]:
     elif isinstance(value, _SEQUENCES):
         for position, entry in enumerate(value):
             yield step._replace(path=f"{path}[{position}]", value=entry)
+        if isinstance(value, list | tuple):  # a subclass may have attributes too
+            yield from (_Step(f"{path}.{name}", each) for name, each in _attributes(value).items())
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        yield _Step(f"{path}.flat", list(value.flat))
     elif isinstance(value, functools.partial):
         yield from (_Step(f"{path}.args", value.args), _Step(f"{path}.keywords", value.keywords))
     elif dataclasses.is_dataclass(value) or not type(value).__module__.startswith(_MACHINERY):
@@ -122,7 +127,7 @@ def _module_children(path: str, module: nn.Module) -> Iterator[_Step]:
     for table in _MODULE_TABLES:
         for name, value in getattr(module, table).items():
             yield _Step(f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", value)
-    for name, value in vars(module).items():
+    for name, value in (_class_attributes(module) | vars(module)).items():
         if name not in _MODULE_TABLES:
             yield _Step(f"{path}.{name}", value)
 
@@ -142,8 +147,19 @@ def _optimizer_children(path: str, optimizer: Optimizer) -> Iterator[_Step]:
             yield _Step(f"{path}.{name}", value, in_optimizer=True)
 
 
+def _class_attributes(value: object) -> dict[str, object]:
+    """Such as a cache that all instances share."""
+    kinds = (k for k in reversed(type(value).__mro__) if not k.__module__.startswith("torch."))
+    return {
+        name: member
+        for kind in kinds
+        for name, member in vars(kind).items()
+        if isinstance(member, torch.Tensor | list | dict) and not name.startswith("__")
+    }
+
+
 def _attributes(value: object) -> dict[str, object]:
-    found = dict(getattr(value, "__dict__", {}))
+    found = _class_attributes(value) | dict(getattr(value, "__dict__", {}))
     for kind in type(value).__mro__:
         for name, member in vars(kind).items():
             if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(kind):

@@ -68,11 +68,11 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, nn.Module):
         named = (*value.named_parameters(), *value.named_buffers())
         children = {f".{name}": tensor for name, tensor in named}
-    elif isinstance(value, torch.optim.Optimizer):
+    elif isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         children = {f".{name}": part for name, part in value.state_dict().items()}
     elif isinstance(value, Mapping):
         children = {f"[{key!r}]": entry for key, entry in value.items()}
-    elif isinstance(value, list | tuple | Iterator):
+    elif isinstance(value, list | tuple | Iterator) or getattr(value, "is_nested", False) is True:
         children = {f"[{index}]": entry for index, entry in enumerate(value)}
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}
@@ -188,7 +188,11 @@ def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | No
         usual = default_tolerances(torch.float32)  # most come from .item()
     else:
         is_mixed = isinstance(actual, torch.Tensor) or isinstance(expected, torch.Tensor)
-        return _show_both(actual, expected) if is_mixed or actual != expected else ""
+        if not (is_mixed or actual != expected):
+            return ""
+        if type(actual) is type(expected) and _has_no_equality(type(actual)):
+            return f"a {type(actual).__name__} has no ==, so pass its vars() or its state_dict()"
+        return _show_both(actual, expected)
     try:
         torch.testing.assert_close(
             actual,
@@ -202,6 +206,10 @@ def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | No
         details = "\n".join(filter(None, str(error).splitlines()[1:]))
         return f"{_show_both(actual, expected)}\n{indent(details)}"
     return ""
+
+
+def _has_no_equality(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__ and kind.__repr__ is object.__repr__
 
 
 def _holds_poison(tensor: torch.Tensor) -> bool:

@@ -50,10 +50,12 @@ class Evidence:
         """The arguments for the backend, such that from now on only the caller's writes count.
 
         Values cannot show a write that the backend then overwrites. A version counter can, but it
-        is shared by all views, so it serves only a tensor that fills its storage.
+        is shared by all views, so it serves only memory that the call takes whole.
         """
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            whole = filter(_fills_its_storage, (*self._inputs, *self._outputs))
+            tensors = (*self._inputs, *self._outputs)
+            in_parts = {_memory(t) for t in tensors if not _fills_its_storage(t)}
+            whole = (t for t in tensors if _memory(t) not in in_parts)
             self._watched = {id(t): _Watched(t, t._version, t.shape, t.data) for t in whole}
         aliases = {key: each.alias for key, each in self._watched.items()}
         return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), arguments)

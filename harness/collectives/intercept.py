@@ -152,7 +152,8 @@ class Interceptor:
             return None
         if is_stream_ordered := nccl.is_stream_ordered(group, tensors):
             nccl.check_list_length(call, inputs, outputs)
-            call = call._replace(tag=0)  # NCCL ignores tags
+        if call.tag and (is_stream_ordered or tensors[0].device.type == "sim"):
+            call = call._replace(tag=0)  # NCCL ignores tags, and so does sim
         from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
         is_direct = from_python and _is_direct(caller)
         found = hazards.find(call, inputs, outputs, is_direct)

@@ -77,6 +77,14 @@ def _attention(
     return aten.scaled_dot_product_attention.default.decompose(*arguments, **options)
 
 
+def _histc(tensor: Tensor, *args: Any) -> Any:
+    """CUDA also counts integers, as routers of experts have it do."""
+    count = kernels.kernel_for("aten::histc")
+    if tensor.is_floating_point():
+        return count(tensor, *args)
+    return count(tensor.double(), *args).to(tensor.dtype)
+
+
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     """``x.data = y`` works between the CPU and CUDA, and FSDP's offloading relies on that."""
     kinds = {first.device.type, second.device.type}
@@ -95,6 +103,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 def install() -> None:
     torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
+    register("aten::histc", "PrivateUse1", _histc)
     for name, composite in _COMPOSITES.items():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):  # the second is for inference mode
             register(name, key, composite)

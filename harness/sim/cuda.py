@@ -104,6 +104,7 @@ def _redirect_autocast() -> None:
 
 
 def _redirect_distributed() -> None:
+    vars(dist)["is_nccl_available"] = _by_caller(dist.is_nccl_available, module.is_available)
     convert_argument(DeviceMesh, "__init__", "device_type", machine.rename)
     convert_argument(FullyShardedDataParallel, "__init__", "device_id", machine.rename)
     for owner in (dist, distributed_c10d):

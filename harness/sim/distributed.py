@@ -17,6 +17,7 @@ from harness.sim.machine import CPU
 
 # NCCL counts only the elements of these two buffers, where gloo insists on one shape.
 _FLAT_OPS = ("_allgather_base_", "_reduce_scatter_base_")
+_TAGGED_OPS = ("send", "recv_", "recv_any_source_")  # NCCL ignores the tag, their last argument
 _SPARSE_SIM = torch._C._dispatch_key_parse("SparsePrivateUse1")
 
 
@@ -68,10 +69,14 @@ def launch(name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
         host = memory.host_view(tensor)
         if name in _FLAT_OPS and args[0].is_contiguous() and args[1].is_contiguous():
             host = host.view(-1)
+        if host.is_floating_point() and host.itemsize == 1 and "reduce" not in name:
+            host = host.view(torch.uint8)  # gloo lacks float8, and need only copy it
         originals[id(host)] = tensor
         return host
 
     if keys.has(torch._C.DispatchKey.PrivateUse1) or keys.has(_SPARSE_SIM):
+        if name in _TAGGED_OPS:
+            args = (*args[:-1], 0)
         result = redispatch(keys, *_map_tensors(lower, args))
         return _map_tensors(lambda host: originals[id(host)], result)
     group = next(each for each in args if isinstance(each, torch.ScriptObject))

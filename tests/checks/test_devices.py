@@ -5,6 +5,7 @@ import re
 import sys
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -162,3 +163,15 @@ def test_correct_training_leaves_no_stray(world):
         ddp = nn.parallel.DistributedDataParallel(replica, find_unused_parameters=True)
         torch.compile(torch.relu, fullgraph=True)(ddp(older.to(world.device))).sum().backward()
     assert len(optimizer.state) == 2
+
+
+def test_tensors_on_classes_on_lists_and_in_object_arrays_are_found():
+    stray, own = torch.ones(1, device="meta"), torch.ones(1)
+    tagged = type("Tagged", (list,), {})([own])
+    tagged.extra = stray
+    cached = type("Cached", (torch.nn.Linear,), {"cache": stray})(1, 1)
+    array = numpy.array([None, None])
+    array[0], array[1] = {"a": own}, {"b": stray}
+    for holder, path in [(tagged, "extra"), (cached, "cache"), (array, r"flat\[1\]")]:
+        with pytest.raises(AssertionError, match=f"{path}.*: meta, expected cpu"):
+            harness.assert_on_device(holder, "cpu")

@@ -84,3 +84,18 @@ def test_replicated(world):
     for parameter in model.parameters():
         torch.distributed.broadcast(parameter.data, 0)
     harness.assert_replicated([model, "text", float("nan")])
+
+
+def test_schedulers_jagged_tensors_and_objects_without_equality():
+    def scheduler(period):
+        return torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), period)
+
+    def jagged(last):
+        return torch.nested.nested_tensor([torch.ones(1), torch.ones(last)], layout=torch.jagged)
+
+    for make in (scheduler, jagged):
+        harness.assert_matches(make(2), make(2))
+        with pytest.raises(AssertionError, match=r"step_size: 3, expected 2|\[1\]: shape"):
+            harness.assert_matches(make(3), make(2))
+    with pytest.raises(AssertionError, match=r"has no ==, so pass its vars"):
+        harness.assert_matches(object(), object())

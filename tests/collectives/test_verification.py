@@ -183,6 +183,15 @@ def test_autograd_still_sees_what_a_collective_overwrites(verify):
 
 
 @pytest.mark.ranks(2, verify=True)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_ranks_own_chunk_may_be_the_other_buffer(world):
+    flat = torch.arange(4.0, device=world.device)
+    dist.reduce_scatter_tensor(flat.chunk(2)[world.rank], flat)
+    dist.all_gather_into_tensor(flat, flat.chunk(2)[world.rank])
+    assert flat.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.ranks(2, verify=True)
 def test_other_parts_of_a_tensor_may_change_meanwhile(world):
     halves = torch.ones(2, 4, device=world.device)
     work = dist.all_reduce(halves[0], async_op=True)

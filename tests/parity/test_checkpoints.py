@@ -115,6 +115,20 @@ def test_a_broken_checkpoint(bug, message):
         check(models.rows(), **transfer(bug))
 
 
+def test_a_checkpoint_that_leaves_out_what_never_changes():
+    def run(persistent):
+        def build():
+            model = nn.Linear(6, 2)
+            model.register_buffer("projection", torch.randn(3), persistent=persistent)
+            return model
+
+        harness.check_checkpoint(build, models.ddp, models.rows(), world_size=2, load_world_size=2)
+
+    run(persistent=True)
+    with pytest.raises(harness.TrainingMismatch, match="did not restore buffer projection"):
+        run(persistent=False)
+
+
 def test_its_twin():
     assert check(models.rows(), **transfer(None)).compared["buffer"]
 

@@ -5,6 +5,7 @@ import functools
 import models
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -276,3 +277,63 @@ def test_gradients_that_the_loss_drowns_in_noise(world):
         check(2)
     with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass"):
         check(2, loss=lambda output: output.float().square().mean())
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_reduced_loss_that_is_divided_once_too_often(world):
+    def check(divisor):
+        def step(model, optimizer, batch):
+            optimizer.zero_grad()
+            (loss := model(batch).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        def logged(*arguments):
+            dist.all_reduce(loss := step(*arguments))
+            return loss / divisor
+
+        batch = models.rows()
+        harness.check_training(
+            world, models.mlp, models.ddp, batch, step=logged, reference_step=step
+        )
+
+    check(2)
+    with pytest.raises(harness.TrainingMismatch, match="step 1, in loss"):
+        check(4)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_an_output_that_cannot_be_compared_is_listed(world):
+    report = harness.check_training(
+        world, lambda: Summary(8, 3), models.ddp, torch.rand(8, 8), loss=lambda y: y[0].mean()
+    )
+    assert report.uncompared == ("output[1]",)
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_an_optimizer_that_calls_its_base_class(world):
+    class Wrapped(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    if world.rank == 0:
+        torch.optim.SGD([torch.ones(1)])  # from now on torch runs the hooks of both classes
+    report = harness.check_training(world, models.mlp, models.ddp, models.rows(), optimizer=Wrapped)
+    assert report.compared["gradient"] == 3 * len([*models.mlp().parameters()])
+
+
+@pytest.mark.ranks(2, device=["sim", "cuda"])
+def test_a_step_that_says_cuda(world):
+    weights = torch.tensor([1.0, 2.0], device=world.device)
+
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            output = model(batch.cuda())
+        (loss := (output * weights).square().mean()).backward()
+        optimizer.step()
+        return loss, output
+
+    batch = models.rows()
+    report = harness.check_training(world, lambda: nn.Linear(6, 2), models.ddp, batch, step=step)
+    assert report.precision is torch.bfloat16

@@ -337,3 +337,23 @@ def test_a_script_written_for_nccl(world):
     with pytest.raises(RuntimeError, match="accelerators only"):
         dist.all_reduce(torch.ones(1))
     dist.destroy_process_group()
+
+
+@pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+def test_tags_are_ignored_as_on_nccl(world):
+    first, second = (torch.tensor([value], device=world.device) for value in (1, 2))
+    if world.rank == 0:
+        dist.send(first, 1, tag=1), dist.send(second, 1, tag=2)
+    else:
+        dist.recv(second, 0, tag=2), dist.recv(first, 0, tag=1)
+        assert (first.item(), second.item()) == (2, 1)
+
+
+@pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+def test_what_cuda_has_and_the_cpu_lacks(world):
+    assert dist.is_nccl_available()
+    experts = torch.tensor([0, 2, 2], device=world.device)
+    assert torch.histc(experts, bins=3, min=0, max=2).tolist() == [1, 0, 2]
+    small = torch.full((1,), world.rank + 1.0, device=world.device).to(torch.float8_e4m3fn)
+    dist.all_gather(everyone := [torch.empty_like(small) for _ in range(2)], small)
+    assert [each.float().item() for each in everyone] == [1, 2]

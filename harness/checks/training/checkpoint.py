@@ -102,7 +102,7 @@ class _Plan:
         return history[: self.save_after + 1], judge(run, history, subject)
 
     def resume(self, world: World, history: History) -> TrainingReport:
-        run = ShardedRun(world, self.job)
+        run = ShardedRun(world, self.job, to_load_into=True)
         self.load(run.model, run.optimizer, self.path)
         loaded = world.gather(run.record_state("after loading"), dst=0)
         agreement.decided_by_first(

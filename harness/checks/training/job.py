@@ -72,8 +72,9 @@ class Job:
         with seeds.seeded(seeds.derive(self.seed, purpose), rank and rank.accelerator):
             yield
 
-    def new_model(self) -> nn.Module:
-        with self.seeded("build"):
+    def new_model(self, to_load_into: bool = False) -> nn.Module:
+        """One to load into has other random values, or what never changes would look restored."""
+        with self.seeded("rebuild" if to_load_into else "build"):
             model = self.build()
         if not isinstance(model, nn.Module):
             raise TypeError(f"build must return a torch.nn.Module, not {model!r}.")
@@ -179,9 +180,14 @@ def mean_square(output: Any, tilted: bool = False) -> Any:
 def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterator[None]:
     """Call ``action`` when the optimizer is about to use the gradients."""
 
+    depth = 0  # a subclass's step that calls its base's runs the hooks twice
+
     def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = kwargs.get("closure", (*args, None)[1])
-        if closure is None:
+        nonlocal depth
+        depth += 1
+        if depth > 1:
+            return None
+        if (closure := kwargs.get("closure", (*args, None)[1])) is None:
             action()
             return None
 
@@ -192,7 +198,14 @@ def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterat
 
         return args[:1], {**kwargs, "closure": closure_then_action}
 
-    with optimizer.register_step_pre_hook(before_step):
+    def after_step(*_: object) -> None:
+        nonlocal depth
+        depth -= 1
+
+    with (
+        optimizer.register_step_pre_hook(before_step),
+        optimizer.register_step_post_hook(after_step),
+    ):
         yield
 
 

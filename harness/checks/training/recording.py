@@ -40,10 +40,10 @@ History = list[Sequence[StepRecord]]  # by step, then by rank
 class ShardedRun:
     """The model and its optimizer on this rank. All ranks must make the same calls on it."""
 
-    def __init__(self, world: World, job: Job) -> None:
+    def __init__(self, world: World, job: Job, *, to_load_into: bool = False) -> None:
         self.world, self.job = world, job
         self._batch = job.share_of(world)
-        unsharded = job.new_model()
+        unsharded = job.new_model(to_load_into)
         buffer_names = {name for name, _ in unsharded.named_buffers(remove_duplicate=False)}
         self.model = job.parallelize(unsharded, world)
         if not isinstance(self.model, nn.Module):

@@ -49,8 +49,10 @@ class Replay:
         self._job, self._jitter = job, jitter
         self._generator = torch.Generator().manual_seed(seed)
         self.model = job.new_model()
-        if device.type == "cuda":  # so that both sides use the same kernels
-            self.model.to(device)
+        if (
+            device.type != "cpu" and not job.offloaded
+        ):  # for the same kernels, and the same autocast
+            _place(self.model, device)
         if not (parameters := list(self.model.parameters())):
             raise ValueError("the model has no parameter to train.")
         self._device = parameters[0].device
@@ -115,8 +117,10 @@ class Replay:
         return Result(self.state(), gradients, loss, _copies(named_outputs(output)))
 
     def _random_state(self) -> Tensor:
-        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
-        return torch.cat([torch.get_rng_state(), *on_gpu])
+        states = [torch.get_rng_state()]
+        if self._device.type != "cpu":
+            states.append(torch.get_device_module(self._device).get_rng_state(self._device))
+        return torch.cat(states)
 
     def _adopt(self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
@@ -155,6 +159,13 @@ def _copies(tensors: Mapping[str, Tensor | None]) -> Values:
         for name, tensor in tensors.items()
         if tensor is not None
     }
+
+
+def _place(model: nn.Module, device: torch.device) -> None:
+    """With the plain tensors that ``to`` leaves behind, which parallelize may move by hand."""
+    for module in model.to(device).modules():
+        plain = {name: v for name, v in vars(module).items() if type(v) is Tensor and v.ndim}
+        vars(module).update({name: tensor.to(device) for name, tensor in plain.items()})
 
 
 def _act_like_a_wrapper(model: nn.Module) -> None:

@@ -11,6 +11,11 @@ from harness.text import indent
 
 __tracebackhide__ = True
 
+_REBUILT = (
+    "the new model was built from another seed; if this tensor is meant to be rebuilt and not "
+    "saved, give it a seed of its own in build"
+)
+
 
 def compare(saved: Sequence[StepRecord], loaded: Sequence[StepRecord], step: int) -> None:
     """Each is a record for every rank, and their world sizes may differ."""
@@ -18,7 +23,7 @@ def compare(saved: Sequence[StepRecord], loaded: Sequence[StepRecord], step: int
         if problems:
             error = TrainingMismatch(
                 f"loading did not restore {phase} {name}, as saved after step {step}:\n"
-                + indent("\n".join(problems))
+                + indent("\n".join([*problems, *([] if phase == STATE else [_REBUILT])]))
             )
             error.step, error.phase, error.name = step, phase, name
             raise error

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.checks.reachable import tensors_of
+from harness.checks.training.recording import StepRecord
 
 
 class Share(NamedTuple):
@@ -72,6 +73,14 @@ def combined_losses(losses: Sequence[Tensor], shares: Sequence[Share | None]) ->
         return [stacked.mean(), stacked.sum()]
     weights, total = torch.tensor(sizes, device="cpu"), next(filter(None, shares)).total
     return [(stacked * weights).sum() / sum(sizes), stacked.sum() * total / sum(sizes)]
+
+
+def is_loss_reduced(records: Sequence[StepRecord]) -> bool:
+    """Whether ranks with different data report one loss. In a single step that may be chance."""
+    holders = [record for record in records if record.loss is not None]
+    losses = {float(record.loss) for record in holders if record.loss is not None}
+    batches = {tuple(b"".join(_slices(t[None], 0)) for t in tensors_of(r.batch)) for r in holders}
+    return len(losses) == 1 < len(batches)
 
 
 def _slices(tensor: Tensor, dim: int) -> list[bytes]:

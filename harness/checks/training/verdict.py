@@ -43,6 +43,8 @@ class TrainingReport:
     """The coarsest dtype in the computation, from which the tolerances follow."""
     drowned: tuple[str, ...]
     """The parameters whose gradients are no larger than their rounding noise, and so unchecked."""
+    uncompared: tuple[str, ...]
+    """The outputs with no part to compare to a rank's share of the batch, such as its mean."""
 
 
 class Verdict:
@@ -56,6 +58,7 @@ class Verdict:
         self._noisy = tolerances.NoisyRuns(job, device)
         self._compared: collections.Counter[str] = collections.Counter()
         self._resolved: set[str] = set()  # gradients at which a factor of 2 would have shown
+        self._uncompared: dict[str, None] = {}
         self._index = 0
 
     def reach(self) -> TrainingReport:
@@ -84,7 +87,9 @@ class Verdict:
         drowned = [
             n for n, g in result.gradients[-1].items() if g.any() and n not in self._resolved
         ]
-        return TrainingReport(dict(self._compared), self._precision, tuple(drowned))
+        return TrainingReport(
+            dict(self._compared), self._precision, tuple(drowned), tuple(self._uncompared)
+        )
 
     # Phases
 
@@ -99,7 +104,8 @@ class Verdict:
             raise AssertionError(
                 "the unsharded model has no gradient, or only zeros, when optimizer.step() is "
                 "called, so there is nothing to compare. Run backward first, and on another batch "
-                "if this one gives zeros."
+                "if this one gives zeros. A step that updates the weights by hand must leave their "
+                "gradients in place."
             )
         counts = {len(record.gradients) for record in records}
         if counts != {len(result.gradients)}:
@@ -110,6 +116,7 @@ class Verdict:
         for rank, record in enumerate(records):
             own = shares.share_of(self._job.batch, record.batch)
             if not (record.outputs and result.outputs and own):
+                self._uncompared |= dict.fromkeys(record.outputs)
                 continue
             for name in {**result.outputs, **record.outputs}:
                 if name not in result.outputs or name not in record.outputs:
@@ -123,7 +130,9 @@ class Verdict:
                 ) -> Tensor | None:
                     return s.select(each.outputs[n], a.shape)
 
-                if pick(result) is not None:
+                if pick(result) is None:
+                    self._uncompared[name] = None
+                else:
                     self._compare(OUTPUT, name, _alone(actual), result, pick, f"on rank {rank}")
 
     def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> None:
@@ -135,6 +144,8 @@ class Verdict:
             [record.loss for record in holders if record.loss is not None],
             [shares.share_of(self._job.batch, record.batch) for record in holders],
         )
+        if len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:])):
+            del candidates[1:]  # each rank already reports the whole, so their sum would be wrong
         nearest = min(
             candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))
         )
