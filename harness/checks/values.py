@@ -72,7 +72,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         children = {f".{name}": part for name, part in value.state_dict().items()}
     elif isinstance(value, Mapping):
         children = {f"[{key!r}]": entry for key, entry in value.items()}
-    elif isinstance(value, list | tuple | Iterator) or getattr(value, "is_nested", False) is True:
+    elif isinstance(value, list | tuple | Iterator) or _is_nested(value):
         children = {f"[{index}]": entry for index, entry in enumerate(value)}
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}
@@ -83,6 +83,11 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path.lstrip("."), _Empty("mapping" if isinstance(value, Mapping) else "sequence")
     for step, child in children.items():
         yield from _leaves(child, path + step)
+
+
+def _is_nested(value: object) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():  # ShardedTensor refuses the attribute
+        return isinstance(value, torch.Tensor) and value.is_nested
 
 
 def _require_something(check: str, leaves: list[Any]) -> None:

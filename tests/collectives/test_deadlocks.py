@@ -121,8 +121,11 @@ REPORTS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
-@pytest.mark.parametrize("program", REPORTS, ids=lambda program: program.__name__)
+HANGS = [(program, device) for program in REPORTS for device in ("cpu", "sim")]
+HANGS.remove((wrong_tag, "sim"))  # it ignores tags, as NCCL does
+
+
+@pytest.mark.parametrize(("program", "device"), HANGS)
 def test_a_hang_is_named_and_its_fix_passes_next(program, device):
     kind = harness.CollectiveMismatch if "disagree" in REPORTS[program] else harness.Deadlock
     with pytest.raises(kind, match=REPORTS[program]):

@@ -73,7 +73,9 @@ def test_0(): raise KeyError("reported all the same")
 @pytest.mark.ranks(2)
 def test_1(world):
     if world.rank:
-        psutil.Process().parent().parent().kill()  # the agent
+        agent = psutil.Process().parent().parent()
+        assert "pytest" in agent.cmdline()
+        agent.kill()
         signal.pause()
     dist.barrier()
 
