@@ -1,5 +1,6 @@
 """pdb in a rank, through a real terminal."""
 
+import signal
 import time
 
 import pexpect
@@ -46,7 +47,15 @@ def test_never_reached(): pass
 """
 
 
-def test_a_debugging_session(pytester):
+@pytest.fixture
+def interruptible():
+    """A run in the background ignores Ctrl-C, and its children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_debugging_session(pytester, interruptible):
     pytester.makepyfile(test_it=SOURCE)
     terminal = pytester.spawn_pytest("--pdb --harness-devices=cpu", expect_timeout=90)
 
