@@ -18,7 +18,7 @@ def gradients(
     """Each rank's input gradient, when every rank runs backward from its own output gradient.
 
     That is the gradient of the sum of the ranks' losses. ``collective`` is a reference, and the
-    remaining arguments go to it. An output that is None or ``UNSPECIFIED`` takes no part.
+    remaining arguments go to it. An output that is None, ``UNSPECIFIED`` or constant takes no part.
     """
     with torch.enable_grad():
         inputs: list[Any] = tree_map_only(
@@ -31,6 +31,7 @@ def gradients(
             if (tensors := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
             for pair in zip(tensors, tree_leaves(gradient), strict=True)
         ]
+        pairs = [pair for pair in pairs if pair[0].requires_grad]
         torch.autograd.backward([tensor for tensor, _ in pairs], [grad for _, grad in pairs])
     return list(
         tree_map_only(Tensor, lambda t: torch.zeros_like(t) if t.grad is None else t.grad, inputs)

@@ -177,3 +177,12 @@ def test_cuda_comm():
     assert plain(comm.scatter(A[:1], [0, 1])) == [[1]]
     assert plain(comm.scatter(A, [0, 1], [1, 2])) == [[1], [6, 3]]
     assert plain(comm.gather([A.view(1, 3), B[:1].view(1, 1)], dim=1)) == [[1, 6, 3, 4]]
+
+
+def test_a_constant_output_adds_no_gradient():
+    def sum_on_the_first(inputs):
+        return [inputs[0] + inputs[1], torch.zeros(1)]
+
+    seeds = [torch.tensor([3.0]), torch.tensor([5.0])]
+    found = reference.gradients(sum_on_the_first, [torch.ones(1)] * 2, seeds)
+    assert [each.item() for each in found] == [3, 3]
