@@ -9,12 +9,14 @@ from torch import Tensor
 from harness.collectives.calls import Call
 
 # To the host their works end at launch, and a wait only orders the caller's stream.
-STREAM_ORDERED = ("nccl",)
+# A prefix of the backend's name: torch 2.16's default NCCL backend calls itself "nccl2".
+STREAM_ORDERED = "nccl"
 
 
 def is_stream_ordered(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> bool:
     with contextlib.suppress(RuntimeError):  # it has no backend for that device, and will say so
-        return bool(tensors) and group._get_backend(tensors[0].device).name() in STREAM_ORDERED
+        if tensors:
+            return bool(group._get_backend(tensors[0].device).name().startswith(STREAM_ORDERED))
     return False
 
 

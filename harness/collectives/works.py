@@ -1,5 +1,6 @@
 """Following a call from its launch until its caller has waited for it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,13 +12,17 @@ from harness.collectives.tracker import Posting, Tracker
 from harness.patching import BELOW_BACKEND_SELECT, register, wrap
 
 _work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
-_WAIT_TENSOR = torch.ops._c10d_functional.wait_tensor.default
+_FUNCTIONAL_WAITS = [
+    getattr(torch.ops._c10d_functional, name).default
+    for name in ("wait_tensor", "wait_tensors")
+    if hasattr(torch.ops._c10d_functional, name)  # torch 2.15 added the second
+]
 
 
 class Works:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._hooks_wait_tensor = False
+        self._hooks_functional_waits = False
         self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
         self._holding_tensors: list[dist.Work] = []
         wrap(dist.ProcessGroup, "_start_coalescing")(self._start_batch)
@@ -111,9 +116,11 @@ class Works:
         try:
             posting.future = work.get_future().then(finish)
         except RuntimeError:
-            if not self._hooks_wait_tensor:
-                self._hooks_wait_tensor = True
-                register(_WAIT_TENSOR.name(), "BackendSelect", self._wait_tensor, with_keys=True)
+            if not self._hooks_functional_waits:
+                self._hooks_functional_waits = True
+                for op in _FUNCTIONAL_WAITS:
+                    kernel = functools.partial(self._functional_wait, op)
+                    register(op.name(), "BackendSelect", kernel, with_keys=True)
             return False
         return True
 
@@ -144,11 +151,12 @@ class Works:
             self._follow_unseen_wait(posting, work)
         return future if posting.future is None else posting.future
 
-    def _wait_tensor(self, keys: Any, tensor: Tensor) -> Any:
-        result = _WAIT_TENSOR.redispatch(keys & BELOW_BACKEND_SELECT, tensor)
+    def _functional_wait(self, op: Any, keys: Any, awaited: Tensor | list[Tensor]) -> Any:
+        result = op.redispatch(keys & BELOW_BACKEND_SELECT, awaited)
+        tensors = awaited if isinstance(awaited, list) else [awaited]
         for work, posting in list(self._tracker.unwaited.items()):
             evidence = posting.evidence
-            if evidence and posting.future is None and evidence.writes_to(tensor):
+            if evidence and posting.future is None and any(map(evidence.writes_to, tensors)):
                 self._release(work)
         return result
 

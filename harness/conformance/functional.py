@@ -10,7 +10,9 @@ from torch.distributed import _functional_collectives as funcol
 from harness import reference
 from harness.checks.collective import WrongResult
 from harness.conformance.apis import Api, Site
+from harness.patching import has_kernel
 from harness.samples.calls import CollectiveCall
+from harness.samples.layouts import laid_out
 
 
 def op_arguments(site: Site) -> list[Any]:
@@ -82,6 +84,23 @@ def _python(f: Any, x: Any, site: Site) -> Any:
     return f(x, *arguments, site.group)
 
 
+def _rooted(f: Any, x: Any, site: Site) -> Tensor:
+    """For ``reduce``, ``gather`` and ``scatter``, whose functions and ops take the same."""
+    call = site.call
+    if call.name == "scatter":  # which takes the pieces as one tensor
+        x = laid_out(torch.cat(torch.atleast_1d(x)), call.layout, site.device)
+    op = [call.op] if call.form.reduces else []
+    result: Tensor = _waited(f(x, call.root, *op, site.group.group_name))
+    return result.squeeze(0) if call.name == "scatter" and not call.shape else result
+
+
+def _zeros_off_the_root(call: CollectiveCall, inputs: Sequence[Any]) -> list[Tensor]:
+    """Unlike the eager forms, these promise a value on every rank."""
+    outputs = call.outputs(inputs)
+    zeros = torch.zeros_like(outputs[call.root])
+    return [output if isinstance(output, Tensor) else zeros for output in outputs]
+
+
 def _gather_last(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
     return reference.all_gather_into_tensor(inputs, dim=-1)
 
@@ -104,6 +123,8 @@ _DIFFERENTIABLE = (
     "reduce_scatter_tensor_coalesced",
     "all_to_all_single",
 )
+_BROADCAST_HAS_GRADIENT = has_kernel("_c10d_functional::broadcast", "Autograd")  # from torch 2.16
+_ROOTED = {"reduce": "reduce", "gather": "gather_into_tensor", "scatter": "scatter"}
 # These only wrap the ops, so one pass over each kind of argument is enough.
 _THIN = ("basic", "subgroup", "uneven", "transposed", "mixed", "gradient")
 _GATHER = _newest("all_gather_single", "all_gather_tensor")
@@ -111,14 +132,26 @@ _SCATTER = _newest("reduce_scatter_single", "reduce_scatter_tensor")
 
 
 def _wrapper(name: str, computes: str = "", **rest: Any) -> Api:
-    has_gradient = name != "broadcast"
+    has_gradient = name != "broadcast" or _BROADCAST_HAS_GRADIENT
     options = {"adapter": _python, "features": _THIN, "has_gradient": has_gradient, **rest}
     return Api(f"funcol.{name}", computes=computes, **options)
 
 
 ROWS = [
     *(Api(f"ops.{name}", _op, has_gradient=True) for name in _DIFFERENTIABLE),
-    Api("ops.broadcast", _op),
+    Api("ops.broadcast", _op, has_gradient=_BROADCAST_HAS_GRADIENT),
+    *(
+        Api(
+            f"{namespace}.{name}",
+            _rooted,
+            computes=computes,
+            has_gradient=True,
+            features=features,
+            reference=_zeros_off_the_root,
+        )
+        for namespace, features in (("ops", None), ("funcol", _THIN))
+        for name, computes in _ROOTED.items()
+    ),
     *(
         Api(f"ops.{name}_", _op, in_place=True)
         for name in ("all_reduce", "all_reduce_coalesced", "broadcast")

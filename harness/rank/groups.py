@@ -53,7 +53,7 @@ def init_default(
         rank=rank,
         world_size=size,
         timeout=NEVER,
-        device_id=device if device.type == "cuda" and "nccl" in names else None,
+        device_id=device if device.type == "cuda" and "nccl" in backend else None,
     )
 
 

@@ -16,7 +16,7 @@ from harness.rank import runtime
 
 def run_as_on_nccl(body, *args, **options):
     def run(world):
-        nccl.STREAM_ORDERED = ("gloo",)
+        nccl.STREAM_ORDERED = "gloo"
         return body(world, *args)
 
     return harness.run(run, fresh=True, **options)
@@ -142,3 +142,9 @@ def test_a_skip_frees_the_peers_in_a_group_with_two_backends(suite, hangs_up):
     """
     suite(source).assert_outcomes(skipped=1)
     assert os.path.exists("raised") == hangs_up
+
+
+@pytest.mark.ranks(1, device=["cpu", "cuda"])
+def test_the_real_nccl_takes_these_paths_and_gloo_does_not(world):
+    tensors = [torch.ones(1, device=world.device)]
+    assert nccl.is_stream_ordered(dist.group.WORLD, tensors) == (world.device.type == "cuda")

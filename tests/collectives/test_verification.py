@@ -35,6 +35,14 @@ def uneven_all_to_all(world):
     dist.all_to_all_single(output, values(world, sum(sent), 2), [world.rank] * world.size, sent)
 
 
+def several_awaited_at_once(world):
+    ops, group = torch.ops._c10d_functional, dist.group.WORLD.group_name
+    outputs = ops.reduce_scatter_tensor_coalesced(each(world, 6), "sum", world.size, group)
+    if hasattr(ops, "wait_tensors"):  # from torch 2.15
+        return ops.wait_tensors(outputs)
+    return [*map(ops.wait_tensor, outputs)]
+
+
 def in_a_subgroup(world):
     group = dist.new_group([1, 2])
     if world.rank:
@@ -67,6 +75,7 @@ PROGRAMS = {
     "send and recv": ring,
     "coalesced": lambda w: funcol.all_gather_into_tensor_coalesced(each(w, 2), w.mesh())[2].sum(),
     "functional": lambda w: funcol.reduce_scatter_tensor(values(w, 6), "sum", 0, w.mesh()).sum(),
+    "awaited at once": several_awaited_at_once,
     "from C++": ddp_backward,
 }
 

@@ -22,7 +22,7 @@ REASONS = {
     r"dist\.((init|destroy)_process_group|init_device_mesh|rendezvous)": "it sets groups up",
     r"dist\.((new|split|shrink)_group|new_subgroups.*)": "it sets groups up",
     r"dist\.breakpoint": "it is a debugger, which only waits in a barrier",
-    r"(ops|funcol)\.wait_tensor": "it ends a collective, and every functional row calls it",
+    r"(ops|funcol)\.wait_tensors?": "it only ends a collective, as in every functional row",
     r"funcol\..*_(backward|setup_context)": "autograd calls it, in the gradient columns",
     r"funcol\..*_inplace": "Dynamo puts it in place of a dist call: an op, then a copy",
     r"funcol\.(allow_inflight_.*|backend_impl)": "it does not communicate",

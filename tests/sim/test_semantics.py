@@ -83,6 +83,7 @@ def test_what_cuda_allows_is_allowed(world):
         x * torch.tensor(3.0, device=other_device(world))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_refusals(world):
     with pytest.raises(TypeError, match=r"Tensor.cpu\(\)"):
         torch.ones(1, device=world.device).numpy()
