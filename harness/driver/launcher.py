@@ -23,6 +23,7 @@ _NO_CUDA_YET = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # So that a set has the same order when a failure is replayed.
 _ONE_HASH_SEED = {"PYTHONHASHSEED": "0"}
 _EXIT_SECONDS = 10
+_PF_EXITING = 4  # among the flags in /proc/<pid>/stat
 
 
 def rank_defaults() -> dict[str, str]:
@@ -82,7 +83,7 @@ class Launcher:
 
     def _send(self, request: Request, descriptors: Sequence[int]) -> None:
         with self._lock:
-            if self._server is not None and self._server[0].poll() is not None:
+            if self._server is not None and _is_ending(self._server[0]):
                 self.close()
             if self._server is None:
                 self._server = _start_server()
@@ -90,6 +91,15 @@ class Launcher:
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self._server[1], [b"!"], descriptors)
                 self._server[1].sendall(messages.encode(request))
+
+
+def _is_ending(process: subprocess.Popen[bytes]) -> bool:
+    """A killed server's sockets close, and so its ranks are reported, before it can be reaped."""
+    if process.poll() is not None:
+        return True
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/stat", "rb") as stat:
+        return bool(int(stat.read().rpartition(b") ")[2].split()[6]) & _PF_EXITING)
+    return False
 
 
 def _start_server() -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ import pytest
 import torch.distributed as dist
 
 import harness
+from harness.driver import launcher
 
 
 def report_of(kind, fn, **options):
@@ -155,6 +157,16 @@ def test_a_killed_fork_server_fails_the_call_and_is_replaced():
 
     assert "fork server" in report_of(harness.RankCrash, kill_parent)
     assert harness.run(lambda world: world.rank) == [0, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_killed_server_counts_as_ending_as_soon_as_its_pipes_close():
+    for _ in range(200):  # it can be reaped a moment later, which only some tries come before
+        with subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE) as server:
+            was_ending = launcher._is_ending(server)
+            os.kill(server.pid, signal.SIGKILL)
+            server.stdout.read()
+            assert (was_ending, launcher._is_ending(server)) == (False, True)
 
 
 def test_a_body_that_never_ran_fails():
