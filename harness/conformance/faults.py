@@ -1,6 +1,6 @@
 """The faults of torch that the suite is known to find. Each must show, until its fix is released.
 
-docs/faults.md has a reproducer for each. They were measured on torch 2.11 to 2.14.
+docs/faults.md has a reproducer for each. They were measured on torch 2.11 to 2.16.
 """
 
 import dataclasses
