@@ -95,20 +95,20 @@ def _children(step: _Step) -> Iterator[_Step]:
             yield _entry(step, position, key, entry)
             yield _Step(f"{path}.keys()[{position}]", key)
         if isinstance(value, dict):
-            yield from (_Step(f"{path}.{name}", each) for name, each in _attributes(value).items())
+            yield from _attribute_steps(path, value)
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
         yield from (_Step(f"{path}.{name}", getattr(value, name)) for name in value._fields)
     elif isinstance(value, _SEQUENCES):
         for position, entry in enumerate(value):
             yield step._replace(path=f"{path}[{position}]", value=entry)
         if isinstance(value, list | tuple):  # a subclass may have attributes too
-            yield from (_Step(f"{path}.{name}", each) for name, each in _attributes(value).items())
+            yield from _attribute_steps(path, value)
     elif isinstance(value, np.ndarray) and value.dtype == object:
         yield _Step(f"{path}.flat", list(value.flat))
     elif isinstance(value, functools.partial):
         yield from (_Step(f"{path}.args", value.args), _Step(f"{path}.keywords", value.keywords))
     elif dataclasses.is_dataclass(value) or not type(value).__module__.startswith(_MACHINERY):
-        yield from (_Step(f"{path}.{name}", each) for name, each in _attributes(value).items())
+        yield from _attribute_steps(path, value)
 
 
 def _entry(parent: _Step, position: int, key: object, value: object) -> _Step:
@@ -158,10 +158,10 @@ def _class_attributes(value: object) -> dict[str, object]:
     }
 
 
-def _attributes(value: object) -> dict[str, object]:
+def _attribute_steps(path: str, value: object) -> Iterator[_Step]:
     found = _class_attributes(value) | dict(getattr(value, "__dict__", {}))
     for kind in type(value).__mro__:
         for name, member in vars(kind).items():
             if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(kind):
                 found[name] = getattr(value, name, None)
-    return found
+    return (_Step(f"{path}.{name}", each) for name, each in found.items())

@@ -113,7 +113,7 @@ def _newest(*names: str) -> str:
     return next((name for name in names if hasattr(funcol, name)), names[-1])
 
 
-# torch has no derivative for the rest.
+# Those that have a derivative in every supported torch.
 _DIFFERENTIABLE = (
     "all_reduce",
     "all_reduce_coalesced",

@@ -11,6 +11,7 @@ import psutil
 
 from harness import devices
 from harness.driver.launcher import Launcher
+from harness.driver.procfs import stat_fields
 
 # In the order in which the fork server takes them.
 LINES = ("lifeline", "stdout", "stderr", "channel", "stacks")
@@ -69,9 +70,8 @@ class LocalHost:
             if not os.path.isdir("/proc/self/task"):
                 return bool(psutil.Process(pid).status() != psutil.STATUS_STOPPED)
             for thread in os.listdir(f"/proc/{pid}/task"):
-                with open(f"/proc/{pid}/task/{thread}/stat", "rb") as stat:
-                    if stat.read().rpartition(b") ")[2][:1] != b"S":
-                        return False
+                if stat_fields(f"/proc/{pid}/task/{thread}")[:1] != [b"S"]:
+                    return False
         except (OSError, psutil.Error):
             return False
         return True

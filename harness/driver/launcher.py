@@ -11,6 +11,7 @@ import threading
 from collections.abc import Sequence
 from typing import IO
 
+from harness.driver.procfs import stat_fields
 from harness.rank.server import Request, python_command
 from harness.wire import messages
 
@@ -97,8 +98,8 @@ def _is_ending(process: subprocess.Popen[bytes]) -> bool:
     """A killed server's sockets close, and so its ranks are reported, before it can be reaped."""
     if process.poll() is not None:
         return True
-    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/stat", "rb") as stat:
-        return bool(int(stat.read().rpartition(b") ")[2].split()[6]) & _PF_EXITING)
+    with contextlib.suppress(OSError):
+        return bool(int(stat_fields(f"/proc/{process.pid}")[6]) & _PF_EXITING)
     return False
 
 

@@ -192,7 +192,6 @@ def test_autograd_still_sees_what_a_collective_overwrites(verify):
 
 
 @pytest.mark.ranks(2, verify=True)
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_ranks_own_chunk_may_be_the_other_buffer(world):
     flat = torch.arange(4.0, device=world.device)
     dist.reduce_scatter_tensor(flat.chunk(2)[world.rank], flat)

@@ -49,9 +49,7 @@ class Replay:
         self._job, self._jitter = job, jitter
         self._generator = torch.Generator().manual_seed(seed)
         self.model = job.new_model()
-        if (
-            device.type != "cpu" and not job.offloaded
-        ):  # for the same kernels, and the same autocast
+        if device.type != "cpu" and not job.offloaded:  # for the same kernels and autocast
             _place(self.model, device)
         if not (parameters := list(self.model.parameters())):
             raise ValueError("the model has no parameter to train.")

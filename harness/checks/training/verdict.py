@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
@@ -135,6 +136,10 @@ class Verdict:
                 else:
                     self._compare(OUTPUT, name, _alone(actual), result, pick, f"on rank {rank}")
 
+    @functools.cached_property
+    def _is_loss_reduced(self) -> bool:
+        return len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:]))
+
     def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> None:
         holders = [record for record in records if record.loss is not None]
         if result.loss is None or not holders:
@@ -144,7 +149,7 @@ class Verdict:
             [record.loss for record in holders if record.loss is not None],
             [shares.share_of(self._job.batch, record.batch) for record in holders],
         )
-        if len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:])):
+        if self._is_loss_reduced:
             del candidates[1:]  # each rank already reports the whole, so their sum would be wrong
         nearest = min(
             candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))

@@ -1,0 +1,7 @@
+"""What Linux tells of a process or a thread, beyond what psutil reads."""
+
+
+def stat_fields(folder: str) -> list[bytes]:
+    """Those from the state on. The name before them may hold spaces and brackets."""
+    with open(f"{folder}/stat", "rb") as stat:
+        return stat.read().rpartition(b") ")[2].split()
