@@ -23,8 +23,19 @@ class CollectiveHazard(HarnessError):
     """A call that would corrupt data on gloo or fail on NCCL."""
 
 
-class CollectiveWarning(UserWarning):
-    """The members of a group differ in a way that works, but is likely a mistake."""
+class HarnessWarning(UserWarning):
+    """Base of the harness's warnings. Each says that a verdict may be wrong, and how to fix that.
+
+    ``-W error::harness.HarnessWarning`` makes them failures.
+    """
+
+
+class CollectiveWarning(HarnessWarning):
+    """A collective works here, or its error was dropped, but it is likely a mistake."""
+
+
+class ToleranceWarning(HarnessWarning, RuntimeWarning):
+    """A comparison's tolerance is as large as its values, so that an error in them would pass."""
 
 
 class Deadlock(HarnessError):

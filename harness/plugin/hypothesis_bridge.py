@@ -197,7 +197,7 @@ class _Conversation:
             try:
                 strategy, label = arguments.open()
                 assert self._data is not None
-                value = self._data.draw(strategy, label)
+                value = self._data.draw(strategy, label=label)
                 self._draws.append((rank, description, self.pack(value, f"draw {index + 1}")))
             except _Misuse as misuse:
                 self._interruption = misuse.error

@@ -9,6 +9,7 @@ from harness.checks import agreement
 from harness.checks.training.job import mean_square
 from harness.checks.training.recording import History, ShardedRun
 from harness.checks.training.verdict import TrainingReport, Verdict
+from harness.errors import ToleranceWarning
 from harness.rank import runtime
 
 __tracebackhide__ = True
@@ -42,7 +43,7 @@ def warn_of_drowned(report: TrainingReport, also: Sequence[str] = ()) -> Trainin
             f"the gradients of {', '.join(drowned)} are no larger than their rounding "
             f"noise in {report.precision}, so errors in them would pass. Use a loss that depends "
             "on them more, or check in float32 too.",
-            RuntimeWarning,
+            ToleranceWarning,
             stacklevel=3,
         )
     return dataclasses.replace(report, drowned=drowned)
