@@ -52,6 +52,11 @@ class Node:
     def sleeps(self, pid: int) -> bool:
         return bool(self._request("sleeps", pid))
 
+    def dying(self, pids: Sequence[int]) -> list[int]:
+        with contextlib.suppress(NodeLost):  # the next task reports that
+            return list(self._request("dying", pids))
+        return []
+
     def gpu_count(self) -> int:
         return int(self._request("gpu_count"))
 

@@ -167,15 +167,25 @@ class Crew:
         traffic = [health.traffic for health in self._health.values() if health.traffic]
         if not is_balanced(traffic) or any(each.forgotten for each in traffic):
             return False
-        return not any(key.data[1] == "lifeline" for key, _ in self._selector.select(0))
+        self.accept_idle_deaths()
+        return not self.broken
 
     def accept_idle_deaths(self) -> None:
         """A rank that died between tests is no fault of whichever test cleans up after it."""
         with self._lock:
-            for process in () if self.closed else self._processes:
-                process.read_lifeline()
-                if process.dead:
-                    self.broken = self._has_failed = True
+            if not self.closed and self._find_deaths():
+                self.broken = self._has_failed = True
+
+    def _find_deaths(self) -> bool:
+        """Whether any rank is dead. Its machine knows that sooner than its lifeline says so."""
+        for key, _ in self._selector.select(0):
+            if key.data[1] == "lifeline":
+                key.data[0].read_lifeline()
+        for host in self._site.hosts:
+            living = {p.pid: p for p in self._processes if p.host is host and p.pid and not p.dead}
+            for pid in host.dying(list(living)) if living else ():
+                living[pid].dead = True
+        return any(process.dead for process in self._processes)
 
     def close(self) -> None:
         with self._lock:
@@ -239,7 +249,7 @@ class Crew:
 
     def _await_exits(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds
-        while not all(p.dead for p in self._processes) and time.monotonic() < give_up:
+        while not all(p.gone for p in self._processes) and time.monotonic() < give_up:
             for key, _ in self._selector.select(give_up - time.monotonic()):
                 process, source = key.data
                 if source == "lifeline":

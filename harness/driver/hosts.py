@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from harness import devices
+from harness.driver import deaths
 from harness.driver.launcher import Launcher
 from harness.driver.procfs import stat_fields
 
@@ -30,6 +31,9 @@ class Host(Protocol):
     def kill_group(self, pid: int) -> None: ...
 
     def sleeps(self, pid: int) -> bool: ...
+
+    def dying(self, pids: Sequence[int]) -> list[int]:
+        """The ranks among ``pids`` that will never run again, reaped or not."""
 
     def gpu_count(self) -> int: ...
 
@@ -75,6 +79,9 @@ class LocalHost:
         except (OSError, psutil.Error):
             return False
         return True
+
+    def dying(self, pids: Sequence[int]) -> list[int]:
+        return deaths.dying_ranks(pids)
 
     def gpu_count(self) -> int:
         return devices.gpu_count()

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from typing import IO
 
-from harness.driver.procfs import stat_fields
+from harness.driver import deaths
 from harness.rank.server import Request, python_command
 from harness.wire import messages
 
@@ -24,7 +24,6 @@ _NO_CUDA_YET = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # So that a set has the same order when a failure is replayed.
 _ONE_HASH_SEED = {"PYTHONHASHSEED": "0"}
 _EXIT_SECONDS = 10
-_PF_EXITING = 4  # among the flags in /proc/<pid>/stat
 
 
 def rank_defaults() -> dict[str, str]:
@@ -96,11 +95,7 @@ class Launcher:
 
 def _is_ending(process: subprocess.Popen[bytes]) -> bool:
     """A killed server's sockets close, and so its ranks are reported, before it can be reaped."""
-    if process.poll() is not None:
-        return True
-    with contextlib.suppress(OSError):
-        return bool(int(stat_fields(f"/proc/{process.pid}")[6]) & _PF_EXITING)
-    return False
+    return process.poll() is not None or deaths.is_dying(process.pid)
 
 
 def _start_server() -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:

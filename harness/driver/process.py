@@ -21,10 +21,11 @@ class RankProcess:
         self.rank = rank
         self.pid: int | None = None
         self.exit_code: int | None = None  # stays None if the fork server died first
-        self.dead = False
+        self.dead = False  # it will never run again, though it may still be exiting
+        self.gone = False  # its lifeline has said so too
         self.stack_text = bytearray()
         self._selector = selector
-        self._host = host
+        self.host = host
         self._inbox = bytearray()
         self._outbox: list[memoryview] = []
         self._awaiting_room = False
@@ -86,14 +87,15 @@ class RankProcess:
             self._status += data
         numbers = [int(line) for line in self._status.split(b"\n")[:-1]]
         self.pid, self.exit_code = [*numbers, None, None][:2]
-        is_orphan = self.exit_code is None and not self.dead and "lifeline" not in self._sources
+        is_orphan = self.exit_code is None and not self.gone and "lifeline" not in self._sources
         if is_orphan and self.pid is not None:  # with the fork server dead, its children are ours
-            self._host.kill_group(self.pid)
-        self.dead = self.exit_code is not None or "lifeline" not in self._sources
+            self.host.kill_group(self.pid)
+        self.gone = self.exit_code is not None or "lifeline" not in self._sources
+        self.dead |= self.gone
 
     def signal(self, number: int) -> None:
         if self.pid is not None and not self.dead:
-            self._host.signal(self.pid, number)
+            self.host.signal(self.pid, number)
 
     def has_exited(self) -> bool:
         """Without taking the news from whoever waits for it."""
@@ -104,7 +106,7 @@ class RankProcess:
         return bool(news.poll(0))
 
     def sleeps(self) -> bool:
-        return self.dead or (self.pid is not None and self._host.sleeps(self.pid))
+        return self.dead or (self.pid is not None and self.host.sleeps(self.pid))
 
     def dismiss(self) -> None:
         """Let an idle rank run its exit handlers and go."""
@@ -116,7 +118,7 @@ class RankProcess:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        self.dead = True
+        self.dead = self.gone = True
         self._sources.clear()
         self._channel.close()
         self._lifeline.close()
