@@ -25,7 +25,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install tox
+      - run: pip install --constraint constraints.txt tox
       - run: tox
 
   gpu:
@@ -44,5 +44,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install tox
+      - run: pip install --constraint constraints.txt tox
       - run: tox

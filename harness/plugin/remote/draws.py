@@ -50,5 +50,7 @@ class RankData:
             raise PeerLeft
         return drawn.open()
 
+    __call__ = draw  # newer Hypothesis lets data stand for the draw function of a composite
+
     def __repr__(self) -> str:
         return "data(...)"
