@@ -1,5 +1,6 @@
 """What the harness itself raises. An exception from the user's code keeps its own type."""
 
+import enum
 import pickle
 
 
@@ -75,6 +76,14 @@ class PeerLeft(BaseException):
 
 class Interrupted(RankCrash):
     """A rank was interrupted before its work was done, as the driver does to stop it."""
+
+
+class Severity(enum.IntEnum):
+    """How much an exception that ended a rank's work weighs. The heaviest is reported."""
+
+    EARLY_EXIT = 0  # no failure, such as a skip
+    EXPECTED = 1  # a failure of the one kind that an xfail allows
+    FAILURE = 2
 
 
 def add_note(error: BaseException, note: str) -> None:

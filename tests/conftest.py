@@ -49,11 +49,11 @@ def suite(pytester, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     pytester.makeini("[pytest]\nharness_devices = cpu\nfilterwarnings = default")
 
-    def run(source, *arguments, own_process=False):
+    def run(source, *arguments, own_process=False, plugins=()):
         if source is not None:
             pytester.makepyfile(test_it=PREAMBLE + textwrap.dedent(source))
         if own_process:
             return pytester.runpytest_subprocess(*arguments)
-        return pytester.runpytest_inprocess(*arguments)
+        return pytester.runpytest_inprocess(*arguments, plugins=plugins)
 
     return run

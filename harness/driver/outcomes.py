@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness.driver import stacks
-from harness.errors import CollectiveMismatch, Deadlock, Interrupted, RankCrash, add_note
+from harness.errors import CollectiveMismatch, Deadlock, Interrupted, RankCrash, Severity, add_note
 from harness.text import indent, name_ranks, ranks_by_value, shorten
 from harness.wire import frames
 from harness.wire.failures import Failure
@@ -81,6 +81,8 @@ def _is_effect(failure: Failure) -> bool:
     """Whether this says only that a peer has gone, perhaps wrapped with ``raise ... from``."""
     if failure.type_name == "PeerLeft" or (failure.cause and _is_effect(failure.cause)):
         return True
+    if failure.members:
+        return all(map(_is_effect, failure.members))
     if failure.type_name in ("DistNetworkError", "DistBackendError", "DistStoreError"):
         return bool(_LOST_PEER.search(failure.message) or _GLOO_LOST_PEER.search(failure.message))
     return failure.type_name == "RuntimeError" and bool(_GLOO_LOST_PEER.search(failure.message))
@@ -102,15 +104,14 @@ def describe_death(exit_code: int | None) -> str:
 def root_cause(
     outcomes: Sequence[Outcome],
     diagnosis: BaseException | None,
-    severity: Callable[[BaseException], int],
+    severity: Callable[[BaseException], Severity],
     *,
     peers_already_lost: bool,
 ) -> BaseException | None:
     """The exception to raise, with the other ranks' fates in its notes; None if all went well.
 
-    ``diagnosis`` is the driver's own finding, such as a timeout. ``severity`` is 0 for an early
-    exit that is no failure, such as a skip. The choice must not depend on which rank was quicker,
-    or Hypothesis would see one bug as flaky.
+    ``diagnosis`` is the driver's own finding, such as a timeout. The choice must not depend on
+    which rank was quicker, or Hypothesis would see one bug as flaky.
     """
     if isinstance(diagnosis, CollectiveMismatch | Deadlock):
         # Whether a rank in a ``finally`` block saw the mismatch or was stopped there is a race.
@@ -123,7 +124,10 @@ def root_cause(
     on_time = {(o.summary, o.where) for o in causes if not o.late}
     late = {o.rank for o in causes if (o.summary, o.where) not in on_time}
     causes.sort(key=lambda o: (-severity(o.error), o.rank in late, o.failure is not None, o.rank))
-    if causes and (diagnosis is None or (severity(causes[0].error) and causes[0].rank not in late)):
+    if causes and (
+        diagnosis is None
+        or (severity(causes[0].error) >= severity(diagnosis) and causes[0].rank not in late)
+    ):
         error = causes[0].error
         if not severity(error):
             return error

@@ -14,7 +14,15 @@ from harness.driver.clock import Clock
 from harness.driver.listener import Listener
 from harness.driver.outcomes import Outcome, describe_death
 from harness.driver.process import STREAMS, RankProcess
-from harness.errors import Deadlock, NodeLost, PeerLeft, PicklingError, RankTimeout, add_note
+from harness.errors import (
+    Deadlock,
+    NodeLost,
+    PeerLeft,
+    PicklingError,
+    RankTimeout,
+    Severity,
+    add_note,
+)
 from harness.text import indent, name_ranks, ranks_by_value
 from harness.wire import messages
 
@@ -192,7 +200,8 @@ class Supervisor:
     def _note_failure(self, outcome: Outcome) -> None:
         if self._first_failure or outcome.lost_a_peer:
             return
-        if outcome.death or self._listener.severity(outcome.error):
+        # After an expected failure, as after a skip, the others run on: one may yet really fail.
+        if outcome.death or self._listener.severity(outcome.error) is Severity.FAILURE:
             self._first_failure = self._clock.now()
 
     def _settle_gather(self) -> None:

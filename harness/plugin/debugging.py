@@ -11,7 +11,8 @@ from _pytest import debugging
 
 from harness.driver import console
 from harness.errors import HarnessError
-from harness.plugin.execution import RankTest, Stage
+from harness.plugin.execution import RankTest
+from harness.plugin.stage import Stage
 from harness.wire.messages import Task
 
 

@@ -10,6 +10,7 @@ from harness.errors import PicklingError
 from harness.plugin import plans
 from harness.plugin.fixtures import NO_PARAM, WORLD, RankFixture
 from harness.plugin.lending import Lender
+from harness.plugin.losses import LossFinder
 from harness.wire.parcels import pack
 
 # pytest's own fixtures that report to, or read from, the session.
@@ -31,10 +32,15 @@ _ADVICE = (
 
 
 class Packer:
+    """Collects one delivery for one crew, in the pytest process."""
+
     def __init__(self, crew: Crew, lender: Lender) -> None:
         self._crew = crew
         self._lender = lender
-        self._values: list[tuple[str, object]] = []
+        self.values: list[tuple[str, object]] = []  # with their labels
+        self.watches: list[plans.Watch] = []
+        self.losses = LossFinder()
+        self._sent: dict[int, plans.Sent] = {}  # by the value's id
         self._recipes: dict[RankFixture, plans.Recipe] = {}
 
     @property
@@ -59,24 +65,28 @@ class Packer:
         return self.send(f"the value of the fixture or parameter {name!r}", value)
 
     def send(self, label: str, value: object) -> plans.Sent:
-        self._values.append((label, value))
-        return plans.Sent(len(self._values) - 1)
+        if id(value) not in self._sent:
+            self._sent[id(value)] = plans.Sent(len(self.values))
+            self.values.append((label, value))
+        return self._sent[id(value)]
 
     def send_if_possible(self, label: str, value: object) -> plans.Sent:
         try:
-            pack(value, label, _ADVICE)
+            if id(value) not in self._sent:
+                pack(value, label, _ADVICE)
         except PicklingError as error:
             value = plans.Unsent(str(error))
         return self.send(label, value)
 
     def finish(self, wanted: dict[str, plans.Argument]) -> plans.Delivery:
         try:
-            values = pack([value for _, value in self._values], "a fixture's value or a parameter")
+            entries = [*(value for _, value in self.values), self.losses.suspects]
+            values = pack(entries, "a fixture's value or a parameter", reducer=self.losses)
         except PicklingError:
-            for label, value in self._values:
+            for label, value in self.values:
                 pack(value, label, _ADVICE)
             raise
-        return plans.Delivery(values, list(self._recipes.values()), wanted)
+        return plans.Delivery(values, list(self._recipes.values()), wanted, self.watches)
 
     def _recipe(self, fixture: RankFixture) -> plans.Recipe:
         function = fixture.function

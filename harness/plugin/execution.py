@@ -2,75 +2,36 @@
 
 import functools
 import inspect
-import sys
-import unittest
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pytest
-from _pytest.skipping import xfailed_key
 
 from harness import seeds
 from harness.driver.crew import Crew
-from harness.driver.fleet import Fleet
-from harness.driver.listener import Handler, Listener
-from harness.errors import PeerLeft
+from harness.driver.listener import Handler
+from harness.errors import HarnessWarning
 from harness.options import Options
 from harness.plugin import plans
-from harness.plugin.capture import Capture
+from harness.plugin.copies import CopyWatch
 from harness.plugin.delivery import Packer
+from harness.plugin.driver_fixtures import missed_effects
+from harness.plugin.finalizers import run_finalizers
 from harness.plugin.fixtures import RankFixture, Sites
-from harness.plugin.lending import Lender
+from harness.plugin.reach import Attribute
+from harness.plugin.stage import REMOTE, Stage
 from harness.wire import frames
 from harness.wire.messages import Task
 from harness.wire.parcels import Parcel, pack
 
 __tracebackhide__ = True
 
-REMOTE = "harness.plugin.remote.tasks"
 EXAMPLES = pytest.StashKey[list[str]]()  # that Hypothesis reported, as --harness-example takes them
 
 
-class Stage:
-    """What the marked tests of one session share."""
-
-    def __init__(self, fleet: Fleet, lender: Lender, capture: Capture) -> None:
-        self.fleet = fleet
-        self.lender = lender
-        self.capture = capture
-        self.test: RankTest | None = None
-        # Names that the driver's fixtures, or setup_class, have set on a module or a class.
-        self.assigned: dict[object, set[str]] = {}
-
-    def listener(self, handlers: Mapping[str, Handler] | None = None) -> Listener:
-        return Listener(
-            self.capture.output,
-            {**self.fleet.handlers, **(handlers or {})},
-            functools.partial(_severity, self.test.item if self.test else None),
-        )
-
-    def tear_down(self, fixture: RankFixture, options: Options) -> None:
-        """A wide fixture may have been built by several crews. One's error spares no other."""
-        errors = []
-        for crew in list(fixture.begun_on):
-            if self.test is None or crew is not self.test.crew:
-                crew.accept_idle_deaths()
-            try:
-                self.finalize(crew, "tear_down", fixture.key, options=options)
-            except (Exception, pytest.fail.Exception) as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-
-    def finalize(self, crew: Crew, task: str, *args: object, options: Options) -> None:
-        # Fixtures are torn down one by one, and the next may be the one that waits.
-        message = Task(
-            f"{REMOTE}:{task}", args, show_locals=True, may_leave_work=task == "tear_down"
-        )
-        crew.clean_up(message, self.listener(), options)
-
-
 class RankTest:
+    """One marked test in the pytest process, from its set-up until its crew is given back."""
+
     def __init__(
         self, item: pytest.Function, options: Options, seed: int, stage: Stage, sites: Sites
     ) -> None:
@@ -80,7 +41,11 @@ class RankTest:
         self.crew: Crew | None = None
         self.seed = seed
         self.was_called = False
+        self.copies = CopyWatch(item)
         self._stage = stage
+        self._sent_attributes: set[Attribute] = set()
+        self._was_planned = False
+        self._doubts: list[str] = []
         self._unsent_plan: plans.Test | None = None
         self._needs_ending = False
         self._has_finalizers = "request" in self.argument_names
@@ -101,7 +66,7 @@ class RankTest:
             return
         self._needs_ending = True
         self._has_finalizers |= any(fixture.scope == "function" for fixture in packer.fixtures)
-        self._hand_over(packer.fixtures)
+        self._stage.hand_over(crew, packer.fixtures, self.options)
         was_spent, crew.spent = crew.spent, True  # if only some ranks get through, they differ
         self.run("set_up", plan)
         crew.spent = was_spent
@@ -142,7 +107,8 @@ class RankTest:
         show_locals: bool = True,
     ) -> list[Any]:
         assert self.crew is not None
-        listener = self._stage.listener({"fixture": self._serve_fixture, **(handlers or {})})
+        handlers = {"fixture": self._serve_fixture, **(handlers or {})}
+        listener = self._stage.listener(handlers, self.crew, self.options)
         message = Task(
             f"{REMOTE}:{task}",
             args,
@@ -183,30 +149,45 @@ class RankTest:
             return
         if self._unsent_plan is not None:  # the driver's changes in it never arrived
             crew.spent = True
-        try:
-            if self._needs_ending and not crew.spent:
-                self._stage.finalize(crew, "end", options=self.options)
-        finally:
-            self._unsent_plan, self._needs_ending = None, False
-            self._stage.fleet.give_back(crew)
+        steps: list[Callable[[], object]] = [functools.partial(self._stage.fleet.give_back, crew)]
+        has_loose_ends = self._has_finalizers or self.copies.is_watching
+        if self._needs_ending and (has_loose_ends or not crew.spent):
+            task = "abandon" if crew.spent else "end"
+            steps.append(functools.partial(self._stage.finalize, crew, task, options=self.options))
+        self._unsent_plan, self._needs_ending = None, False
+        run_finalizers(steps)
+
+    def note_missed_effects(self) -> None:
+        fixtures = self._stage.driver_fixtures.in_doubt() if self._was_planned else []
+        self._doubts += missed_effects(fixtures, self._sent_attributes)
+
+    def give_warnings(self) -> None:
+        """At the very end, so that a filter which makes them errors cannot hide the verdict."""
+        for message in (*self._doubts, *self.copies.messages):
+            self.item.warn(HarnessWarning(message))
 
     @property
     def argument_names(self) -> Iterable[str]:
         return self.item._fixtureinfo.argnames
 
     def _plan(self, crew: Crew, packer: Packer, values: dict[str, object]) -> plans.Test:
-        item = self.item
+        item, self._was_planned = self.item, True
         wanted = {name: packer.argument(name, values[name]) for name in self.argument_names}
         attributes: list[tuple[plans.Sent | None, str, plans.Sent]] = [
             (None, name, packer.send_if_possible(f"the attribute self.{name}", value))
             for name, value in getattr(item.instance, "__dict__", {}).items()
         ]
-        for owner in (item.module, *getattr(item.cls, "__mro__", ())):
-            for name in self._stage.assigned.get(owner, set()) & vars(owner).keys():
-                label = f"{owner.__name__}.{name}"
-                value = packer.send_if_possible(label, vars(owner)[name])
-                attributes.append((packer.send(label, owner), name, value))
-        delivery = packer.finish(wanted)
+        self._sent_attributes = {
+            *self._stage.driver_fixtures.attributes_for(item),
+            *self.copies.own_globals(packer),
+        }
+        for attribute in sorted(self._sent_attributes, key=str):
+            owner, name = attribute
+            value = packer.send_if_possible(str(attribute), vars(owner)[name])
+            attributes.append((packer.send(str(attribute), owner), name, value))
+        self.copies.forget_values()
+        built = [v for v in values.values() if isinstance(v, RankFixture) and crew in v.built_on]
+        delivery = self._deliver(packer, wanted, built)
         update = crew.update(self._stage.fleet.initializer())
         node = self._stage.lender.lend(item)
         return plans.Test(
@@ -230,13 +211,14 @@ class RankTest:
             (item.module, item.cls, item.originalname, self.body, binding), f"the test {item.name}"
         )
 
-    def _hand_over(self, fixtures: Iterable[RankFixture]) -> None:
-        assert self.crew is not None
-        for fixture in fixtures:
-            fixture.begun_on.add(self.crew)
-        self.crew.before_close = functools.partial(
-            self._stage.finalize, self.crew, "tear_down_all", options=self.options
-        )
+    def _deliver(
+        self, packer: Packer, wanted: dict[str, plans.Argument], built_earlier: list[RankFixture]
+    ) -> plans.Delivery:
+        in_doubt = self._stage.driver_fixtures.in_doubt()
+        self.copies.add_watches(packer, in_doubt, built_earlier)
+        delivery = packer.finish(wanted)
+        self.copies.add_losses(packer.losses.suspects)
+        return delivery
 
     def _serve_fixture(self, rank: int, name: str) -> plans.Delivery:
         """Answer ``request.getfixturevalue`` in a rank."""
@@ -247,8 +229,8 @@ class RankTest:
             raise LookupError(f"fixture {name!r} not found") from None
         packer = Packer(self.crew, self._stage.lender)
         wanted = {name: packer.argument(name, self.sites.twins.get(name, value))}
-        self._hand_over(packer.fixtures)
-        return packer.finish(wanted)
+        self._stage.hand_over(self.crew, packer.fixtures, self.options)
+        return self._deliver(packer, wanted, [])
 
     def _traceback_at_definition(self) -> Any:
         """For an error of the driver's own: the test's heading reads better than our frames."""
@@ -274,32 +256,3 @@ def _reaches_a_rank(error: BaseException) -> bool:
     while entry is not None and entry.tb_frame.f_code.co_filename.startswith(frames.PACKAGE_ROOT):
         entry = entry.tb_next
     return entry is not None
-
-
-def is_early_exit(error: BaseException) -> bool:
-    """A skip, an xfail or a rejected example: the body stopped, but found nothing wrong."""
-    kinds: tuple[type[BaseException], ...] = (
-        pytest.skip.Exception,
-        pytest.xfail.Exception,
-        unittest.SkipTest,
-        PeerLeft,
-    )
-    if errors := sys.modules.get("hypothesis.errors"):
-        kinds += (errors.UnsatisfiedAssumption,)
-    return isinstance(error, kinds)
-
-
-def _severity(item: pytest.Item | None, error: BaseException) -> int:
-    """A failure that an xfail expects must not hide another rank's, so it ranks lower."""
-    if is_early_exit(error):
-        return 0
-    xfails = [item.stash.get(xfailed_key, None)] if item else []
-    xfails += getattr(getattr(item, "function", None), "hypothesis_explicit_examples", ())
-    for expected in filter(None, (getattr(xfail, "raises", None) for xfail in xfails)):
-        if (
-            isinstance(error, expected)
-            if isinstance(expected, type | tuple)
-            else expected.matches(error)
-        ):
-            return 1
-    return 2

@@ -78,6 +78,8 @@ class RankFixture(_LivesInRanks):
     key: int = dataclasses.field(default_factory=_keys.__next__)
     begun_on: weakref.WeakSet[Crew] = dataclasses.field(default_factory=weakref.WeakSet)
     built_on: weakref.WeakSet[Crew] = dataclasses.field(default_factory=weakref.WeakSet)
+    # From its teardown on ranks that were stopped early. They are raised when pytest tears it down.
+    late_errors: list[BaseException] = dataclasses.field(default_factory=list)
 
     def with_dependencies(self) -> Iterator["RankFixture"]:
         for value in self.arguments.values():
@@ -106,6 +108,11 @@ def needs_world(item: pytest.Item) -> bool:
 def prefers_ranks(definition: pytest.FixtureDef[Any]) -> bool:
     site = chosen_site(definition.func)
     return site == "ranks" or (site is None and definition.argname in _PROCESS_LOCAL)
+
+
+def is_plugins_autouse(definition: pytest.FixtureDef[Any], packages: frozenset[str]) -> bool:
+    module = getattr(inspect.unwrap(definition.func), "__module__", None) or ""
+    return definition._autouse and not definition.baseid and module.partition(".")[0] in packages
 
 
 def seed_for(definition: pytest.FixtureDef[Any]) -> int:
@@ -139,7 +146,7 @@ class Sites:
                 )
             return None
         wants_ranks = prefers_ranks(definition) or self._is_users_autouse(definition)
-        needed_here = not absent and name in self._needed_in_driver
+        needed_here = not absent and name in self.needed_in_driver
         built_on_twin = not needed_here and any(argument in self.twins for argument in values)
         if not (absent or wants_ranks or built_on_twin):
             return None
@@ -158,21 +165,17 @@ class Sites:
 
     def _is_users_autouse(self, definition: pytest.FixtureDef[Any]) -> bool:
         is_autouse = definition._autouse and definition.scope == "function"
-        return is_autouse and not self._is_from_plugin(definition)
-
-    def _is_from_plugin(self, definition: pytest.FixtureDef[Any]) -> bool:
-        module = getattr(inspect.unwrap(definition.func), "__module__", None) or ""
-        return not definition.baseid and module.partition(".")[0] in self._plugin_packages
+        return is_autouse and not is_plugins_autouse(definition, self._plugin_packages)
 
     @functools.cached_property
-    def _needed_in_driver(self) -> set[str]:
+    def needed_in_driver(self) -> set[str]:
         """Installed plugins' autouse fixtures, ``@on_driver`` ones, and all that those need."""
         chains = definitions(self._item)
         pending = [
             name
             for name, chain in chains.items()
             if chosen_site(chain[-1].func) == "driver"
-            or (chain[-1]._autouse and self._is_from_plugin(chain[-1]))
+            or is_plugins_autouse(chain[-1], self._plugin_packages)
         ]
         needed = set()
         while pending:

@@ -16,15 +16,17 @@ from harness.driver import fleet, sharing
 from harness.errors import DeviceUnavailable, NodeLost, PicklingError
 from harness.plugin import fixtures, line_coverage, marker, scanning
 from harness.plugin.capture import Capture
-from harness.plugin.execution import REMOTE, RankTest, Stage, is_early_exit, seed_of
+from harness.plugin.copies import warn_of_lost_changes
+from harness.plugin.execution import RankTest, seed_of
+from harness.plugin.finalizers import raise_all
 from harness.plugin.lending import Lender
 from harness.plugin.plans import STATE_MACHINE_REFUSAL
 from harness.plugin.session import SessionMirror
 from harness.plugin.settings import Settings
 from harness.plugin.snapshots import SnapshotWriter
+from harness.plugin.stage import REMOTE, Stage
 from harness.plugin.testcases import RankTestCase
-
-_HAS_MODULE = (pytest.Module, pytest.Class, pytest.Function)
+from harness.plugin.verdicts import is_early_exit
 
 
 class Plugin:
@@ -37,6 +39,8 @@ class Plugin:
         self._used_by_marked: set[pytest.FixtureDef[Any]] = set()
         # Wide fixtures that run in ranks for marked tests and in the driver for the others.
         self._two_sited: dict[pytest.FixtureDef[Any], tuple[Any, bool]] = {}
+        self._has_marked = False
+        self._placeholders: dict[pytest.FixtureDef[Any], fixtures.RankFixture] = {}
         self._driver_is_seeded = False
         self._warmed_up = False
         self._expects_hypothesis = False
@@ -100,6 +104,7 @@ class Plugin:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._mirror.register_modules(session.items)
         marked = [item for item in session.items if item.get_closest_marker("ranks")]
+        self._has_marked = bool(marked)
         for item in marked:
             for chain in fixtures.definitions(item).values():
                 self._used_by_marked.update(chain)
@@ -174,19 +179,35 @@ class Plugin:
         names = (getattr(plugin, "__name__", type(plugin).__module__) for plugin, _ in installed)
         return frozenset(name.partition(".")[0] for name in names)
 
+    @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
+    def pytest_fixture_setup_choosing_its_site(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, object, object]:
+        test = self.stage.test
+        is_wide = request.scope != "function"
+        if is_wide and fixtures.prefers_ranks(fixturedef):
+            self._two_sited[fixturedef] = request, test is not None
+        if test is not None and (fixture := test.sites.place(fixturedef, request)) is not None:
+            request.addfinalizer(functools.partial(self.stage.tear_down, fixture, test.options))
+            if test.sites.twins.get(fixture.name) is not fixture:
+                self._placeholders[fixturedef] = fixture
+            return (yield)
+        self._seed_driver_for(fixturedef, request.scope)
+        # A wide fixture that an unmarked test sets up may later serve a marked one.
+        if test is None and not (is_wide and self._has_marked):
+            return (yield)
+        is_plugins = fixtures.is_plugins_autouse(fixturedef, self._plugin_packages)
+        return (yield from self.stage.driver_fixtures.watch(fixturedef, request, is_plugins))
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> object:
-        test = self.stage.test
-        if request.scope != "function" and fixtures.prefers_ranks(fixturedef):
-            self._two_sited[fixturedef] = request, test is not None
-        if test is None or (fixture := test.sites.place(fixturedef, request)) is None:
-            self._seed_driver_for(fixturedef, request.scope)
-            return None
-        request.addfinalizer(functools.partial(self.stage.tear_down, fixture, test.options))
-        if test.sites.twins.get(fixture.name) is fixture:
-            return None
-        fixturedef.cached_result = (fixture, fixturedef.cache_key(request), None)
+        """pytest gets a placeholder for a fixture that runs only in the ranks."""
+        if (fixture := self._placeholders.pop(fixturedef, None)) is not None:
+            fixturedef.cached_result = (fixture, fixturedef.cache_key(request), None)
         return fixture
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self.stage.driver_fixtures.forget(fixturedef)
 
     def _seed_driver_for(self, definition: pytest.FixtureDef[Any], scope: str) -> None:
         """Values sent to the ranks must not depend on which tests ran before."""
@@ -198,25 +219,10 @@ class Plugin:
             self._driver_is_seeded = True
             seeds.seed_all(self.stage.test.seed)
 
-    @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
-    def pytest_fixture_setup_noting_attributes(
-        self, fixturedef: pytest.FixtureDef[Any], request: Any
-    ) -> Generator[None, object, object]:
-        """``setup_class`` and its like deliver their values by assignment, so send those too."""
-        if fixturedef not in self._used_by_marked or not isinstance(request.node, _HAS_MODULE):
-            return (yield)
-        owners = filter(None, (request.node.module, request.node.cls))
-        before = {owner: dict(vars(owner)) for owner in owners}
-        value = yield
-        for owner, old in before.items():
-            names = {n for n, v in vars(owner).items() if old.get(n, old) is not v}
-            self.stage.assigned.setdefault(owner, set()).update(
-                name for name in names if not name.startswith("__")
-            )
-        return value
-
     @pytest.hookimpl(trylast=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_in_ranks(self, item: pytest.Item) -> None:
+        if self._has_marked:
+            warn_of_lost_changes(item, self.stage.driver_fixtures.in_doubt_for(item))
         if (test := self.stage.test) is None or self._config.getoption("setupplan", False):
             return
         if "request" in test.argument_names:
@@ -257,13 +263,23 @@ class Plugin:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if (test := self.stage.test) is not None:
+            test.note_missed_effects()  # now, while its fixtures are still set up
         with self._phase(item, "teardown"):
+            errors = []
             try:
-                return (yield)
-            finally:
-                test, self.stage.test = self.stage.test, None
-                if test is not None:
-                    test.finish()
+                yield
+            except BaseException as error:
+                errors.append(error)
+            if (test := self.stage.test) is not None:
+                for step in (test.finish, test.give_warnings):
+                    try:
+                        step()
+                    except BaseException as error:
+                        errors.append(error)
+                self.stage.test = None
+            raise_all(errors)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:

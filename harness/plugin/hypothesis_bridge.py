@@ -20,9 +20,10 @@ from hypothesis.strategies._internal.random import ArtificialRandom, TrueRandom
 
 from harness.errors import DrawMismatch, NodeLost, PicklingError, RankTimeout, add_note
 from harness.plugin import plans
-from harness.plugin.execution import EXAMPLES, RankTest, is_early_exit
+from harness.plugin.execution import EXAMPLES, RankTest
 from harness.plugin.remote.draws import RankData
 from harness.plugin.settings import Settings
+from harness.plugin.verdicts import is_early_exit
 from harness.text import each_side, name_ranks, ranks_by_value
 from harness.wire.parcels import Parcel, pack
 

@@ -17,6 +17,9 @@ class Lender:
         self._objects[id(target)] = target
         return Lent(id(target))
 
+    def original(self, number: int) -> Any:
+        return self._objects[number]
+
     def serve(self, rank: int, request: tuple[int, str, Parcel | None]) -> Parcel | Lent | None:
         """Read an attribute, or call it if arguments came. None says that it is a method."""
         number, name, call = request

@@ -63,12 +63,34 @@ class Recipe(NamedTuple):
     seed: int
 
 
+class Watch(NamedTuple):
+    """A rank tells the driver ``key`` if the test changes this."""
+
+    key: int
+    target: Sent | None  # None is the test's instance
+    name: str | None  # an attribute of the target, or None for the target itself
+    spares_models: bool  # changes inside modules and optimizers do not count
+
+
+class Loss(NamedTuple):
+    """Something that pickling may have dropped. A rank tells the driver ``key`` if it matters."""
+
+    key: int
+    value: Any
+    what: str
+    if_missing: str | None = None  # only if the copy lacks this attribute
+    if_gradient: bool = False  # only if a gradient reaches the copy
+
+
 class Delivery(NamedTuple):
     """Fixtures to build, and the values that they and ``wanted`` refer to."""
 
-    values: Parcel  # one pickle, so that an optimizer still shares its model's parameters
+    # One pickle, so that an optimizer still shares its model's parameters. Its last entry is a
+    # list of Loss.
+    values: Parcel
     recipes: list[Recipe]
     wanted: dict[str, Argument]
+    watches: list[Watch]
 
 
 class Test(NamedTuple):
@@ -103,6 +125,8 @@ class Unsent:
         raise PicklingError(self._reason)
 
     __getattr__ = __call__ = __bool__ = __enter__ = __exit__ = __iter__ = __getitem__ = _refuse
+    __eq__ = __ne__ = __len__ = __contains__ = _refuse
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unsent, (self._reason,)

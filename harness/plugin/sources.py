@@ -15,6 +15,8 @@ import pytest
 from _pytest import outcomes
 from _pytest.nodes import Node
 
+from harness.wire.sentinels import reduce_sentinel
+
 
 class Source(NamedTuple):
     path: str
@@ -62,6 +64,22 @@ def conftests_of(module: ModuleType) -> list[ModuleType]:
     return [module_of(conftest) for conftest in source.conftests] if source else []
 
 
+def module_with(namespace: dict[str, Any]) -> ModuleType | None:
+    """The module that has these globals. ``sys.modules`` holds only one of the conftests."""
+    name = namespace.get("__name__", "")
+    candidates = (*_modules.get(name, {}).values(), sys.modules.get(name))
+    return next((each for each in candidates if each and vars(each) is namespace), None)
+
+
+def closure_of(function: FunctionType) -> dict[int, object]:
+    """What the function's cells hold, by their position."""
+    cells = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            cells[index] = cell.cell_contents
+    return cells
+
+
 def _source_of(namespace: dict[str, Any]) -> Source | None:
     namesakes = _modules.get(namespace.get("__name__", ""), {})
     return next((source for source, each in namesakes.items() if vars(each) is namespace), None)
@@ -75,7 +93,7 @@ def reduce(value: Any) -> Any:
     if isinstance(value, pytest.Config | pytest.FixtureRequest | Node):
         # A copy would swallow whatever a rank reported through it.
         raise TypeError(f"it holds pytest's {type(value).__name__}, which stays in the driver")
-    return NotImplemented
+    return reduce_sentinel(value, (each for named in _modules.values() for each in named.values()))
 
 
 def _reduce_definition(value: Any) -> Any:
@@ -124,10 +142,7 @@ def _look_up(home: Source | str, qualified_name: str, depth: int) -> object:
 
 
 def _reduce_closure(function: FunctionType, source: Source | str) -> Any:
-    cells = {}
-    for index, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            cells[index] = cell.cell_contents
+    cells = closure_of(function)
     state = {name: getattr(function, name) for name in _FUNCTION_STATE}
     # In two steps, because a closure may hold the function itself.
     return _empty_function, (function.__code__, source), (cells, state), None, None, _fill_function

@@ -11,11 +11,16 @@ from _pytest.scope import Scope
 from _pytest.skipping import xfailed_key
 from _pytest.unittest import TestCaseFunction
 
-from harness.errors import add_note
+from harness.errors import HarnessWarning
 from harness.plugin import marker
+from harness.plugin.finalizers import run_finalizers
 from harness.plugin.settings import Settings
 
 _CallSpec: Any = vars(python).get("CallSpec") or vars(python)["CallSpec2"]  # its older name
+_RUNNER_METHODS = (
+    *("__call__", "run", "doCleanups", "subTest"),
+    *("_callSetUp", "_callTestMethod", "_callTearDown", "_callCleanup"),
+)
 
 
 class RankTestCase(TestCaseFunction):
@@ -33,6 +38,19 @@ class RankTestCase(TestCaseFunction):
         if self._expects_failure:  # and neither is an error in tearDown
             self.stash[xfailed_key] = None
         super().teardown()
+        self._warn_of_overrides()
+
+    def _warn_of_overrides(self) -> None:
+        assert self.cls is not None
+        for name in _RUNNER_METHODS:
+            owner = next(base for base in self.cls.__mro__ if name in vars(base))
+            if not owner.__module__.startswith("unittest."):
+                message = (
+                    f"{owner.__name__}.{name} is overridden, and ranks do not call it: they call "
+                    "setUp, the test and tearDown themselves. Move what it does to setUp, or to an "
+                    "autouse fixture marked @harness.on_ranks."
+                )
+                self.warn(HarnessWarning(message))
 
     @property
     def _expects_failure(self) -> bool:
@@ -83,7 +101,7 @@ def _harness_test_class(request: pytest.FixtureRequest, world: Any) -> Iterator[
     """For the class cleanups that a test adds, which only its rank knows of."""
     cleanups = request.cls._class_cleanups
     yield
-    _run_all(cleanups)
+    _run_cleanups(cleanups)
 
 
 @pytest.fixture
@@ -96,40 +114,17 @@ def _harness_test_case(
         pytest.fail("ranks run no event loop. Derive from unittest.TestCase.", pytrace=False)
 
     def clean_up() -> bool:
-        _run_all(case._cleanups)
+        _run_cleanups(case._cleanups)
         return True
 
-    # Outside TestCase.run, its own two would swallow a cleanup's error, and skip later subtests.
-    vars(case).update(world=world, doCleanups=clean_up, subTest=_subtest)
+    # Outside TestCase.run, its own doCleanups would swallow a cleanup's error.
+    vars(case).update(world=world, doCleanups=clean_up)
     request.addfinalizer(clean_up)
     case.setUp()
     yield
     case.tearDown()
 
 
-def _run_all(cleanups: list[Any]) -> None:
-    """Last first. One that fails spares no other, and one may add more."""
-    errors = []
-    while cleanups:
-        function, args, kwargs = cleanups.pop()
-        try:
-            function(*args, **kwargs)
-        except (Exception, pytest.fail.Exception) as error:
-            errors.append(error)
-    if errors:
-        for other in errors[1:]:
-            add_note(errors[0], f"A later cleanup also raised {other!r}.")
-        raise errors[0]
-
-
-@contextlib.contextmanager
-def _subtest(msg: object = None, **params: object) -> Iterator[None]:
-    __tracebackhide__ = True
-    try:
-        yield
-    except unittest.SkipTest:
-        pass
-    except Exception as error:
-        labels = [*([] if msg is None else [str(msg)]), *(f"{k}={v!r}" for k, v in params.items())]
-        add_note(error, f"In the subTest ({', '.join(labels)}).")
-        raise
+def _run_cleanups(cleanups: list[Any]) -> None:
+    """unittest's entries are ``(function, args, kwargs)``."""
+    run_finalizers(cleanups, call=lambda entry: entry[0](*entry[1], **entry[2]))

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from harness.errors import PicklingError
+from harness.wire.arrays import reduce_view
+from harness.wire.sentinels import reduce_sentinel
 from harness.wire.tensors import TorchReducer
 
 Reducer = Callable[[Any], Any]
@@ -48,7 +50,14 @@ def pack(value: object, label: str, advice: str = "", reducer: Reducer | None = 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, active: list[Reducer]) -> None:
         super().__init__(stream, protocol=pickle.HIGHEST_PROTOCOL)
-        self._reducers: list[Reducer] = [*active, _reduce_code, _reduce_module, TorchReducer()]
+        self._reducers: list[Reducer] = [
+            *active,
+            _reduce_code,
+            _reduce_module,
+            TorchReducer(),
+            reduce_view,
+            reduce_sentinel,
+        ]
 
     def reducer_override(self, value: object) -> Any:
         for reducer in self._reducers:

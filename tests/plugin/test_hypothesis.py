@@ -12,7 +12,8 @@ def test_one_draw_serves_all_ranks_and_shrinks(suite, order):
         "\n".join(decorators)
         + """
 def test_a(world, n, data):
-    items = data.draw(st.lists(st.integers(0, world.size)).map(lambda l: [world.size, *l]), label="items")
+    lists = st.lists(st.integers(0, world.size)).map(lambda l: [world.size, *l])
+    items = data.draw(lists, label="items")
     assert world.gather((n, items)) == [(n, items)] * 3
     note("from all")
     note(f"from {world.rank}" if world.rank == 2 else "from the rest")

@@ -2,17 +2,52 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pytest
 
 from harness.plugin import plans
+from harness.plugin.finalizers import Finalizer, run_finalizers
 from harness.plugin.remote.standins import DriverObject
+from harness.plugin.remote.watches import Watches
 from harness.rank.runtime import Runtime
 from harness.rank.scopes import Scope
+
+Assignment = tuple[object, str, object]  # an owner, the name of an attribute, and its value
+_ABSENT = object()
+
+
+class NodeFinalizers:
+    """The finalizers of one test in one rank, its fixtures' teardown among them, in pytest's order.
+
+    They are kept in sections, one for each fixture, since the driver tears fixtures down one by
+    one, in turn with its own.
+    """
+
+    def __init__(self) -> None:
+        self._sections: list[tuple[int | None, list[Finalizer]]] = [(None, [])]
+
+    def begin_section(self, key: int | None) -> None:
+        """For the fixture with that key, or for the body."""
+        self._sections.append((key, []))
+
+    def add(self, finalizer: Finalizer) -> None:
+        self._sections[-1][1].append(finalizer)
+
+    def add_last(self, finalizer: Finalizer) -> None:
+        self._sections[0][1].append(finalizer)
+
+    def run_down_to(self, key: int | None) -> None:
+        keys = [each for each, _ in self._sections]
+        if key in keys[1:]:
+            run_finalizers(*(stack for _, stack in reversed(self._sections[keys.index(key, 1) :])))
+
+    def run_all(self) -> None:
+        run_finalizers(*(stack for _, stack in reversed(self._sections)))
 
 
 @dataclasses.dataclass
@@ -27,8 +62,10 @@ class TestContext:
     cls: type | None
     instance: object
     function: Callable[..., Any]
-    finalizers: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    finalizers: NodeFinalizers
+    watches: Watches
     known: dict[str, object] = dataclasses.field(default_factory=dict)  # sent values, by name
+    attributes: list[Assignment] = dataclasses.field(default_factory=list)
 
 
 class RankRequest:
@@ -38,8 +75,9 @@ class RankRequest:
         self,
         store: "FixtureStore",
         test: TestContext,
-        finalizers: list[Callable[[], object]],
+        add_finalizer: Callable[[Finalizer], None],
         recipe: plans.Recipe | None = None,
+        node: DriverObject | None = None,
     ) -> None:
         self.fixturename = recipe and recipe.name
         self.scope = recipe.scope if recipe else "function"
@@ -48,9 +86,8 @@ class RankRequest:
         self.cls = test.cls
         self.function = test.function
         self.instance = test.instance if self.scope == "function" else None
-        is_own = recipe is None or recipe.scope == "function"
-        self.node = test.node if is_own or not recipe else store.borrow(recipe.node)
-        self.addfinalizer = finalizers.append
+        self.node = test.node if node is None else node
+        self.addfinalizer = add_finalizer
         self.getfixturevalue = store.fetch
 
     def applymarker(self, marker: object) -> None:
@@ -69,18 +106,23 @@ class RankRequest:
 class _Built:
     scope: Scope | None  # for a fixture that outlives the test
     value: object = None
-    finalizers: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    finalizers: list[Finalizer] = dataclasses.field(default_factory=list)
+    # For a wide one: what it gave its node to run, and the attributes that it was built with.
+    node_finalizers: list[Finalizer] = dataclasses.field(default_factory=list)
+    attributes: list[Assignment] = dataclasses.field(default_factory=list)
 
 
 class FixtureStore:
+    """The fixtures that one rank has built and not yet torn down."""
+
     test: TestContext
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._built: dict[int, _Built] = {}
 
-    def borrow(self, lent: plans.Lent) -> DriverObject:
-        return DriverObject(self._runtime.link, lent.number)
+    def borrow(self, lent: plans.Lent, **local: object) -> DriverObject:
+        return DriverObject(self._runtime.link, lent.number, **local)
 
     def resolve(
         self, arguments: dict[str, plans.Argument], values: list[Any], request: object
@@ -98,13 +140,19 @@ class FixtureStore:
         return resolved
 
     def request_for_test(self) -> RankRequest:
-        return RankRequest(self, self.test, self.test.finalizers)
+        return RankRequest(self, self.test, self.test.finalizers.add)
 
     def build(self, recipe: plans.Recipe, values: list[Any]) -> None:
         if recipe.key in self._built:
             return
         built = self._built[recipe.key] = _Built(None if recipe.scope == "function" else Scope())
-        request = RankRequest(self, self.test, built.finalizers, recipe)
+        test, node = self.test, None
+        if built.scope is None:
+            test.finalizers.begin_section(recipe.key)
+        else:
+            built.attributes = test.attributes
+            node = self.borrow(recipe.node, addfinalizer=built.node_finalizers.append)
+        request = RankRequest(self, test, built.finalizers.append, recipe, node)
         if recipe.param is not None:
             vars(request)["param"] = values[recipe.param.position]
         function = values[recipe.function.position]
@@ -121,12 +169,19 @@ class FixtureStore:
             except pytest.skip.Exception as skip:
                 skip._use_item_location = True
                 raise
+            finally:
+                if built.scope is None:
+                    finish = functools.partial(run_finalizers, built.finalizers)
+                    test.finalizers.add(finish)
+                    test.finalizers.add_last(finish)  # for what is added after its teardown
+                    test.finalizers.add_last(functools.partial(self._built.pop, recipe.key, None))
 
     def fetch(self, name: str) -> Any:
         """``request.getfixturevalue``."""
         if name not in self.test.known:
             delivery: plans.Delivery = self._runtime.link.ask("fixture", name)
             values = delivery.values.open()
+            self.test.watches.add(delivery, values)
             for recipe in delivery.recipes:
                 self.build(recipe, values)
             self.test.known |= self.resolve(delivery.wanted, values, self.request_for_test())
@@ -135,25 +190,29 @@ class FixtureStore:
     def is_wide(self, key: int) -> bool:
         return key in self._built and self._built[key].scope is not None
 
-    def tear_down(self, key: int) -> None:
-        if (built := self._built.pop(key, None)) is not None:
-            if built.scope is not None:
-                scope = built.scope
-                built.finalizers.insert(0, lambda: self._runtime.close_scope(scope))
-            run_finalizers(built.finalizers)
-
-    def tear_down_all(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for key in self._built:
-                stack.callback(self.tear_down, key)
+    def tear_down_wide(self, key: int) -> None:
+        built = self._built.pop(key)
+        assert built.scope is not None
+        close_scope = functools.partial(self._runtime.close_scope, built.scope)
+        with assigned(built.attributes):
+            run_finalizers(built.finalizers, built.node_finalizers, [close_scope])
 
 
-def run_finalizers(finalizers: list[Callable[[], object]]) -> None:
-    """Last first, and all of them whatever one raises."""
-    with contextlib.ExitStack() as stack:
-        for finalizer in finalizers:
-            stack.callback(finalizer)
-        finalizers.clear()
+@contextlib.contextmanager
+def assigned(attributes: Iterable[Assignment]) -> Iterator[None]:
+    """Set them for the block only, since the next test on these ranks may not be sent them."""
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in attributes:
+            undo.callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
+            setattr(owner, name, value)
+        yield
+
+
+def _restore(owner: object, name: str, value: object) -> None:
+    if value is not _ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
 
 
 def _call(

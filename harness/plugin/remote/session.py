@@ -57,6 +57,7 @@ class RankSession:
             tracer = pluggy.PluginManager("pytest").trace
             vars(self.config).update(trace=tracer, add_cleanup=lambda undo: None)
             self._hook = assertion.install_importhook(self.config)
+            del vars(self.config)["add_cleanup"]
             _let_driver_rewrite(link)
         self._explain_comparisons()
         self._forward_logs()

@@ -1,5 +1,6 @@
 """pytest's config, nodes and other session objects, as a rank sees them."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -10,8 +11,12 @@ import pytest
 from _pytest._io import TerminalWriter
 
 from harness.plugin import plans
+from harness.plugin.finalizers import Finalizer
 from harness.rank.link import Link
 from harness.wire.parcels import pack
+
+# Those given to an object of the driver's, by the key under which the driver will ask for them.
+finalizers_by_key: dict[int, list[Finalizer]] = collections.defaultdict(list)
 
 
 class DriverObject:
@@ -23,8 +28,13 @@ class DriverObject:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name in ("addfinalizer", "add_cleanup"):  # in the driver it would run on copies
+            return self._add_finalizer
         answer = self._link.ask("object", (self._number, name, None))
         return functools.partial(self._call, name) if answer is None else self._open(answer)
+
+    def _add_finalizer(self, finalizer: Finalizer) -> None:
+        finalizers_by_key[self._link.ask("finalizer", self._number)].append(finalizer)
 
     def _call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         call = pack((args, kwargs), f"an argument of {name}")

@@ -16,9 +16,13 @@ from _pytest import logging as pytest_logging
 
 from harness import seeds
 from harness.plugin import plans, sources
+from harness.plugin.finalizers import run_finalizers
 from harness.plugin.remote import session
-from harness.plugin.remote.fixtures import FixtureStore, TestContext, run_finalizers
-from harness.plugin.remote.standins import DriverObject
+from harness.plugin.remote.fixtures import FixtureStore, NodeFinalizers, TestContext, assigned
+from harness.plugin.remote.standins import DriverObject, finalizers_by_key
+from harness.plugin.remote.subtests import Subtests
+from harness.plugin.remote.watches import Watches
+from harness.plugin.verdicts import is_early_exit
 from harness.rank.bodies import run_body
 from harness.rank.runtime import Runtime
 
@@ -48,7 +52,7 @@ def call(
             observations = _test.call(example)
     except BaseException:
         if ends_here:
-            _close_test(runtime)
+            abandon(runtime)
         raise
     if ends_here:
         end(runtime)
@@ -59,29 +63,28 @@ def tear_down(runtime: Runtime, key: int | None) -> None:
     """Finalize one fixture or, without a key, what the body gave to ``request.addfinalizer``."""
     store = _store_of(runtime)
     if key is not None and store.is_wide(key):
-        try:
-            end(runtime)
-        finally:
-            store.tear_down(key)
+        run_finalizers([functools.partial(store.tear_down_wide, key), lambda: end(runtime)])
         return
     with _test.phase("teardown") if _test else contextlib.nullcontext():
-        if key is not None:
-            store.tear_down(key)
+        if key in finalizers_by_key:
+            run_finalizers(finalizers_by_key.pop(key))
         elif _test is not None:
-            run_finalizers(store.test.finalizers)
-
-
-def tear_down_all(runtime: Runtime) -> None:
-    try:
-        tear_down(runtime, None)
-    finally:
-        _store_of(runtime).tear_down_all()
+            store.test.finalizers.run_down_to(key)
 
 
 def end(runtime: Runtime) -> None:
-    _close_test(runtime)
+    abandon(runtime)
     runtime.synchronize()  # for what teardown launched
     runtime.check_for_leaks()
+
+
+def abandon(runtime: Runtime) -> None:
+    """End a test on ranks that will serve no other, so that only its finalizers matter."""
+    try:
+        if _test is not None:
+            _store_of(runtime).test.finalizers.run_all()
+    finally:
+        _close_test(runtime)
 
 
 def _close_test(runtime: Runtime) -> None:
@@ -93,6 +96,8 @@ def _close_test(runtime: Runtime) -> None:
 
 
 class _Test:
+    """The marked test that this rank is running, from its set-up to its end."""
+
     def __init__(self, runtime: Runtime, plan: plans.Test) -> None:
         self._runtime = runtime
         self._plan = plan
@@ -109,13 +114,16 @@ class _Test:
         instance = cls and (cls(name) if is_test_case else cls())
         if binding is not None:
             function = types.MethodType(function, instance if binding == "self" else cls)
-        finalizers: list[Any] = []
+        self._subtests = Subtests(runtime.link)
+        if is_test_case:
+            vars(instance)["subTest"] = self._subtests.run
+        finalizers = NodeFinalizers()
         node = DriverObject(
             runtime.link,
             plan.node.number,
             nodeid=plan.node_id,
             stash=pytest.Stash(),
-            addfinalizer=finalizers.append,
+            addfinalizer=finalizers.add,
             config=self._session.config,
             module=module,
             cls=cls,
@@ -124,7 +132,14 @@ class _Test:
             obj=function,
         )
         self._context = TestContext(
-            self._session.config, node, module, cls, instance, function, finalizers
+            self._session.config,
+            node,
+            module,
+            cls,
+            instance,
+            function,
+            finalizers,
+            Watches(instance),
         )
         self._store.test = self._context
         self._session.conftests = sources.conftests_of(module)
@@ -134,10 +149,14 @@ class _Test:
             examples.refuse_state_machines()
 
     def set_up(self, values: list[Any]) -> None:
-        plan, store = self._plan, self._store
+        plan, store, context = self._plan, self._store, self._context
         for owner, name, value in plan.attributes:
-            target = self._context.instance if owner is None else values[owner.position]
-            setattr(target, name, values[value.position])
+            if owner is None:
+                setattr(context.instance, name, values[value.position])
+            else:
+                context.attributes.append((values[owner.position], name, values[value.position]))
+        self._exit.enter_context(assigned(context.attributes))
+        context.watches.add(plan.delivery, values)
         recipes = plan.delivery.recipes
         for arguments in (plan.delivery.wanted, *(recipe.arguments for recipe in recipes)):
             sent = {name: a for name, a in arguments.items() if isinstance(a, plans.Sent)}
@@ -150,6 +169,7 @@ class _Test:
             self._prepare_caplog()
         for recipe in recipes:
             store.build(recipe, values)
+        context.finalizers.begin_section(None)
         self._arguments = store.resolve(plan.delivery.wanted, values, store.request_for_test())
 
     def call(self, example: plans.Example | None) -> plans.Observations | None:
@@ -167,6 +187,8 @@ class _Test:
         return examples.run(self._runtime, example, self._run_body)
 
     def close(self) -> None:
+        if keys := self._context.watches.take_keys():
+            self._runtime.link.tell("changed", keys)
         self._exit.close()
         del self._store.test
 
@@ -176,7 +198,13 @@ class _Test:
             self._when = when
             os.environ["PYTEST_CURRENT_TEST"] = f"{self._plan.node_id} ({when})".replace("\0", "")
             self._start_caplog_phase()
-        yield
+        try:
+            with self._subtests.reported():
+                yield
+        except BaseException as error:
+            if is_early_exit(error):
+                self._session.warn_of_stray_errors()
+            raise
         self._session.warn_of_stray_errors()
 
     def _run_body(self, **drawn: Any) -> None:
