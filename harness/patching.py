@@ -38,8 +38,14 @@ def native(name: str) -> Callable[..., Any]:
     return functools.partial(op_named(name)._handle.redispatch_boxed, CPU_KEYS)
 
 
-def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace ``owner.name`` by the decorated function, which gets the original first."""
+def wrap(
+    owner: object, name: str, *, traceable: bool = False
+) -> Callable[[Callable[..., Any]], None]:
+    """Replace ``owner.name`` by the decorated function, which gets the original first.
+
+    Dynamo breaks its graph at the call, unless the wrapper is ``traceable``: one that only converts
+    arguments, for an original that Dynamo can put in a graph.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -49,6 +55,8 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
             __tracebackhide__ = True
             return wrapper(original, *args, **kwargs)
 
+        if not traceable:
+            vars(replacement)["_torchdynamo_disable"] = True
         setattr(owner, name, replacement)
 
     return install

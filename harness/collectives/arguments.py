@@ -65,6 +65,7 @@ class Reader:
         self._peer = at.get("dst", at.get("src"))
         self._tag = at.get("tag")
         self._splits = at.get("output_split_sizes")
+        self._timeout = at.get("timeout")
         self._numbers = [i for i in (self._root, self._peer, self._tag) if i is not None]
 
     def key(self, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> list[Any]:
@@ -75,12 +76,19 @@ class Reader:
             key += tensor.shape, strides, tensor.dtype, tensor.device
         for index in self._numbers:
             key.append(args[index])
+        if self._timeout is not None:
+            key += args[self._timeout :]  # the dispatcher leaves it out if it has its default
         if self._splits is not None:
             key += tuple(args[self._splits]), tuple(args[self._splits + 1])
         return key
 
     def group(self, args: tuple[Any, ...]) -> dist.ProcessGroup:
         return dist.ProcessGroup.unbox(args[self._group])
+
+    def timeout(self, args: tuple[Any, ...]) -> float | None:
+        """In seconds, if the call has one of its own."""
+        milliseconds = sum(args[self._timeout :][:1]) if self._timeout is not None else 0
+        return milliseconds / 1000 if milliseconds > 0 else None
 
     def tensors(self, args: tuple[Any, ...]) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs and the outputs, flattened. An in-place op's are the same list."""

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     received: tuple[int, ...] | None = None
     new_ranks: tuple[int, ...] = ()  # of the group that new_group makes
     unchecked: bool = False  # a recv whose place in the sender's order is not known
+    times_out: bool = False  # by itself, before the test does
 
     @property
     def is_point_to_point(self) -> bool:
@@ -72,7 +73,7 @@ class Call(NamedTuple):
             return 0
         if self.is_point_to_point:
             return stable_hash((self.dtypes, self.shapes, self.layouts))
-        return stable_hash(self if same_line else self._replace(line=None))
+        return stable_hash(self._replace(line=self.line if same_line else None, times_out=False))
 
 
 def stable_hash(value: object) -> int:

@@ -21,10 +21,12 @@ class Need(NamedTuple):
         return bool(blockers) and (all if self.any_will_do else any)(blockers)
 
 
-def unanswered(pages: Sequence[Page], rank: int) -> list[Need]:
+def unanswered(pages: Sequence[Page], rank: int, excused: Collection[int] = ()) -> list[Need]:
     """The oldest call of ``rank`` in each channel that some member has yet to join."""
     page, needs = pages[rank], []
     for channel, count in page.counts().items():
+        if channel in excused:
+            continue
         if (latest := page.call_at(channel, count - 1)) is None or latest.is_wildcard:
             continue
         position = min(pages[member].count(channel) for member in latest.members(rank))

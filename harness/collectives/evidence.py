@@ -86,6 +86,8 @@ class Evidence:
             self._check_inputs()
             if not all(map(_is_unchanged, self._outputs, self._results)):
                 self._tell("tampering", self.call)
+        # A future's callback may hold this object for longer than the caller holds its tensors.
+        self._inputs, self._outputs, self._read_only, self._watched = [], [], [], {}
 
     def _check_inputs(self) -> None:
         if not all(_is_unchanged(self._inputs[i], self._inputs_before[i]) for i in self._read_only):

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from harness import callers
-from harness.collectives import arguments, hazards, nccl
+from harness.collectives import arguments, hazards, nccl, timeouts
 from harness.collectives.calls import NEW_GROUP, Call
+from harness.collectives.doubts import Line
 from harness.collectives.evidence import Evidence
 from harness.collectives.recording import CollectiveLog
 from harness.collectives.tracker import Prepared, Tracker
@@ -35,6 +36,14 @@ _NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
 # Between the user's call and the op there are only these, if the call is the user's own.
 _THIN_LAYERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "contextlib.py")
 _MAX_KNOWN = 2048
+_RENUMBERED = (
+    "the collective checks were off for the rest of this test, because its default group numbers "
+    "the ranks in its own way. Give init_process_group world.rank and world.size."
+)
+_UNLISTED = (
+    "this call was not checked, because torch.distributed does not know its group's ranks: the "
+    "group was made by hand, or has been destroyed. Use one from new_group."
+)
 
 
 class _Known(NamedTuple):
@@ -45,9 +54,13 @@ class _Known(NamedTuple):
     from_python: bool  # so its Work goes to Python, where its wait can be seen
     is_direct: bool
     is_stream_ordered: bool
+    is_checked: bool  # or else only recorded
+    timeout: float
 
 
 class Interceptor:
+    """Lives in a rank. It checks and records each call, and then hands it to the backend."""
+
     def __init__(self, tracker: Tracker, launcher: Callable[..., Any] | None) -> None:
         """``launcher`` stands between us and the backend, for a device that needs that."""
         self._launcher = launcher
@@ -59,15 +72,19 @@ class Interceptor:
         self._refusal = ""
         wrap(c10d, "_new_group_with_tag")(self._new_group)
         wrap(c10d, "_new_process_group_helper")(self._forgetting_calls)
+        for owner, name in ((c10d, "_set_pg_timeout"), (dist.ProcessGroup, "set_timeout")):
+            if hasattr(owner, name):  # it depends on the version of torch
+                wrap(owner, name)(self._forgetting_calls)
 
     def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A new group may get the name of one that was destroyed."""
+        """A new group may get the name of one that was destroyed, and an old one a new timeout."""
         __tracebackhide__ = True
         self._known.clear()
         return original(*args, **kwargs)
 
     def begin_epoch(self, options: Options | None = None) -> None:
-        if options is not None:  # a new test; the examples of one make the same calls
+        # The examples of one test make the same calls, but each must give its own warnings.
+        if options is not None or self._tracker.has_skipped_checks:
             self._known.clear()
         self._tracker.begin_epoch(options)
         self.works.begin_epoch()
@@ -123,12 +140,13 @@ class Interceptor:
         except KeyError:
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
-            ranks = self._ranks_of(group)
+            ranks = self._ranks_of(group, line)
             call = ranks and reader.describe(args, inputs, outputs, ranks, line)
-            known = self._look_at(call, group, inputs, outputs, caller) if call else None
+            timeout = reader.timeout(args) or timeouts.of_group(group)
+            known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args
-        if known is None or not self._tracker.is_on:
+        if known is None or not (known.is_checked and self._tracker.is_on):
             result = redispatch(*onward)
         else:
             result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
@@ -144,6 +162,7 @@ class Interceptor:
         inputs: list[Tensor],
         outputs: list[Tensor],
         caller: FrameType | None,
+        timeout: float,
     ) -> _Known | None:
         """None for a call that communicates nothing, or that the backend will refuse."""
         tensors = inputs or outputs
@@ -157,8 +176,17 @@ class Interceptor:
         from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
         is_direct = from_python and _is_direct(caller)
         found = hazards.find(call, inputs, outputs, is_direct)
+        if self._ends_in_time(timeout):
+            call = call._replace(times_out=True)
         prepared = self._tracker.prepare(call, nccl.shared_name(group))
-        return _Known(prepared, found, from_python, is_direct, is_stream_ordered)
+        is_checked = not _is_fake(group)
+        return _Known(
+            prepared, found, from_python, is_direct, is_stream_ordered, is_checked, timeout
+        )
+
+    def _ends_in_time(self, timeout: float) -> bool:
+        options = self._tracker.options
+        return options is not None and timeout < options.timeout
 
     def _check_and_launch(
         self, known: _Known, inputs: list[Tensor], outputs: list[Tensor], launch: Any, args: Any
@@ -166,7 +194,7 @@ class Interceptor:
         __tracebackhide__ = True
         tracker, options = self._tracker, self._tracker.options
         assert options is not None
-        prepared, found, from_python, is_direct, is_stream_ordered = known
+        prepared, found, from_python, is_direct, is_stream_ordered, _, timeout = known
         call = prepared.call
         if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
             found = [*found, aliasing]
@@ -174,10 +202,11 @@ class Interceptor:
             if hazard.name not in options.allow_hazards:
                 if hazard.may_be_mismatch:
                     tracker.await_comparison(tracker.post(prepared))
-                raise hazard.error(call)
+                raise tracker.doubts.follow(hazard.error(call), call.line)
 
         posting = tracker.post(prepared)
         posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
+        posting.timeout = timeout
         try:
             if options.verify and (inputs or outputs):
                 place = posting.channel, posting.position
@@ -185,40 +214,47 @@ class Interceptor:
                 if is_direct:
                     args = posting.evidence.watch_writes(args)
             result = launch(*args)
-        except Exception:
+        except Exception as error:
             tracker.retract(posting)
+            tracker.note_error(error, posting)
             raise
         return self.works.follow(posting, result, from_python)
 
-    def _ranks_of(self, group: dist.ProcessGroup) -> tuple[int, ...] | None:
-        world = c10d._world
+    def _ranks_of(self, group: dist.ProcessGroup, line: Line) -> tuple[int, ...] | None:
+        world, tracker = c10d._world, self._tracker
         if (default := world.default_pg) is None or group not in world.pg_group_ranks:
+            if group.size() > 1:
+                tracker.skip_checks(_UNLISTED, line)
             return None
-        tracker = self._tracker
-        # With init=False, the user's code may number its ranks in its own way, or fake them.
+        # With init=False, the user's code may number its ranks in its own way.
         is_ours = default.rank() == tracker.rank and default.size() == tracker.size
-        if not is_ours or world.pg_map[group][0] == "fake":
-            tracker.turn_off()
-        return tuple(world.pg_group_ranks[group])
+        if not (is_ours or _is_fake(group)):
+            tracker.turn_off(_RENUMBERED, line)
+        # torch keeps what new_group was given, which may be NumPy's integers or tensors.
+        return tuple(map(int, world.pg_group_ranks[group]))
 
     def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tracker = self._tracker
-        everyone = (
-            tracker.is_on and dist.is_initialized() and self._ranks_of(c10d._get_default_group())
-        )
-        given = _NEW_GROUP_SIGNATURE.bind(*args, **kwargs).arguments
-        if not (everyone and tracker.is_on):
+        default, line = dist.group.WORLD, callers.user_line()
+        if not tracker.is_on or default is None or _is_fake(default):
             return original(*args, **kwargs)
+        if not ((everyone := self._ranks_of(default, line)) and tracker.is_on):
+            return original(*args, **kwargs)
+        bound = _NEW_GROUP_SIGNATURE.bind(*args, **kwargs)
+        given = bound.arguments
+        if isinstance(given.get("ranks"), Iterator):  # which can be read only once
+            given["ranks"] = list(given["ranks"])
+            args, kwargs = bound.args, bound.kwargs
         new_ranks = (
             everyone if given.get("ranks") is None else tuple(sorted(map(int, given["ranks"])))
         )
         is_local = given.get("use_local_synchronization")
         if not set(new_ranks) <= set(everyone) or (is_local and tracker.rank not in new_ranks):
             return original(*args, **kwargs)
-        call = Call(
-            NEW_GROUP, new_ranks if is_local else everyone, callers.user_line(), new_ranks=new_ranks
-        )
+        times_out = self._ends_in_time(timeouts.in_seconds(given.get("timeout")))
+        callers_ranks = new_ranks if is_local else everyone
+        call = Call(NEW_GROUP, callers_ranks, line, new_ranks=new_ranks, times_out=times_out)
         posting = tracker.post(
             tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}")
         )
@@ -229,6 +265,14 @@ class Interceptor:
         except (TypeError, ValueError):
             tracker.retract(posting)
             raise
+        except RuntimeError as error:
+            tracker.note_error(error, posting)
+            raise
+
+
+def _is_fake(group: dist.ProcessGroup) -> bool:
+    """torch's fake backend communicates nothing, so its calls cannot disagree or hang."""
+    return bool(c10d._world.pg_map[group][0] == "fake")
 
 
 def _is_direct(frame: FrameType | None) -> bool:

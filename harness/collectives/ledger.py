@@ -16,13 +16,22 @@ from typing import NamedTuple
 
 from harness.collectives.calls import Call
 
-_EPOCH, _RECORDS, _BYTES, _WAITING, _WILDCARDS, _OFF = range(6)
-_CHANNELS = 2048  # in one epoch
-_KEPT_RECORDS = 4096
+_EPOCH, _RECORDS, _BYTES, _WAITING, _WILDCARDS, _OFF, _TIMED_WAITS, _FUTURES, _SPILLS = range(9)
+# Channels go into a small hash table, which is quick to scan. Those that find no room near their
+# place spill into a large one, which takes no memory until then.
+_SLOTS = 2048
+_PROBES = 16
+_SPILL_SLOTS = 1 << 18
+MOST_CHANNELS = _SPILL_SLOTS * 3 // 4  # that an epoch is sure to have room for
+KEPT_RECORDS = 4096
 _KEPT_BYTES = 1 << 20
-_TABLE = 8  # two words a channel: its key, then its count and its latest record's number
-_INDEX = _TABLE + 2 * _CHANNELS  # four words a record: position, length, digest, previous record
-_WORDS = _INDEX + 4 * _KEPT_RECORDS
+# Three words a channel: its key; its count and its latest record's number; and its *run*, which is
+# the position since which all its calls have had one digest, and the low half of that digest.
+_TABLE = 16
+_INDEX = _TABLE + 3 * _SLOTS  # three words a record: start, length, the channel's previous state
+_SPILL_TABLE = _INDEX + 3 * KEPT_RECORDS
+_SPILL_LIST = _SPILL_TABLE + 3 * _SPILL_SLOTS  # the slots of the large table that are in use
+_WORDS = _SPILL_LIST + MOST_CHANNELS
 _PAGE_BYTES = 8 * _WORDS + _KEPT_BYTES
 _HASH_BITS = 44
 _HASH_MASK = (1 << _HASH_BITS) - 1
@@ -80,6 +89,12 @@ class Peers:
     def call_at(self, rank: int, channel: int, position: int) -> Call | None:
         return self._pages[rank].call_at(channel, position)
 
+    def has_forgotten(self, rank: int, channel: int, position: int) -> bool:
+        """Whether ``rank`` made that call so long ago that its record has been overwritten."""
+        page = self._pages[rank]
+        was_made = page.count(channel) > position
+        return was_made and not page.call_at(channel, position) and page.count(channel) > position
+
 
 class Page:
     def __init__(self, memory: memoryview) -> None:
@@ -110,6 +125,15 @@ class Page:
     def is_waiting(self) -> bool:
         return bool(self._words[_WAITING])
 
+    @property
+    def has_timed_wait(self) -> bool:
+        return bool(self._words[_TIMED_WAITS])
+
+    @property
+    def has_futures(self) -> bool:
+        """Whether the rank took a call's future, whose callbacks may make calls or wake threads."""
+        return bool(self._words[_FUTURES])
+
     def progress(self) -> tuple[int, ...]:
         """Changes whenever the rank communicates, or starts or stops waiting."""
         return tuple(self._words[:_TABLE])
@@ -122,8 +146,9 @@ class Page:
         return self._words[slot + 1] >> 32 if self._words[slot] == channel else 0
 
     def counts(self) -> dict[int, int]:
-        epoch, table = self.epoch, self._words[_TABLE:_INDEX].tolist()
-        pairs = zip(table[::2], table[1::2], strict=True)
+        epoch, words = self.epoch, self._words
+        pairs = [*zip(words[_TABLE:_INDEX:3], words[_TABLE + 1 : _INDEX : 3], strict=True)]
+        pairs += ((words[at], words[at + 1]) for at in words[_SPILL_LIST:][: words[_SPILLS]])
         return {key: state >> 32 for key, state in pairs if key >> _HASH_BITS == epoch}
 
     def find(self, channel: int, position: int) -> int:
@@ -139,22 +164,22 @@ class Page:
         for _ in range(later):
             if not self._is_kept(number):
                 return 0
-            number = words[_index(number) + 3] & _LOW
+            number = words[_index(number) + 2] & _LOW
         return number if self._is_kept(number) else 0
 
     def is_known_to_agree(self, channel: int, position: int, digest: int) -> bool:
-        """Whether this rank is yet to make that call, or has just made it with that digest."""
-        words, slot = self._words, _TABLE + 2 * (channel % _CHANNELS)
+        """Whether this rank is yet to make that call, or has made it with that digest."""
+        words, slot = self._words, _TABLE + 3 * (channel % _SLOTS)
         if words[slot] != channel and words[slot := self._slot(channel)] != channel:
             return True
-        state = words[slot + 1]
-        if state >> 32 != position + 1:
-            return state >> 32 <= position
-        return digest != 0 and words[_INDEX + 4 * ((state & _LOW) % _KEPT_RECORDS) + 2] == digest
+        if words[slot + 1] >> 32 <= position:
+            return True
+        run = words[slot + 2]
+        return digest != 0 and run & _LOW == digest & _LOW and run >> 32 <= position
 
     def entry(self, number: int) -> Entry | None:
         at = _index(number)
-        start, length, _, link = self._words[at : at + 4]
+        start, length, link = self._words[at : at + 3]
         offset = start % _KEPT_BYTES
         data = bytes(self._data[offset : offset + length])
         if not self._is_kept(number) or self._words[_BYTES] - start > _KEPT_BYTES:
@@ -177,39 +202,48 @@ class Page:
             yield entry
 
     def _is_kept(self, number: int) -> bool:
-        return number > 0 and self._words[_RECORDS] - number < _KEPT_RECORDS - 1
+        return number > 0 and self._words[_RECORDS] - number < KEPT_RECORDS - 1
 
     def _slot(self, channel: int) -> int:
         """Where the channel is, or would go. Slots of earlier epochs count as free."""
         words, epoch = self._words, channel >> _HASH_BITS
-        index = channel % _CHANNELS
-        while (key := words[_TABLE + 2 * index]) != channel and key >> _HASH_BITS == epoch:
-            index = (index + 1) % _CHANNELS
-        return _TABLE + 2 * index
+        table, slots, index = _TABLE, _SLOTS, channel
+        while True:
+            slot = table + 3 * (index % slots)
+            if (key := words[slot]) == channel or key >> _HASH_BITS != epoch:
+                return slot
+            index += 1
+            if index == channel + _PROBES:
+                table, slots = _SPILL_TABLE, _SPILL_SLOTS
 
     # Writing, for the page's own rank
 
     def begin_epoch(self, is_on: bool) -> None:
         words = self._words
-        words[_WAITING] = words[_WILDCARDS] = 0
+        words[_WAITING] = words[_WILDCARDS] = words[_TIMED_WAITS] = 0
+        words[_FUTURES] = words[_SPILLS] = 0
         words[_OFF] = not is_on
         words[_EPOCH] = words[_EPOCH] % ((1 << (64 - _HASH_BITS)) - 1) + 1
-        self._channels_used = 0
 
     def turn_off(self) -> None:
         self._words[_OFF] = 1
 
     def append(self, channel: int, pickled: bytes, digest: int) -> tuple[int, int]:
-        """Returns the record's number and the call's position in its channel."""
+        """Returns the record's number and the call's position in its channel.
+
+        If there is no room for it, the page turns off and the number is 0.
+        """
         words, slot = self._words, self._slot(channel)
         is_new = words[slot] != channel
         state = 0 if is_new else words[slot + 1]
         data = channel.to_bytes(8, "big") + pickled
-        if is_new:
-            self._channels_used += 1
-        if self._channels_used > _CHANNELS * 3 // 4 or len(data) > _KEPT_BYTES // 4:
+        spills = is_new and slot >= _SPILL_TABLE
+        if (spills and words[_SPILLS] == MOST_CHANNELS) or len(data) > _KEPT_BYTES // 4:
             self.turn_off()
             return 0, 0
+        if spills:
+            words[_SPILL_LIST + words[_SPILLS]] = slot
+            words[_SPILLS] += 1
         start = words[_BYTES]
         if start % _KEPT_BYTES + len(data) > _KEPT_BYTES:
             start += -start % _KEPT_BYTES
@@ -217,22 +251,30 @@ class Page:
         self._data[start % _KEPT_BYTES : start % _KEPT_BYTES + len(data)] = data
         number, position = words[_RECORDS] + 1, state >> 32
         at = _index(number)
-        words[at], words[at + 1], words[at + 2], words[at + 3] = start, len(data), digest, state
+        words[at], words[at + 1], words[at + 2] = start, len(data), state
         words[_RECORDS] = number
+        if is_new or words[slot + 2] & _LOW != digest & _LOW:
+            words[slot + 2] = position << 32 | digest & _LOW
         words[slot + 1] = (position + 1) << 32 | number
         words[slot] = channel
         return number, position
 
     def retract(self, channel: int, number: int) -> None:
         """Take back a channel's latest call, which never reached the backend."""
-        self._words[self._slot(channel) + 1] = self._words[_index(number) + 3]
+        self._words[self._slot(channel) + 1] = self._words[_index(number) + 2]
 
     def set_waiting(self, number: int) -> None:
         self._words[_WAITING] = number
+
+    def add_timed_waits(self, change: int) -> None:
+        self._words[_TIMED_WAITS] = max(0, self._words[_TIMED_WAITS] + change)
+
+    def note_future(self) -> None:
+        self._words[_FUTURES] = 1
 
     def add_wildcards(self, change: int) -> None:
         self._words[_WILDCARDS] = max(0, self._words[_WILDCARDS] + change)
 
 
 def _index(number: int) -> int:
-    return _INDEX + 4 * (number % _KEPT_RECORDS)
+    return _INDEX + 3 * (number % KEPT_RECORDS)

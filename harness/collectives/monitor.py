@@ -110,12 +110,11 @@ class Monitor:
         reported = {rank: each for rank, each in traffic.items() if each is not None}
         if len(reported) < len(self._pages):
             return None
-        if not is_balanced(reported.values()):
-            needs = {rank: deadlocks.unanswered(self._pages, rank) for rank in reported}
-            if unanswered := {rank: own for rank, own in needs.items() if own}:
-                is_forgotten_wildcard = any(page.has_wildcard for page in self._pages)
-                if not is_forgotten_wildcard:
-                    return reports.left_unanswered(self._pages, unanswered)
+        excused = {channel for each in reported.values() for channel in each.given_up}
+        is_even = is_balanced(reported.values(), excused)
+        if not (is_even or any(page.has_wildcard for page in self._pages)):
+            needs = {rank: deadlocks.unanswered(self._pages, rank, excused) for rank in reported}
+            return reports.left_unanswered(self._pages, {r: own for r, own in needs.items() if own})
         if forgotten := {rank: t.forgotten[0] for rank, t in reported.items() if t.forgotten}:
             return reports.never_awaited(forgotten)
         return None
@@ -128,9 +127,16 @@ class Monitor:
             return [Need(Call(deadlocks.GATHER, everyone, None), absent)]
         if entry := pages[rank].awaited():
             needs = [deadlocks.awaited(pages, rank, entry)]
-        else:  # it may be computing, or waiting inside C++ for any of these; the probe will tell
-            needs = [n for n in deadlocks.unanswered(pages, rank) if n.call.name != NEW_GROUP]
-        if any(need.call.name == "monitored_barrier" for need in needs):  # it ends by itself
+        elif pages[rank].is_waiting:  # for a call that the ledger no longer has
+            return []
+        else:
+            needs = []
+        # It may be computing, or waiting inside C++ for any of these; the probe will tell. With a
+        # future, the end of any of them may set off the call that the others wait for.
+        if not needs or pages[rank].has_futures:
+            needs += [n for n in deadlocks.unanswered(pages, rank) if n.call.name != NEW_GROUP]
+        ends_by_itself = pages[rank].has_timed_wait or any(n.call.times_out for n in needs)
+        if ends_by_itself and not any(n.is_hopeless(situation.failed) for n in needs):
             return []
         if any(n.call.name == SEND and pages[r].has_wildcard for n in needs for r in n.absent):
             return []
@@ -169,12 +175,13 @@ class Monitor:
                 self.wrong_result = verification.check(heard, self._allowed_hazards)
 
 
-def is_balanced(traffic: Collection[Traffic]) -> bool:
+def is_balanced(traffic: Collection[Traffic], excused: Collection[int] = ()) -> bool:
     """Whether all members of every channel have made the same number of calls on it."""
     seen: dict[int, list[tuple[int, int]]] = {}
     for each in traffic:
         for channel, tally in each.tallies.items():
-            seen.setdefault(channel, []).append(tally)
+            if channel not in excused:
+                seen.setdefault(channel, []).append(tally)
     return all(
         len(set(tallies)) == 1 and len(tallies) == tallies[0][1] for tallies in seen.values()
     )

@@ -13,7 +13,16 @@ from harness.collectives.calls import Call
 from harness.rank.link import Link
 
 WRITE, READ = "ledger-write", "ledger-read"
-_WRITERS = ("begin_epoch", "turn_off", "append", "retract", "set_waiting", "add_wildcards")
+_WRITERS = (
+    "begin_epoch",
+    "turn_off",
+    "append",
+    "retract",
+    "set_waiting",
+    "add_wildcards",
+    "add_timed_waits",
+    "note_future",
+)
 
 
 def own_page(link: Link) -> ledger.Page:
@@ -40,3 +49,6 @@ class RelayedPeers(ledger.Peers):
     def call_at(self, rank: int, channel: int, position: int) -> Call | None:
         call: Call | None = self._link.ask(READ, ("call_at", (rank, channel, position)))
         return call
+
+    def has_forgotten(self, rank: int, channel: int, position: int) -> bool:
+        return bool(self._link.ask(READ, ("has_forgotten", (rank, channel, position))))

@@ -19,6 +19,7 @@ Row = tuple[str, ...]
 _HISTORY = 3
 _MAX_ROWS = 16
 _OPT_OUT = "verify=False turns this check off."
+_TOO_OLD = "  (a call from too long ago for the ledger to name it)"
 _ADVICE = {
     "collective": "Every member must make the same calls in the same order.",
     "root": "src and dst are global ranks; group_src and group_dst are ranks in the group.",
@@ -79,7 +80,7 @@ def left_unanswered(pages: Sequence[Page], needs: Mapping[int, list[Need]]) -> D
     names = {own[0].call.name for own in needs.values()}
     lines = [
         "all ranks returned, but work is still pending and can never end:",
-        table(("pending", "at", "never joined by"), rows),
+        table(("pending", "at", "never joined by"), rows) if rows else _TOO_OLD,
         *_history(pages, range(len(pages))),
         f"{_advice(names, True)} {_OPT_OUT}",
     ]

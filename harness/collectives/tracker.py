@@ -1,6 +1,7 @@
 """A rank's bookkeeping of its calls: post each one, compare it with its peers', note the waits."""
 
 import dataclasses
+import math
 import pickle
 import threading
 import time
@@ -8,8 +9,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from harness.collectives import ledger
+from harness.collectives import ledger, timeouts
 from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
+from harness.collectives.doubts import Doubts, Line
 from harness.collectives.evidence import Evidence
 from harness.errors import CollectiveWarning, PeerLeft
 from harness.options import Options
@@ -19,6 +21,15 @@ from harness.wire.messages import Traffic
 Result = TypeVar("Result")
 
 _PEER_SECONDS = 2.0
+_NO_ROOM = (
+    "the collective checks were off for the rest of this test, because the ledger had no room for "
+    f"this call. It holds {ledger.MOST_CHANNELS:,} groups and pairs of ranks with a tag, and calls "
+    "of some thousand tensors. Reuse tags, or split the call."
+)
+_FORGOTTEN = (
+    "this call was not compared with another rank's, which had made its own over "
+    f"{ledger.KEPT_RECORDS:,} calls earlier. Let the ranks meet more often, as at a barrier."
+)
 
 
 class Prepared:
@@ -60,6 +71,7 @@ class Posting:
     number: int  # of its record in the ledger
     is_direct: bool = False  # the user's own code holds its Work, and must wait for it
     is_stream_ordered: bool = False
+    timeout: float = math.inf  # in seconds
     evidence: Evidence | None = None
     future: Any = None  # completes once the evidence is taken
     batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
@@ -73,6 +85,8 @@ class Posting:
 
 
 class Tracker:
+    """Lives in a rank, and is the one writer of that rank's page of the ledger."""
+
     def __init__(
         self, link: Link, rank: int, size: int, page: ledger.Page, peers: ledger.Peers
     ) -> None:
@@ -82,10 +96,15 @@ class Tracker:
         self.options: Options | None = None
         self.is_on = False
         self.unwaited: dict[Any, Posting] = {}  # by Work
+        self.doubts = Doubts()
+        self.has_skipped_checks = False  # in this epoch
         self._page = page
         self._peers = peers
         self._tallies: dict[int, tuple[int, int]] = {}
-        self._last_recv: Posting | None = None
+        self._forgotten: list[Call] = []
+        self._deadlines: dict[int, float] = {}  # by channel: when a call on it has timed out
+        self._has_broken_group = False
+        self._last_recv = 0  # its record's number
         self._lock = threading.Lock()
         self._main_thread = threading.get_ident()
 
@@ -94,18 +113,60 @@ class Tracker:
         self.is_on = self.options is not None and self.options.verify is not False
         self._page.begin_epoch(self.is_on)
         self._tallies = {}
+        self._forgotten = []
+        self._deadlines = {}
+        self.has_skipped_checks = False
         self.unwaited.clear()
 
-    def turn_off(self) -> None:
+    def skip_checks(self, why: str, line: Line) -> None:
+        """Whatever goes unchecked, though the user left the checks on, must come through here."""
+        if self.is_on:
+            self.has_skipped_checks = True
+            self.doubts.add(f"{why} verify=False turns off the checks and this warning.", line)
+
+    def turn_off(self, why: str, line: Line) -> None:
         """For the rest of the epoch. The driver then trusts no rank's page."""
+        self.skip_checks(why, line)
         self.is_on = False
         self._page.turn_off()
 
     def traffic(self) -> Traffic | None:
         if not self.is_on:
             return None
-        forgotten = [each.call for each in list(self.unwaited.values()) if each.is_direct]
-        return Traffic(self._tallies, forgotten)
+        return Traffic(self._tallies, self._forgotten + self._owed_waits(), self._given_up())
+
+    def drop_works(self) -> None:
+        """At a test's end. They hold their tensors, and the verdict needs only their calls."""
+        self._forgotten += self._owed_waits()
+        self.unwaited.clear()
+
+    @property
+    def may_have_broken_group(self) -> bool:
+        return self._has_broken_group or bool(self._given_up())
+
+    def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
+        """A launch or a wait has failed. The program may expect that, and go on."""
+        if not timeouts.may_have_broken_the_group(error):
+            return
+        self._has_broken_group = True
+        if posting is None:
+            return
+        ended = [posting]
+        if posting.call.is_point_to_point or posting.call.times_out:  # gloo closed the connections
+            group = posting.prepared.group_name
+            ended += (p for p in list(self.unwaited.values()) if p.prepared.group_name == group)
+        for each in ended:
+            each.is_direct = False
+            self._deadlines[each.channel] = -math.inf
+
+    def note_unseen_wait(self, posting: Posting) -> None:
+        """C++ waits for this call, so only the clock can tell that it may have timed out."""
+        if posting.call.times_out:
+            self._deadlines.setdefault(posting.channel, time.monotonic() + posting.timeout)
+
+    def note_future(self) -> None:
+        if not self._page.has_futures:
+            self._page.note_future()
 
     def prepare(self, call: Call, group_name: str) -> Prepared:
         assert self.options is not None
@@ -124,14 +185,14 @@ class Tracker:
         with self._lock:  # leaving it is also the memory barrier between the write and the reads
             number, position = page.append(channel, prepared.pickled, prepared.digest)
             if not number:
-                self.turn_off()
+                self.turn_off(_NO_ROOM, prepared.call.line)
             elif prepared.is_wildcard:
                 page.add_wildcards(1)
             else:
                 self._tallies[channel] = position + 1, len(prepared.peers) + 1
         posting = Posting(prepared, channel, position, number)
         if prepared.call.name == RECV:
-            self._last_recv = None if prepared.call.unchecked else posting
+            self._last_recv = 0 if prepared.call.unchecked else number
         if number:
             for rank in self._peers.doubtful(prepared.compared, channel, position, prepared.digest):
                 self._compare(posting, rank)
@@ -163,7 +224,7 @@ class Tracker:
         with self._lock:
             self._page.add_wildcards(-1)
         # Among several receives, which message went to which is the backend's secret.
-        resolved = posting.call._replace(peer=source, unchecked=posting is not self._last_recv)
+        resolved = posting.call._replace(peer=source, unchecked=posting.number != self._last_recv)
         return self.post(self.prepare(resolved, posting.prepared.group_name))
 
     def block_on(self, posting: Posting, wait: Callable[..., Result], *args: Any) -> Result:
@@ -175,9 +236,30 @@ class Tracker:
         finally:
             self._page.set_waiting(0)
 
+    def wait_timed(self, wait: Callable[[], Result]) -> Result:
+        """For a wait that ends by itself, and so is never a part of a deadlock."""
+        __tracebackhide__ = True
+        with self._lock:
+            self._page.add_timed_waits(1)
+        try:
+            return wait()
+        finally:
+            with self._lock:
+                self._page.add_timed_waits(-1)
+
+    def _owed_waits(self) -> list[Call]:
+        return [each.call for each in list(self.unwaited.values()) if each.is_direct]
+
+    def _given_up(self) -> tuple[int, ...]:
+        now = time.monotonic()
+        return tuple(channel for channel, end in list(self._deadlines.items()) if end <= now)
+
     def _compare(self, posting: Posting, rank: int) -> None:
         assert self.options is not None
-        ours, theirs = posting.call, self._peers.call_at(rank, posting.channel, posting.position)
+        place = rank, posting.channel, posting.position
+        ours, theirs = posting.call, self._peers.call_at(*place)
+        if theirs is None and not ours.unchecked and self._peers.has_forgotten(*place):
+            self.skip_checks(_FORGOTTEN, ours.line)
         subject = theirs and disagreement(ours, self.rank, theirs, rank, self.options.same_line)
         if theirs and subject == SHAPE_ONLY:
             try:

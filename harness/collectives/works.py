@@ -1,5 +1,6 @@
 """Following a call from its launch until its caller has waited for it."""
 
+import collections
 import functools
 from typing import Any
 
@@ -20,13 +21,16 @@ _FUNCTIONAL_WAITS = [
 
 
 class Works:
+    """Lives in a rank, and sees every wait that Python makes on a ``Work``."""
+
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._hooks_functional_waits = False
         self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
-        self._holding_tensors: list[dist.Work] = []
+        self._holding_tensors: collections.deque[dist.Work] = collections.deque()
         wrap(dist.ProcessGroup, "_start_coalescing")(self._start_batch)
         wrap(dist.ProcessGroup, "_end_coalescing")(self._end_batch)
+        wrap(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
         wrap(dist.Work, "wait")(self._wait)
         wrap(dist.Work, "is_completed")(self._is_completed)
         wrap(dist.Work, "get_future")(self._get_future)
@@ -35,12 +39,15 @@ class Works:
 
     def begin_epoch(self) -> None:
         self._batches.clear()
+        self._holding_tensors.clear()
 
     def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
         """Takes what the op returned, which ends in its work, and gives what the caller gets."""
         if posting.is_stream_ordered:
             self._follow_on_stream(posting, _work_in(result), from_python)
             return result
+        if not from_python:
+            self._tracker.note_unseen_wait(posting)
         # C++ waits out of sight, so holding its works would only keep their tensors alive.
         if not (from_python or posting.call.is_point_to_point or posting.evidence):
             return result
@@ -54,9 +61,14 @@ class Works:
         return result
 
     def let_go_of_tensors(self) -> None:
-        """NCCL keeps a call's tensors until its work is waited for, and DDP never does that."""
+        """At a test's end, so that all memory that is still in use is the user's.
+
+        NCCL keeps a call's tensors until its work is waited for, and DDP never does that.
+        """
         while self._holding_tensors:
             self._holding_tensors.pop().wait()
+        self._batches.clear()
+        self._tracker.drop_works()
 
     def _follow_on_stream(
         self, posting: Posting, work: dist.Work | None, from_python: bool
@@ -78,7 +90,10 @@ class Works:
             for evidence in posting.all_evidence():
                 evidence.finish()
         elif options is not None and options.check_leaks:
-            self._holding_tensors.append(work)
+            held = self._holding_tensors
+            while held and held[0].is_completed():
+                held.popleft().wait()
+            held.append(work)
 
     def _end_without_work(self, posting: Posting) -> None:
         """There is none for a call that is ordered on the current stream."""
@@ -126,16 +141,30 @@ class Works:
 
     def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        posting = self._tracker.unwaited.get(work)
-        if posting is None:
-            return original(work, *args, **kwargs)
-        posting.is_direct = False  # waited for, even if that fails
-        if (args or kwargs) and any((*args, *kwargs.values())):  # a timed wait ends by itself
-            result = original(work, *args, **kwargs)
-        else:
-            result = self._tracker.block_on(posting, original, work)
+        tracker = self._tracker
+        if (posting := tracker.unwaited.get(work)) is not None:
+            posting.is_direct = False  # waited for, even if that fails
+        try:
+            if (args or kwargs) and any((*args, *kwargs.values())):  # a timeout of 0 means none
+                result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
+            elif posting is None:
+                return original(work, *args, **kwargs)
+            else:
+                result = tracker.block_on(posting, original, work)
+        except Exception as error:
+            tracker.note_error(error, posting)
+            raise
         self._release(work)
         return result
+
+    def _monitored_barrier(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The one call that waits without a work."""
+        __tracebackhide__ = True
+        try:
+            return self._tracker.wait_timed(functools.partial(original, *args, **kwargs))
+        except Exception as error:
+            self._tracker.note_error(error)
+            raise
 
     def _is_completed(self, original: Any, work: dist.Work) -> Any:
         if is_completed := original(work):
@@ -145,8 +174,10 @@ class Works:
     def _get_future(self, original: Any, work: dist.Work) -> Any:
         future = original(work)
         posting = self._tracker.unwaited.pop(work, None)
+        self._tracker.note_future()
         if posting is None:
             return future
+        self._tracker.note_unseen_wait(posting)
         if posting.is_stream_ordered:
             self._follow_unseen_wait(posting, work)
         return future if posting.future is None else posting.future

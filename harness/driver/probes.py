@@ -5,13 +5,14 @@ import signal
 import time
 from collections.abc import Collection, Sequence
 
-from harness.driver import stacks
+from harness.driver import stacks, threads
 from harness.driver.process import RankProcess
 from harness.wire import messages
 from harness.wire.frames import PACKAGE_ROOT, Frame
 
 _STACK_SECONDS = 2.0
 _QUIET_SECONDS = 0.015
+_MOST_THREADS = 98  # faulthandler leaves out those beyond 100, and one is the harness's own
 # Where the Python side of a rank stands while C++ waits for a collective.
 _WAITING_PLACES = tuple(
     os.path.join("torch", *parts.split("/"))
@@ -60,18 +61,19 @@ def are_blocked(
     sleepers = processes if unconfirmed else suspects
     if not all(process.sleeps() for process in sleepers):
         return False
-    for rank, threads in dump_stacks(suspects).items():
-        active = [frames for frames in threads if not _is_bystander(frames)]
-        if len(active) != 1:
+    dumps = dump_stacks(suspects)
+    for rank, dump in dumps.items():
+        active = [frames for frames in dump if not threads.is_idle(frames)]
+        if len(active) != 1 or len(dump) > _MOST_THREADS:
             return False
         place = active[0][-1].filename
         if rank in unconfirmed and not (
             place.endswith(_WAITING_PLACES) or place.startswith(PACKAGE_ROOT)
         ):
             return False
-    return all(process.sleeps() for process in sleepers)
-
-
-def _is_bystander(frames: list[Frame]) -> bool:
-    """tqdm keeps a thread for good once any progress bar has been made."""
-    return any(frame.filename.endswith(os.path.join("tqdm", "_monitor.py")) for frame in frames)
+    if not all(process.sleeps() for process in sleepers):
+        return False
+    if all(len(dump) == 1 for dump in dumps.values()):
+        return True
+    # A thread that had just been woken still stood in its wait. By now it has left.
+    return all(sorted(dump) == sorted(dumps[rank]) for rank, dump in dump_stacks(suspects).items())

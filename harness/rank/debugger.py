@@ -1,6 +1,7 @@
 """pdb in a rank, with the driver's terminal for its input and output."""
 
 import functools
+import inspect
 import io
 import pdb
 import sys
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from harness.callers import is_machinery
+from harness.collectives.timeouts import NEVER
 from harness.rank.link import Link
 from harness.wire.frames import PACKAGE_ROOT
 
@@ -66,6 +68,9 @@ def install(runtime: "Runtime") -> None:
 
     pdb.set_trace = set_trace
     vars(dist)["_make_distributed_pdb"] = functools.partial(_Debugger, runtime)  # dist.breakpoint's
+    # It gives every group a timeout of an hour, unless told otherwise.
+    defaults = {n: p.default for n, p in inspect.signature(dist.breakpoint).parameters.items()}
+    dist.breakpoint.__defaults__ = tuple((defaults | {"timeout_s": NEVER.total_seconds()}).values())
     if pytest := sys.modules.get("pytest"):
         vars(pytest)["set_trace"] = set_trace
 

@@ -12,10 +12,12 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import constants, device_mesh
 from torch.distributed import distributed_c10d as c10d
 
-# The driver enforces the user's timeout. torch's own must not fire first.
-NEVER = datetime.timedelta(days=7)
+from harness.collectives.timeouts import NEVER
+from harness.patching import wrap
+
 _UNUSED_TAG = 0x7FFFFF01
 _retired: list[dist.ProcessGroup] = []
 
@@ -55,6 +57,32 @@ def init_default(
         timeout=NEVER,
         device_id=device if device.type == "cuda" and "nccl" in backend else None,
     )
+
+
+def lift_default_timeouts() -> None:
+    """Let groups outwait a debugger, unless the user gives a timeout. NCCL's is 10 minutes."""
+    defaults = (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
+    wrap(c10d, "_get_default_timeout")(lambda original, *_, **__: NEVER)
+
+    @wrap(c10d, "_new_process_group_helper")
+    def with_options(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """torch overwrites the timeout in a backend's options, and warns if that changes it."""
+        __tracebackhide__ = True
+        options = kwargs.get("backend_options")
+        is_default = getattr(options, "_timeout", NEVER) in defaults
+        if options is not None and is_default and kwargs.get("timeout") == NEVER:
+            options._timeout = NEVER
+        return original(*args, **kwargs)
+
+    def for_a_mesh(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A mesh passes on the timeout in its options, whether or not the user has set it."""
+        __tracebackhide__ = True
+        if kwargs.get("timeout") in defaults:
+            kwargs["timeout"] = None
+        return original(*args, **kwargs)
+
+    for name in ("new_group", "split_group"):
+        wrap(device_mesh, name)(for_a_mesh)
 
 
 def alive() -> list[dist.ProcessGroup]:

@@ -57,6 +57,10 @@ def _run_task(runtime: Runtime, task: messages.Task) -> None:
         error = raised
     if not link.in_rank_process():  # the user's code forked, and the child came back here
         _exit_as_child(error)
+    try:
+        runtime.warn_of_doubts(error)
+    except Warning as raised:
+        result, error = None, raised
     if error is not None:
         if isinstance(error, SystemExit | KeyboardInterrupt):
             error = _as_crash(error)

@@ -1,9 +1,12 @@
 """Reading a device's memory counter once nothing transient is left in it."""
 
 import gc
+import time
 from typing import Any
 
 import torch
+
+_LET_GO_SECONDS = 0.5
 
 
 def allocated_everywhere(accelerator: Any) -> int:
@@ -16,6 +19,19 @@ def settled_memory(accelerator: Any, *, everywhere: bool = False) -> int:
         accelerator.synchronize()
         torch._C._cuda_clearCublasWorkspaces()  # the first matmul allocates them, for good
     return allocated_everywhere(accelerator) if everywhere else int(accelerator.memory_allocated())
+
+
+def growth_since(before: int, accelerator: Any) -> int:
+    """The bytes that stay allocated on all devices beyond ``before``.
+
+    A backend's thread wakes a call's waiter first, and lets go of the call's tensors afterwards.
+    """
+    give_up = time.monotonic() + _LET_GO_SECONDS
+    if settled_memory(accelerator, everywhere=True) <= before:
+        return 0
+    while allocated_everywhere(accelerator) > before and time.monotonic() < give_up:
+        time.sleep(0.002)
+    return max(0, settled_memory(accelerator, everywhere=True) - before)
 
 
 def memory_with_workspaces(accelerator: Any) -> int:

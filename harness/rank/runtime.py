@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import os
 import sys
 import warnings
@@ -12,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from harness import devices, seeds, sim
-from harness.collectives import ledger, relay
+from harness.collectives import ledger, relay, timeouts
 from harness.collectives.intercept import Interceptor
 from harness.collectives.tracker import Tracker
 from harness.errors import PicklingError
 from harness.options import Options
-from harness.rank import debugger, groups
+from harness.rank import debugger, dynamo, groups
 from harness.rank.link import Link
-from harness.rank.memory import allocated_everywhere, settled_memory
+from harness.rank.memory import allocated_everywhere, growth_since, settled_memory
 from harness.rank.scopes import Scope
 from harness.rank.world import World
 from harness.wire import mirror, parcels
@@ -34,6 +35,8 @@ def current() -> "Runtime | None":
 
 
 class Runtime:
+    """One for each rank's process. Every task that the driver sends gets it first."""
+
     world: World
     tracker: Tracker
     interceptor: Interceptor
@@ -79,6 +82,8 @@ class Runtime:
         for name in start.preload:
             importlib.import_module(name)
         debugger.install(self)
+        groups.lift_default_timeouts()
+        dynamo.skip_our_frames()
         if spec.init or descriptors:
             self._store = groups.open_store(next(iter(descriptors), None))
         if spec.init:
@@ -155,7 +160,7 @@ class Runtime:
             return
         groups.forget_dtensor_seed()
         groups.forget_meshes()
-        if (leaked := settled_memory(self.accelerator, everywhere=True) - before) > 0:
+        if leaked := growth_since(before, self.accelerator):
             raise AssertionError(
                 f"the test leaked {leaked} bytes of device memory. Something that outlives "
                 "it, such as a global, a cache or a wider fixture, still holds a tensor made in "
@@ -210,9 +215,17 @@ class Runtime:
                 scope.exempt += [group for group in groups.alive() if group not in before]
         return owner.meshes[key]
 
+    def warn_of_doubts(self, error: BaseException | None) -> None:
+        """At the end of a task, which raised ``error``."""
+        if hasattr(self, "tracker"):
+            self.tracker.doubts.warn(error)
+
     def health(self) -> Health:
         # Without a default group of our own, its keys in the store would mislead the next one.
         intact = dist.group.WORLD is self._default_group and self._default_group is not None
+        if intact and self._default_group is not None:
+            has_timeout = timeouts.of_group(self._default_group) < math.inf  # which a test set
+            intact = not (has_timeout or self.tracker.may_have_broken_group)
         traffic = self.tracker.traffic() if hasattr(self, "tracker") else None
         counters = {"groups": groups.made_so_far(), **({} if traffic else groups.calls_made())}
         return Health(

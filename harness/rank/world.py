@@ -1,6 +1,7 @@
 """The ``world`` that a test or a function receives on each rank."""
 
 import math
+import numbers
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -68,6 +69,7 @@ class World:
         members = tuple(range(self.size) if ranks is None else sorted(ranks))
         if not members or len({*members} & {*range(self.size)}) != len(members):
             raise ValueError(f"a group takes distinct ranks below {self.size}, not {members}.")
+        members = tuple(map(int, members))
         if len(members) == self.size:
             return dist.group.WORLD
         group = self._runtime.once_per_test(members, lambda: dist.new_group(members))
@@ -115,9 +117,9 @@ class _WorldFacts:
 def _resolve_shape(shape: tuple[Any, ...], size: int) -> tuple[int, ...]:
     if len(shape) == 1 and isinstance(shape[0], tuple | list):
         shape = tuple(shape[0])
-    if not all(isinstance(extent, int) and (extent > 0 or extent == -1) for extent in shape):
+    if not all(isinstance(n, numbers.Integral) and (int(n) > 0 or n == -1) for n in shape):
         raise ValueError(f"a mesh shape is made of positive ints and at most one -1, not {shape}.")
-    resolved = shape or (size,)
+    resolved = tuple(map(int, shape)) or (size,)
     if resolved.count(-1) == 1:
         rest = -math.prod(resolved)
         resolved = tuple(size // rest if extent == -1 else extent for extent in resolved)

@@ -83,6 +83,7 @@ class Traffic(NamedTuple):
 
     tallies: dict[int, tuple[int, int]]  # by channel: its calls, and the channel's members
     forgotten: list[Call]  # started by the user's code, and never waited for
+    given_up: tuple[int, ...] = ()  # channels on which a call timed out, so that nobody owes it one
 
 
 class Health(NamedTuple):
