@@ -95,7 +95,7 @@ def _redirect_autocast() -> None:
     vars(torch)["get_autocast_gpu_dtype"] = lambda: torch.get_autocast_dtype("sim")
     for name in _AUTOCAST_STATE:
 
-        @wrap(torch, name)
+        @wrap(torch, name, traceable=True)
         def state(original: Any, /, *args: Any) -> Any:
             # Without a device type these mean CUDA.
             if not (args and isinstance(args[0], str)):
@@ -123,16 +123,7 @@ def _redirect_distributed() -> None:
     remote_device._remote_device.__setstate__ = unpickle_placement  # type: ignore[attr-defined]
 
 
-def _compile_without_inductor() -> None:
-    """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
-
-    @wrap(torch._TorchCompileInductorWrapper, "__call__")
-    def compile_graph(_: Any, wrapper: object, graph: Any, inputs: Any, **options: Any) -> Any:
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-
 def install() -> None:
-    _compile_without_inductor()
     _redirect_tensors()
     _redirect_module()
     _redirect_autocast()

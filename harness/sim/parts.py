@@ -3,6 +3,7 @@
 from harness.sim import (
     autocast,
     backward,
+    compiling,
     composites,
     cuda,
     distributed,
@@ -16,5 +17,5 @@ from harness.sim import (
 
 PARTS = (
     *(kernels, composites, sparse, host_memory, storages, generators, backward, autocast),
-    *(module, distributed, cuda),
+    *(module, distributed, cuda, compiling),
 )
