@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import queue
 import subprocess
+import sys
 import threading
 import time
 
@@ -29,7 +30,9 @@ def receive(world):
 
 
 def waiting_threads(world):
-    start(start(threading.Event().wait).join)
+    waiter = start(threading.Event().wait)
+    if sys.version_info < (3, 13):  # from then on, a stack does not show a join's timeout
+        start(waiter.join)
     start(queue.Queue().get)
     start(threading.Semaphore(0).acquire)
     pool = concurrent.futures.ThreadPoolExecutor()
