@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.patching import has_kernel, library, native, op_named, op_names, register
-from harness.sim import generators, machine, memory, sparse
+from harness.sim import generators, host_arguments, machine, memory, sparse
 from harness.sim.machine import CPU
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -39,25 +39,6 @@ _METADATA_OPS = frozenset(
 _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
 )
-# The arguments that CUDA, too, takes from the CPU.
-_HOST_ARGUMENTS = {
-    **dict.fromkeys(
-        [
-            "index",
-            "_unsafe_index",
-            "index_put",
-            "index_put_",
-            "_index_put_impl",
-            "_index_put_impl_",
-            "_unsafe_index_put",
-        ],
-        ("indices",),
-    ),
-    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), ("input_lengths", "target_lengths")),
-}
-# CUDA takes a 0-dim CPU tensor as a number, but not in a list or as one of these.
-_NEVER_SCALARS = ("index", "indices", "offsets", "target")
-_NO_SCALARS_IN = ("addmm", "addmv", "addbmm", "baddbmm", "addr", "sum", "mean")
 _COPIES = ("copy_", "_foreach_copy_", "fill_")
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
@@ -94,10 +75,9 @@ class Kernel:
                 argument.name if argument.kwarg_only else position,
                 argument.name,
                 bool(argument.alias_info and argument.alias_info.is_write),
-                argument.name in _HOST_ARGUMENTS.get(short, ()),
+                host_arguments.takes_tensor(self._name, argument.name),
                 "List" not in str(argument.type)
-                and argument.name not in _NEVER_SCALARS
-                and short not in _NO_SCALARS_IN,
+                and host_arguments.takes_scalar(self._name, argument.name),
             )
             for position, argument in enumerate(arguments)
             if "Tensor" in str(argument.type)

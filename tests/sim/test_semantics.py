@@ -3,14 +3,18 @@
 import copy
 import io
 import pickle
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torchgen
 from torch import nn
 
 import harness
+from harness.sim import host_arguments
 
 pytestmark = pytest.mark.ranks(2, device="sim")
 
@@ -358,3 +362,80 @@ def test_what_cuda_has_and_the_cpu_lacks(world):
     small = torch.full((1,), world.rank + 1.0, device=world.device).to(torch.float8_e4m3fn)
     dist.all_gather(everyone := [torch.empty_like(small) for _ in range(2)], small)
     assert [each.float().item() for each in everyone] == [1, 2]
+
+
+# Each takes a vector on the device, and a 0-dim tensor.
+REFUSE_CPU_SCALARS = {
+    "clamp": lambda x, s: x.clamp(min=s),
+    "clamp_max_": lambda x, s: x.clamp_max_(s),
+    "masked_select": lambda x, s: x.masked_select(s > 0),
+    "masked_fill's mask": lambda x, s: x.masked_fill(s > 0, 1),
+    "equal": lambda x, s: torch.equal(x[0], s),
+    "searchsorted": torch.searchsorted,
+    "bucketize": lambda x, s: torch.bucketize(s, x),
+    "isin": torch.isin,
+    "complex": torch.complex,
+    "polar": torch.polar,
+    "scatter": lambda x, s: x.scatter(0, x[0].long(), s),
+    "logaddexp": torch.logaddexp,
+    "gcd": lambda x, s: torch.gcd(x.long(), s.long()),
+    "addcdiv": lambda x, s: x.addcdiv(x, s),
+    "addcmul's first factor": lambda x, s: x.addcmul(s, x),
+    "lerp's end": lambda x, s: x.lerp(s, 0.5),
+    "mse_loss": lambda x, s: nn.functional.mse_loss(x[0], s),
+    "foreach": lambda x, s: torch._foreach_clamp_min([x], [s]),
+}
+TAKE_CPU_SCALARS = {
+    "arithmetic": lambda x, s: (s - x) / s % s + s**x + x**s,
+    "in place": lambda x, s: x.mul_(s),
+    "comparison": lambda x, s: (x > s) & (s > 0),
+    "shift": lambda x, s: x.long() << s.long(),
+    "maximum": torch.maximum,
+    "where": lambda x, s: torch.where(s > 0, x, s),
+    "masked_fill": lambda x, s: x.masked_fill(x > 1, s),
+    "index_fill": lambda x, s: x.index_fill(0, x[:1].long(), s),
+    "assignment": lambda x, s: x.index_put((x > 1,), s),
+    "lerp's weight": lambda x, s: x.lerp(x * 2, s),
+    "addcmul's second factor": lambda x, s: x.addcmul(x, s),
+    "foreach": lambda x, s: torch._foreach_mul([x], s)[0],
+    "select_scatter": lambda x, s: x.select_scatter(s, 0, 0),
+    "pos_weight": lambda x, s: nn.functional.binary_cross_entropy_with_logits(x, x, pos_weight=s),
+}
+
+
+@pytest.mark.ranks(1, device=["sim", "cuda"])
+def test_only_some_ops_take_a_cpu_scalar(world):
+    def attempt(op, device, scalar_device):
+        try:
+            return op(torch.tensor([1.0, 2.0], device=device), torch.tensor(3.0).to(scalar_device))
+        except RuntimeError:
+            return None
+
+    for name, op in REFUSE_CPU_SCALARS.items():
+        assert attempt(op, world.device, world.device) is not None, name
+        assert attempt(op, world.device, "cpu") is None, name
+    for name, op in TAKE_CPU_SCALARS.items():
+        mixed = attempt(op, world.device, "cpu")
+        assert mixed is not None, name
+        assert mixed.device == world.device, name
+        torch.testing.assert_close(mixed.cpu(), attempt(op, "cpu", "cpu"))
+
+
+@pytest.mark.ranks(1, device="cpu")
+def test_no_op_takes_a_cpu_scalar_where_torch_generates_a_device_check():
+    source = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    unused = {(op, name) for op, names in host_arguments.SCALARS.items() for name in names}
+    for entry in source.read_text().split("\n- func: ")[1:]:
+        op, _, signature = entry.partition("\n")[0].partition("(")
+        tensors = re.findall(r"Tensor\S* (\w+)", signature.partition(") ->")[0])
+        taken = {(host_arguments.family(op), name) for name in tensors}
+        unused -= taken
+        is_on_cuda = re.search(r"\n    [\w, ]*\bCUDA\b|structured_delegate", entry)
+        is_binary = len(set(tensors) - {"out"}) > 1
+        if (
+            is_on_cuda
+            and is_binary
+            and any(host_arguments.takes_scalar(f"aten::{op}", name) for name in tensors)
+        ):
+            assert "device_check: NoCheck" in entry, op
+    assert not unused
