@@ -1,7 +1,11 @@
-"""How hard the suite tries. Choose a Hypothesis profile with ``--hypothesis-profile``."""
+"""How hard the suite tries, and on how many GPUs. ``--hypothesis-profile`` picks a profile."""
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from harness.driver import gpus
+from harness.plugin import marker
+from harness.plugin import settings as harness_settings
 
 # The clock-based checks measure the machine's load, and ranks outnumber its cores.
 _UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -13,12 +17,34 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="add the slow sweeps")
+    parser.addoption(
+        "--min-gpus",
+        type=int,
+        default=1,
+        help="under --harness-no-skip=cuda, the GPUs that the runner must have (default: 1)",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    _excuse_worlds_that_do_not_fit(config, items)
+
+
+def _excuse_worlds_that_do_not_fit(config, items):
+    """A small runner passes without its larger cuda tests, and the summary counts them."""
+    chosen = harness_settings.read(config)
+    if "cuda" not in chosen.no_skip or not (present := gpus.count()):
+        return
+    for item in items:
+        if (variant := marker.variant_if_any(item, chosen)) is None:
+            continue
+        world = variant.options.world
+        is_too_large = world.size > max(present, config.getoption("--min-gpus"))
+        if world.device == "cuda" and not world.share_gpu and is_too_large:
+            reason = f"needs {world.size} GPUs, {present} present"
+            item.add_marker(pytest.mark.xfail(reason=reason, run=False), append=False)
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import harness
 from harness import reference
 from harness import strategies as hs
 
-pytestmark = pytest.mark.ranks(2, 3, 4)
+# The world of one gives a runner with a single GPU something to run.
+pytestmark = [pytest.mark.ranks(2, 3, 4), pytest.mark.ranks(1, device="cuda")]
 
 DTYPES = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32])
 REDUCE_OPS = st.sampled_from(["SUM", "MAX", "MIN"])

@@ -12,7 +12,10 @@ from torch.distributed.tensor import distribute_tensor
 import harness
 from harness import strategies as hs
 
-pytestmark = pytest.mark.ranks(2, 4, device=["cpu", "sim", "cuda"])
+pytestmark = [
+    pytest.mark.ranks(2, 4, device=["cpu", "sim", "cuda"]),
+    pytest.mark.ranks(1, device="cuda"),  # for a runner with a single GPU
+]
 
 OPS = {
     "add": lambda x: x + x,

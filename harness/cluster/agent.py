@@ -22,11 +22,13 @@ def serve(connection: socket.socket, key: bytes) -> int:
         rank: int,
         start: str,
         preload: tuple[str, ...],
+        sees_gpus: bool,
         helpers: tuple[str, ...],
         path: list[str],
     ) -> None:
         sys.path[:] = path
-        launcher = launchers.setdefault((start, preload), Launcher(start, preload))
+        kind = start, preload, sees_gpus
+        launcher = launchers.setdefault(kind, Launcher(*kind))
         with contextlib.ExitStack() as stack:
             lines = [stack.enter_context(channel.connect(place, key)) for _ in LINES]
             launcher.launch(rank, [line.fileno() for line in lines], helpers)

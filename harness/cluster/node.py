@@ -37,7 +37,15 @@ class Node:
                 return {n: channel.accept(listener, self._key, seconds).detach() for n in LINES}
 
             place = host, listener.getsockname()[1]
-            request = place, rank, launcher.start, launcher.preload, helpers, path
+            request = (
+                place,
+                rank,
+                launcher.start,
+                launcher.preload,
+                launcher.sees_gpus,
+                helpers,
+                path,
+            )
             lines: dict[str, int] = self._request("start_rank", *request, then=accept_lines)
         return lines
 

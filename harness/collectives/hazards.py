@@ -1,16 +1,21 @@
 """Calls that gloo takes without a word, and that corrupt data there or fail on NCCL."""
 
+import sys
+import traceback
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
 from harness import callers
+from harness.collectives import nccl
 from harness.collectives.arguments import layout_of
 from harness.collectives.calls import RECV, Call
 from harness.errors import CollectiveHazard
 
 _BYTEWISE = ("scatter", "reduce_scatter", "all_to_all_single")
+_BYTEWISE_ON_NCCL = ("gather", "all_gather_into_tensor", "reduce_scatter_tensor")
 
 
 class Hazard(NamedTuple):
@@ -25,31 +30,64 @@ class Hazard(NamedTuple):
         )
 
 
-def find(call: Call, inputs: list[Tensor], outputs: list[Tensor], is_direct: bool) -> list[Hazard]:
-    """Those that follow from sizes and types. A direct call is one in the user's own code."""
+def find(
+    call: Call,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    is_direct: bool,
+    is_nccl: bool | None = None,
+) -> list[Hazard]:
+    """Those that follow from sizes and types. A direct call is one in the user's own code.
+
+    Without ``is_nccl``, cuda tensors are taken to be on NCCL. sim is held to NCCL's rules.
+    """
+    kind = next((tensor.device.type for tensor in inputs or outputs), "")
+    as_on_nccl = kind == "sim" or (kind == "cuda" if is_nccl is None else is_nccl)
     hazards = []
-    if hazard := _strided(call, inputs, outputs):
+    if hazard := _strided(call, inputs, outputs, as_on_nccl):
         hazards.append(hazard)
-    if is_direct and call.op == "sum" and "bool" in call.dtypes and inputs[0].device.type != "cuda":
+    if is_direct and call.op == "sum" and "bool" in call.dtypes and not as_on_nccl:
         problem = (
             "sums bools, and gloo stores the count in the bool's byte, where NCCL stores 1. "
             "Use ReduceOp.MAX for 'any', or convert to an integer dtype to count."
         )
         hazards.append(Hazard("bool-sum", problem))
-    if feature := _missing_from_nccl(call):
-        tensors = inputs or outputs
-        if tensors[0].device.type == "sim":
-            hazards.append(Hazard("gloo-only", f"uses {feature}"))
+    if kind == "sim" and (feature := _missing_from_nccl(call)):
+        hazards.append(Hazard("gloo-only", f"uses {feature}"))
     return hazards
 
 
-def _strided(call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Hazard | None:
-    # Both backends copy the items of a gathered list one by one.
-    is_gather = call.name in ("all_gather", "gather")
-    buffers = inputs if is_gather or outputs is inputs else inputs + outputs
+def _used_in_place(
+    call: Call, inputs: list[Tensor], outputs: list[Tensor], as_on_nccl: bool
+) -> list[Tensor]:
+    """The buffers whose memory the backend takes as it lies. It copies the others one by one."""
+    if outputs is inputs:
+        return inputs
+    if not as_on_nccl:
+        return inputs if call.name in ("all_gather", "gather") else inputs + outputs
+    # NCCL stages an even list in one contiguous buffer, and sends each item of an uneven one.
+    if call.name == "all_gather" and _is_even(outputs):
+        return inputs
+    if call.name == "reduce_scatter" and _is_even(inputs):
+        return outputs
+    return inputs + outputs
+
+
+def _is_even(tensors: list[Tensor]) -> bool:
+    return len({tensor.shape for tensor in tensors}) == 1
+
+
+def _strided(
+    call: Call, inputs: list[Tensor], outputs: list[Tensor], as_on_nccl: bool
+) -> Hazard | None:
+    buffers = _used_in_place(call, inputs, outputs, as_on_nccl)
     layouts = [layout_of(tensor) for tensor in buffers]
-    # These move bytes from the input to the output, so that even channels-last must be on both.
-    is_reordered = call.name in _BYTEWISE and len(set(layouts)) > 1
+    # Where bytes move from the input to the output, even channels-last must be on both.
+    is_bytewise = call.name in _BYTEWISE or (
+        as_on_nccl and call.name in _BYTEWISE_ON_NCCL and len(inputs) == 1
+    )
+    is_staged = as_on_nccl and outputs is not inputs and len(buffers) < len(inputs) + len(outputs)
+    is_reordered = is_staged or (is_bytewise and len(set(layouts)) > 1)
     for tensor, layout in zip(buffers, layouts, strict=True):
         if layout.startswith("strides") or (layout == "channels_last" and is_reordered):
             return Hazard(
@@ -98,6 +136,25 @@ def _missing_from_nccl(call: Call) -> str | None:
         )
     if call.name == RECV and call.peer is None:
         return "no src, and NCCL cannot receive from any source. Name the sender."
-    if "int16" in call.dtypes:
-        return "int16, which NCCL lacks. Convert to int32, or view the tensor as uint8."
+    for dtype in call.dtypes:
+        if dtype not in nccl.DTYPES:
+            return (
+                f"{dtype}, which NCCL lacks. Convert to a dtype that it has, such as int32 or "
+                "int64, or view the tensor as uint8."
+            )
+        if call.op and dtype not in nccl.REDUCIBLE_DTYPES:
+            return f"{dtype}, which NCCL cannot reduce. Convert to a wider float."
+    if call.name == "all_gather" and torch.__version__ < "2.15" and _is_coalesced_gather():
+        return (
+            "all_gather_coalesced, which NCCL lacks before torch 2.15. Call all_gather for each "
+            "tensor."
+        )
     return None
+
+
+def _is_coalesced_gather() -> bool:
+    """Only the stack tells: with one tensor, its arguments are those of a plain all_gather."""
+    return any(
+        frame.f_code.co_name == "all_gather_coalesced" and frame.f_globals is vars(c10d)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )

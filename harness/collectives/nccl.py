@@ -11,6 +11,13 @@ from harness.collectives.calls import Call
 # To the host their works end at launch, and a wait only orders the caller's stream.
 # A prefix of the backend's name: torch 2.16's default NCCL backend calls itself "nccl2".
 STREAM_ORDERED = "nccl"
+# From ncclDataType in NCCLUtils.hpp. Complex tensors travel as pairs of reals.
+REDUCIBLE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+REDUCIBLE_DTYPES = (
+    *("float64", "float32", "float16", "bfloat16", *REDUCIBLE_FLOAT8),
+    *("int64", "int32", "int8", "uint8", "bool", "complex128", "complex64", "complex32"),
+)
+DTYPES = (*REDUCIBLE_DTYPES, "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 def is_stream_ordered(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> bool:

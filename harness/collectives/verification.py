@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from harness import reference
 from harness.collectives import reports
@@ -32,6 +33,8 @@ def check(testimonies: Mapping[int, Testimony], allowed: Sequence[str]) -> Excep
         return reports.at_first_line(_nan_hazard(call), calls)
 
     sides = [calls[rank] for rank in ranks]
+    if call.op and inputs[0][0].is_complex():  # backends reduce these as pairs of reals
+        inputs, outputs = tree_map_only(Tensor, torch.view_as_real, (inputs, outputs))
     if call.op in ("sum", "avg", "product") and inputs[0][0].is_floating_point():
         exact = [[tensor.double() for tensor in each] for each in inputs]
         expected = _recompute(sides, exact)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 import torch.fx.experimental._config
 from torch import Tensor
 from torch.distributed import _functional_collectives as funcol

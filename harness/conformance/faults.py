@@ -13,16 +13,20 @@ from harness.conformance.report import FAILS, UNSUPPORTED, WRONG, Cell
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
 
+Cells = Mapping[str, tuple[str, ...]]  # the features, for each pattern of rows
+
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
     name: str
     status: str
-    cells: Mapping[str, tuple[str, ...]]  # the features, for each pattern of rows
+    cells: Cells
     upstream: int | None = None
     gloo_only: bool = True  # or else it is in torch's Python layers, whatever the backend
     shows_on_sim: bool = True
     fixed_in: str | None = None
+    spared_on_sim: Cells = dataclasses.field(default_factory=dict)  # where sim follows NCCL
+    on_nccl: Cells = dataclasses.field(default_factory=dict)  # going by torch's source
 
     @property
     def link(self) -> str:
@@ -31,20 +35,25 @@ class Fault:
     def covers(self, cell: Cell) -> bool:
         if self.fixed_in and torch.__version__ >= self.fixed_in:
             return False
-        if (self.gloo_only and not _is_gloo(cell)) or (
-            cell.device == "sim" and not self.shows_on_sim
-        ):
+        if self.gloo_only and not _is_gloo(cell):
+            return "nccl" in cell.backend and _is_among(cell, self.on_nccl)
+        if cell.device == "sim" and (not self.shows_on_sim or _is_among(cell, self.spared_on_sim)):
             return False
-        return any(
-            cell.feature in features and fnmatch.fnmatchcase(cell.collective, rows)
-            for patterns, features in self.cells.items()
-            for rows in patterns.split()
-        )
+        return _is_among(cell, self.cells)
+
+
+def _is_among(cell: Cell, cells: Cells) -> bool:
+    return any(
+        cell.feature in features and fnmatch.fnmatchcase(cell.collective, rows)
+        for patterns, features in cells.items()
+        for rows in patterns.split()
+    )
 
 
 _VIEWS = ("transposed", "channels_last", "strided")
 _SUBGROUP = ("subgroup", "gradient, subgroup")
 _OTHER_OPS = ("gradient, avg", "gradient, other ops")
+_NAN_EXTREMES = {"*": ("min and max of nan",)}
 
 FAULTS = [
     Fault(
@@ -59,6 +68,12 @@ FAULTS = [
             "nn.scatter": ("strided",),
         },
         upstream=192920,
+        spared_on_sim={"dist.reduce_scatter": ("transposed", "channels_last")},
+        on_nccl={
+            "dist.gather* dist.scatter dist.reduce_scatter_* nn.gather nn.scatter": _VIEWS,
+            "dist.all_gather* dist.all_to_all* nn.all_gather nn.all_to_all*": ("channels_last",),
+            "nn.scatter nn.gather": ("gradient, strided", "gradient, transposed"),
+        },
     ),
     Fault(
         "transposed-gradient",
@@ -66,14 +81,20 @@ FAULTS = [
         {"nn.all_gather": ("gradient, transposed",)},
         shows_on_sim=False,
     ),
-    Fault("reduce-scratch", WRONG, {"dist.reduce:other_buffers": ("large",)}, upstream=76527),
+    Fault(
+        "reduce-scratch",
+        WRONG,
+        {"dist.reduce:other_buffers": ("large",)},
+        upstream=76527,
+        shows_on_sim=False,
+    ),
     Fault(
         "bool-sum",
         WRONG,
         {"*.all_reduce* *.reduce *.reduce_scatter": ("bool",)},
-        shows_on_sim=False,  # where a copy back to the CPU makes it 1 again
+        shows_on_sim=False,
     ),
-    Fault("nan-min-max", WRONG, {"*": ("min and max of nan",)}),
+    Fault("nan-min-max", WRONG, _NAN_EXTREMES, on_nccl=_NAN_EXTREMES),
     Fault(
         "stacked-buffers",
         UNSUPPORTED,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from harness.conformance.apis import Api
-from harness.samples.spaces import PORTABLE_DTYPES, PORTABLE_OPS, Space
+from harness.samples.spaces import PORTABLE_DTYPES, PORTABLE_OPS, WIDE_UNSIGNED, Space
 
 _PLAIN: dict[str, Any] = {
     "dtypes": [torch.float32],
@@ -39,6 +39,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "floats": {"dtypes": [torch.float64, torch.float16, torch.bfloat16]},
     "integers": {"dtypes": [torch.int64, torch.int32, torch.int8, torch.uint8]},
     "int16": {"dtypes": [torch.int16]},
+    "wide unsigned": {"dtypes": WIDE_UNSIGNED},
     "float8": {"dtypes": [torch.float8_e4m3fn]},
     "bool": {"dtypes": [torch.bool], "ops": ["sum", "max", "min"], "sums_bools": True},
     "complex": {"dtypes": [torch.complex64, torch.complex128]},

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import reprlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,17 +88,22 @@ class Report:
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a report that this release, or an earlier one, wrote."""
         try:
-            content = json.loads(Path(path).read_bytes())
+            content = _typed("its content", json.loads(Path(path).read_bytes()), dict)
             if content["format"] != _FORMAT:
-                raise KeyError("format")
-            if content["version"] <= _VERSION:
-                cells = tuple(Cell(**cell) for cell in content["cells"])
-                if strange := {cell.status for cell in cells} - set(STATUSES):
-                    raise KeyError(*strange)
-                return cls(content["torch"], cells, tuple(content["skipped"]))
-        except (KeyError, TypeError, ValueError) as error:
+                raise ValueError(f"its format is not {_FORMAT!r}")
+            if _typed("version", content["version"], int) <= _VERSION:
+                cells = _typed("cells", content["cells"], list)
+                skipped = _typed("skipped", content["skipped"], list)
+                return cls(
+                    _typed("torch", content["torch"], str),
+                    tuple(_read_cell(f"cells[{i}]", cell) for i, cell in enumerate(cells)),
+                    tuple(_typed(f"skipped[{i}]", why, str) for i, why in enumerate(skipped)),
+                )
+        except (KeyError, RecursionError, ValueError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(
-                f"{path} is not a report that --json wrote ({type(error).__name__}: {error})."
+                f"{path} is not a report that --json wrote, or has been damaged: {problem}. "
+                "Write it again with --json."
             ) from None
         raise ValueError(
             f"{path} has format version {content['version']}. Upgrade sharding-harness to read it."
@@ -120,6 +126,29 @@ class Report:
         verdict = "passed" if self.passed else "FAILED"
         lines += ["", f"{verdict}: {', '.join(counts)}; {len(surprises)} not as expected"]
         return "\n".join(lines)
+
+
+def _typed(place: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        wanted = getattr(kind, "__name__", kind)
+        raise ValueError(f"{place} is {reprlib.repr(value)}, which is not of type {wanted}")
+    return value
+
+
+def _read_cell(place: str, given: Any) -> Cell:
+    fields = {field.name: field for field in dataclasses.fields(Cell)}
+    for name, value in _typed(place, given, dict).items():
+        if name not in fields:
+            raise ValueError(f"{place} has the unknown field {name!r}")
+        _typed(f"{place}.{name}", value, fields[name].type)
+    for name, field in fields.items():
+        if name not in given and field.default is dataclasses.MISSING:
+            raise ValueError(f"{place} has no {name!r}")
+    cell = Cell(**given)
+    if cell.status not in STATUSES or cell.expected not in (None, FAILS, *STATUSES):
+        name = "expected" if cell.status in STATUSES else "status"
+        raise ValueError(f"{place}.{name} is {given[name]!r}, which is no status")
+    return cell
 
 
 def _grouped(cells: Iterable[Cell], *fields: str) -> dict[tuple[Any, ...], list[Cell]]:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky, NoSuchExample
 
 from harness import devices as device_kinds
-from harness import seeds
+from harness import scratch, seeds
 from harness.conformance import faults, trial
 from harness.conformance.apis import Api
 from harness.conformance.features import FEATURES, space_of
@@ -49,6 +49,7 @@ def run(
     """Run the suite. The arguments are the command's options; ``progress`` gets each cell."""
     if type(examples) is not int or examples < 1:
         raise ValueError(f"examples must be a count from 1 up, not {examples!r}.")
+    scratch.require_temporary_folder()  # for torch.compile
     if compile_backend not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise ValueError(f"unknown compile backend {compile_backend!r}: choose from {known}.")
     apis = [trial.APIS[name] for name in _matching("collective", trial.APIS, collectives)]

@@ -1,6 +1,7 @@
 """A crew: the processes that make up one world, from their start to their end."""
 
 import contextlib
+import dataclasses
 import selectors
 import threading
 import time
@@ -8,10 +9,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from harness import devices
+from harness import devices, scratch
 from harness.collectives import ledger, reports
 from harness.collectives.monitor import Monitor, is_balanced
-from harness.driver import outcomes
+from harness.driver import gpus, outcomes
 from harness.driver.hosts import Site, listen
 from harness.driver.launcher import Launcher, rank_defaults
 from harness.driver.leases import Lease
@@ -29,6 +30,8 @@ _EXIT_SECONDS = 2.0
 _KILL_SECONDS = 30.0
 # A crew with a hole in it gets this long for its clean-up, which may wait on the missing rank.
 _BROKEN_TIMEOUT = 5.0
+# About what new ranks cost on cuda, so a longer wait for the old ones' device would gain nothing.
+_DEVICE_TIMEOUT = 10.0
 
 
 class Crew:
@@ -89,6 +92,8 @@ class Crew:
             if isinstance(error, RankCrash) and (words := self._launcher.last_words()):
                 add_note(error, f"The fork server printed:\n{words}")
             self.close()
+            if isinstance(error, OSError):  # the ledger is a file too
+                scratch.require_temporary_folder()
             raise
 
     def _describe(self, seat: devices.Seat, port: int, preload: tuple[str, ...]) -> messages.Start:
@@ -102,6 +107,8 @@ class Crew:
             )
         else:  # gloo would go by the machine's name, which may well mean loopback there
             defaults["GLOO_SOCKET_IFNAME"] = site.hosts[seat.node].interface
+        if not self._launcher.sees_gpus:
+            variables |= gpus.HIDDEN
         if self.lease is not None:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.lease.gpus[: seat.local_size])
         inherited = site.inherited if seat.node else None
@@ -154,6 +161,14 @@ class Crew:
                 self.spent = was_spent
             self._has_failed = has_failed
             return results
+
+    def retire_if_spoilt(self, listener: Listener, options: Options) -> None:
+        """After a failure: a device error or a failed communicator would fail the next task too."""
+        if self.spec.device == "cpu" or not self.is_ready():
+            return
+        task = messages.Task("harness.rank.soundness:check", may_leave_work=True)
+        with contextlib.suppress(Exception):  # clean_up leaves the crew spent unless all goes well
+            self.clean_up(task, listener, dataclasses.replace(options, timeout=_DEVICE_TIMEOUT))
 
     def is_ready(self) -> bool:
         """Whether the next test would find these ranks as good as new."""

@@ -37,6 +37,9 @@ class Settings:
 
 
 class Fleet:
+    _launcher: Launcher  # for cpu and sim ranks
+    _gpu_launcher: Launcher
+
     def __init__(self, settings: Settings) -> None:
         # Three ways for a front end, such as the pytest plugin, to extend the ranks:
         self.helpers: Callable[[], tuple[str, ...]] = tuple  # modules to preload
@@ -54,9 +57,9 @@ class Fleet:
         # A session inside another borrows its fork server, and so skips the slow imports.
         lenders = (f for f in _active if f is not self and f._launches_like(settings))
         self._lender = next(lenders, None)
-        self._launcher: Launcher = (
-            self._lender._launcher if self._lender else Launcher(settings.start, settings.preload)
-        )
+        own = (Launcher(settings.start, settings.preload, sees) for sees in (False, True))
+        launchers = (self._lender._launcher, self._lender._gpu_launcher) if self._lender else own
+        self._launcher, self._gpu_launcher = launchers
 
     def reconfigure(self, settings: Settings) -> None:
         if settings != self.settings:
@@ -77,7 +80,8 @@ class Fleet:
             crew.close()
             crew = None
         if crew is None:
-            crew = Crew(world, self._launcher, self.site, self.gpus.lease(world, self.site))
+            launcher = self._gpu_launcher if world.device == "cuda" else self._launcher
+            crew = Crew(world, launcher, self.site, self.gpus.lease(world, self.site))
             crew.start((*self.helpers(), *_NEEDED_BY.get(world.device, ())), listener)
         self._busy.add(crew)
         return crew
@@ -99,6 +103,7 @@ class Fleet:
             closing.callback(self.gpus.raise_late_error)
             if self._lender is None:
                 closing.callback(self._launcher.close)
+                closing.callback(self._gpu_launcher.close)
             for crew in (*self._idle.take_all(), *self._busy):
                 closing.callback(crew.close)
             self._busy.clear()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from harness import devices
-from harness.driver import deaths
+from harness.driver import deaths, gpus
 from harness.driver.launcher import Launcher
 from harness.driver.procfs import stat_fields
 
@@ -56,6 +56,10 @@ class LocalHost:
         }
         try:
             launcher.launch(rank, [*(far for _, far in pairs.values()), *shared], helpers)
+        except BaseException:
+            for near, _ in pairs.values():
+                os.close(near)
+            raise
         finally:
             for _, far in pairs.values():
                 os.close(far)
@@ -84,7 +88,7 @@ class LocalHost:
         return deaths.dying_ranks(pids)
 
     def gpu_count(self) -> int:
-        return devices.gpu_count()
+        return gpus.count()
 
     def check(self) -> None:
         """This machine is here for as long as anyone can ask."""

@@ -11,7 +11,9 @@ import threading
 from collections.abc import Sequence
 from typing import IO
 
-from harness.driver import deaths
+from harness import scratch
+from harness.driver import deaths, gpus
+from harness.errors import HarnessError
 from harness.rank.server import Request, python_command
 from harness.wire import messages
 
@@ -31,25 +33,31 @@ def rank_defaults() -> dict[str, str]:
 
 
 class Launcher:
-    """Starts a fork server on first use, and another if that one dies."""
+    """Starts a fork server on first use, and another if that one dies.
 
-    def __init__(self, start: str, preload: tuple[str, ...]) -> None:
+    Unless it ``sees_gpus``, they are hidden from the server too, not only from its ranks: a
+    preloaded module may remember what it saw at import.
+    """
+
+    def __init__(self, start: str, preload: tuple[str, ...], sees_gpus: bool = False) -> None:
         self.start = start
         self.preload = preload
+        self.sees_gpus = sees_gpus
         self._lock = threading.RLock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]] | None = None
         self._had_ranks = False
 
     def warm_up(self, helpers: tuple[str, ...]) -> None:
         """Begin the slow imports, without waiting for them."""
-        self._send(self._request(helpers), [])
+        with contextlib.suppress(HarnessError):  # the first test that needs ranks reports it
+            self._send(self._request(helpers), [])
 
     def launch(self, rank: int, descriptors: Sequence[int], helpers: tuple[str, ...]) -> None:
         request = self._request(helpers)
         if self.start == "spawn":
             given = os.environ.get("PYTHONHASHSEED", "")
             hash_seed = ((int(given) if given.isdigit() else 0) + rank + 1) % 2**32
-            environment = {**os.environ, **rank_defaults(), "PYTHONHASHSEED": str(hash_seed)}
+            environment = {**self._environment(), "PYTHONHASHSEED": str(hash_seed)}
             request = request._replace(new_interpreter_environment=environment)
         self._had_ranks = True
         self._send(request, descriptors)
@@ -77,6 +85,9 @@ class Launcher:
             process.kill()
             process.wait()
 
+    def _environment(self) -> dict[str, str]:
+        return {**os.environ, **rank_defaults(), **({} if self.sees_gpus else gpus.HIDDEN)}
+
     def _request(self, helpers: tuple[str, ...]) -> Request:
         preload = ("harness.rank.preload", *helpers, *self.preload) if self.start == "fork" else ()
         return Request([os.path.abspath(entry) for entry in map(str, sys.path)], preload)
@@ -86,7 +97,7 @@ class Launcher:
             if self._server is not None and _is_ending(self._server[0]):
                 self.close()
             if self._server is None:
-                self._server = _start_server()
+                self._server = _start_server(self._environment())
             # If the server has just died, the rank's lifeline closes and that reports it.
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self._server[1], [b"!"], descriptors)
@@ -98,7 +109,10 @@ def _is_ending(process: subprocess.Popen[bytes]) -> bool:
     return process.poll() is not None or deaths.is_dying(process.pid)
 
 
-def _start_server() -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:
+def _start_server(
+    environment: dict[str, str],
+) -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:
+    scratch.require_temporary_folder()
     _allow_many_descriptors()
     ours, theirs = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115  (it has no name, so nothing can be left behind)
@@ -109,7 +123,7 @@ def _start_server() -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:
             stdout=log,
             stderr=log,
             pass_fds=[theirs.fileno()],
-            env={**_ONE_HASH_SEED, **os.environ, **rank_defaults(), **_NO_CUDA_YET},
+            env={**_ONE_HASH_SEED, **environment, **_NO_CUDA_YET},
             start_new_session=True,  # Ctrl-C is for the driver, which then stops its ranks in order
         )
     return process, ours, log

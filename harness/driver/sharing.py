@@ -53,7 +53,8 @@ class GpuSharing:
             self._idle.close_each(lambda crew: crew.spec.device in LEASED_KINDS)
         if len(site.hosts) > 1:  # whatever gave the job its machines also gave it their GPUs
             return None
-        return leases.acquire(1 if world.share_gpu else world.size, gpus.visible(), self.waiting)
+        needed = 1 if world.share_gpu else world.size
+        return leases.acquire(needed, gpus.candidates(needed), self.waiting)
 
     def watch_for_waiters(self) -> None:
         """Call it when a crew with a lease goes idle. This process may then be busy for long."""

@@ -2,7 +2,6 @@
 
 import collections
 import importlib.metadata
-import os
 import re
 from collections.abc import Generator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import pytest
 
 from harness import devices
+from harness.driver import gpus
 from harness.driver.hosts import Site
 from harness.plugin import marker, scanning
 from harness.plugin.settings import Settings
@@ -23,12 +23,11 @@ class Hardware:
         self._nodes = len(site.hosts)
 
     def pytest_report_header(self) -> str:
-        # Counting GPUs imports torch, so that is done only where a driver shows there may be some.
-        gpus = devices.gpu_count() if os.path.exists("/dev/nvidiactl") else 0
-        kinds = self._settings.devices or (("cpu", "cuda") if gpus else ("cpu",))
+        present = gpus.count_without_torch()  # this run may have no test that needs torch
+        kinds = self._settings.devices or (("cpu", "cuda") if present else ("cpu",))
         listed = ", ".join(f"{kind} ({devices.DEFAULT_BACKENDS[kind]})" for kind in kinds)
         nodes = f", {self._nodes} nodes" if self._nodes > 1 else ""
-        return f"harness: torch {_torch_version()}, devices {listed}, GPUs: {gpus}{nodes}"
+        return f"harness: torch {_torch_version()}, devices {listed}, GPUs: {present}{nodes}"
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -61,7 +60,9 @@ class Hardware:
         )
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        reasons = (_SHORTAGE.search(_reason(r)) for r in terminalreporter.stats.get("skipped", ()))
+        texts = [_reason(report) for report in terminalreporter.stats.get("skipped", ())]
+        texts += [getattr(r, "wasxfail", "") for r in terminalreporter.stats.get("xfailed", ())]
+        reasons = map(_SHORTAGE.search, texts)
         if counts := collections.Counter(found[0] for found in reasons if found):
             terminalreporter.section("skipped for lack of hardware", yellow=True)
             for reason, count in sorted(counts.items()):

@@ -18,6 +18,7 @@ from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.strategies import DataObject
 from hypothesis.strategies._internal.random import ArtificialRandom, TrueRandom
 
+from harness.driver.listener import Listener
 from harness.errors import DrawMismatch, NodeLost, PicklingError, RankTimeout, add_note
 from harness.plugin import plans
 from harness.plugin.execution import EXAMPLES, RankTest
@@ -150,8 +151,8 @@ class _Runner:
         if isinstance(error, DrawMismatch | PicklingError):
             add_note(error, f"The example was {drawn!r}.")
             raise _Misuse(error)
-        if self._test.options.world.device == "cuda" and not is_early_exit(error):
-            self._test.retire()  # a CUDA error stays with its process
+        if self._test.crew is not None and not is_early_exit(error):
+            self._test.crew.retire_if_spoilt(Listener(), self._test.options)
         if self._has_deadline:  # now, or the restart would count against the next example
             self._restore_crew()
         raise error

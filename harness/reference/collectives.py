@@ -161,6 +161,9 @@ def _reduce(tensors: Sequence[Tensor], op: Any) -> Tensor:
     name = str(getattr(kind, "name", kind)).lower()
     if name not in _COMBINE:
         raise ValueError(f"unknown reduce op {op!r}: choose from {', '.join(_COMBINE)}.")
+    if (dtype := tensors[0].dtype).is_floating_point and dtype.itemsize == 1:  # has no arithmetic
+        largest = torch.finfo(dtype).max
+        return _reduce([each.float() for each in tensors], op).clamp(-largest, largest).to(dtype)
     if name == "premul_sum":
         if not hasattr(op, "op"):
             raise ValueError("premul_sum needs its factor: pass ReduceOp.PREMUL_SUM(factor).")

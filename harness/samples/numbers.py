@@ -42,6 +42,9 @@ def wide_addends(count: int, dtype: torch.dtype, seed: int, rank: int, terms: in
     """Like ``addends``, with fractions and the dtype's full width, which a narrower one loses."""
     if dtype is torch.bool or dtype.itemsize == 1:
         return addends(count, dtype, seed, rank, terms)
+    if not dtype.is_signed:  # torch cannot multiply these
+        factor = min(torch.iinfo(dtype).max, 2**63 - 1) // terms // _LARGEST_VALUE | 1
+        return (addends(count, dtype, seed, rank, terms).long() * factor).to(dtype)
     if dtype.is_floating_point or dtype.is_complex:
         limit = int(1 / torch.finfo(dtype).eps)
     else:

@@ -18,7 +18,9 @@ PORTABLE_DTYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool, torch.complex64),
 )
+PORTABLE_NAMES = tuple(name for name in FORMS if name != "all_gather_coalesced")
 PORTABLE_OPS = ("sum", "max", "min", "product", "avg")
+WIDE_UNSIGNED = (torch.uint64, torch.uint32, torch.uint16)  # which NCCL lacks
 # Zero is rare, or most examples would be empty, and those show the least.
 _SIDES = (*(1, 2, 3, 4, 5, 7) * 3, 0)
 _DIMS = (1, 1, 2, 2, 2, 3, 4, 0)
@@ -87,6 +89,8 @@ class Space:
         return CollectiveCall(self.name, ranks, shape, seed=choose(_SEEDS), **given)
 
     def _is_defined(self, op: str, dtype: torch.dtype) -> bool:
+        if dtype in WIDE_UNSIGNED:  # neither backend reduces these
+            return False
         if op in ("band", "bor", "bxor"):
             return not (dtype.is_floating_point or dtype.is_complex)
         if dtype.is_complex:

@@ -3,6 +3,7 @@
 A group for accelerators only has the backend ``sim:gloo``.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from harness.patching import wrap
-from harness.sim import machine, memory
+from harness.sim import machine, memory, reductions
 from harness.sim.machine import CPU
 
 # NCCL counts only the elements of these two buffers, where gloo insists on one shape.
@@ -77,7 +78,9 @@ def launch(name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
     if keys.has(torch._C.DispatchKey.PrivateUse1) or keys.has(_SPARSE_SIM):
         if name in _TAGGED_OPS:
             args = (*args[:-1], 0)
-        result = redispatch(keys, *_map_tensors(lower, args))
+        on_gloo, lowered = functools.partial(redispatch, keys), _map_tensors(lower, list(args))
+        is_reduction = "reduce" in name and originals
+        result = reductions.launch(name, on_gloo, lowered) if is_reduction else on_gloo(*lowered)
         return _map_tensors(lambda host: originals[id(host)], result)
     group = next(each for each in args if isinstance(each, torch.ScriptObject))
     if keys.has(torch._C.DispatchKey.CPU) and _is_sim_only(dist.ProcessGroup.unbox(group)):
@@ -91,6 +94,7 @@ def launch(name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
 
 
 def _back_to_sim(host: Tensor) -> Tensor:
+    host = reductions.stands_for(host)
     if hasattr(host.untyped_storage(), "sim_storage"):
         return memory.to_sim(host, machine.own_device())
     return host

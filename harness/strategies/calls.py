@@ -9,9 +9,9 @@ from hypothesis.errors import InvalidArgument
 
 from harness.samples import parameters
 from harness.samples.calls import CollectiveCall
-from harness.samples.forms import FORMS, OPS, canonical
+from harness.samples.forms import OPS, canonical
 from harness.samples.layouts import LAYOUTS
-from harness.samples.spaces import PORTABLE_DTYPES, PORTABLE_OPS, Space
+from harness.samples.spaces import PORTABLE_DTYPES, PORTABLE_NAMES, PORTABLE_OPS, Space
 from harness.strategies.arguments import as_choices, check_count
 
 
@@ -30,7 +30,7 @@ def collective_calls(
     allow_nan: bool = False,
     allow_infinity: bool = False,
 ) -> st.SearchStrategy[CollectiveCall]:
-    """Calls of the named references (by default all), for ``check_collective``.
+    """Calls of the named references (by default all that NCCL has), for ``check_collective``.
 
     ``accepted_by`` leaves out what that function has no parameter for: without ``group`` no
     subgroups, without ``op`` only sums, and so on. ``ops`` and ``uneven`` default to what both gloo
@@ -57,7 +57,7 @@ def collective_calls(
     if accepted_by is not None and names is None:
         raise InvalidArgument("accepted_by needs the name of the reference that it implements.")
     spaces = []
-    for name in FORMS if names is None else _known(names):
+    for name in PORTABLE_NAMES if names is None else _known(names):
         by_default = name == "all_to_all_single" and takes.splits
         space = Space(
             name, world_size, uneven=_up_to(by_default if uneven is None else uneven), **shared

@@ -97,3 +97,52 @@ def test_hazard(program):
 def test_an_unknown_hazard_is_refused():
     with pytest.raises(ValueError, match="unknown hazard 'stride': choose from strided"):
         harness.run(print, allow_hazards=["stride"])
+
+
+def gather_into_columns(world, fixed):
+    outputs = [column(world, fixed), column(world, fixed)]
+    dist.gather(column(world, True), None if world.rank else outputs)
+
+
+def all_gather_of_channels_last(world, fixed):
+    x = torch.ones(2, 2, 2, 2, device=world.device)
+    x = x if fixed else x.to(memory_format=torch.channels_last)
+    dist.all_gather([torch.empty_like(x), torch.empty_like(x)], x)
+
+
+def coalesced_all_gather(world, fixed):
+    x = column(world, True)
+    if fixed:
+        dist.all_gather([x.clone(), x.clone()], x)
+    else:
+        dist.all_gather_coalesced([[x.clone()], [x.clone()]], [x])
+
+
+def message_of(dtype):
+    def message(world, fixed):
+        x = torch.zeros(8, dtype=torch.uint8, device=world.device)
+        (dist.recv if world.rank else dist.send)(x if fixed else x.view(dtype), 1 - world.rank)
+
+    return message
+
+
+NCCL_ONLY = {
+    "gather": (gather_into_columns, "non-contiguous"),
+    "channels-last": (all_gather_of_channels_last, "non-contiguous"),
+    **{
+        name: (message_of(getattr(torch, name)), f"{name}, which NCCL lacks")
+        for name in ("int16", "uint16", "uint32", "uint64", "float8_e8m0fnu")
+    },
+}
+if torch.__version__ < "2.15":
+    NCCL_ONLY["coalesced"] = coalesced_all_gather, "all_gather_coalesced, which NCCL lacks"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", NCCL_ONLY)
+def test_what_only_nccl_gets_wrong_fails_on_sim_and_passes_on_cpu(name):
+    program, problem = NCCL_ONLY[name]
+    harness.run(program, False, device="cpu", verify=True)
+    harness.run(program, True, device="sim", verify=True)
+    with pytest.raises(harness.CollectiveHazard, match=problem):
+        harness.run(program, False, device="sim")

@@ -10,7 +10,8 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import harness
-from harness.collectives import nccl
+from harness.collectives import comparison, hazards, nccl
+from harness.collectives.calls import Call
 from harness.rank import runtime
 
 
@@ -148,3 +149,76 @@ def test_a_skip_frees_the_peers_in_a_group_with_two_backends(suite, hangs_up):
 def test_the_real_nccl_takes_these_paths_and_gloo_does_not(world):
     tensors = [torch.ones(1, device=world.device)]
     assert nccl.is_stream_ordered(dist.group.WORLD, tensors) == (world.device.type == "cuda")
+
+
+as_nccl = pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+
+
+def reduced_each_way(world, values, op):
+    """What all_reduce, its functional form and both reduce-scatters make of two ``values``."""
+    dist.all_reduce(everywhere := values.clone(), op, async_op=True).wait()
+    dist.reduce_scatter(listed := torch.empty_like(values), [values, values], op)
+    halves = torch.empty_like(values[:1])
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(halves, values, op)
+    functional = funcol.all_reduce(values, op.name.lower(), dist.group.WORLD).wait()
+    assert everywhere.tolist() == listed.tolist() == functional.tolist()
+    assert halves.item() == everywhere[world.rank].item()
+    return everywhere
+
+
+@as_nccl
+def test_a_sum_of_bools_is_their_or(world):
+    flags = torch.tensor([True, False], device=world.device)
+    assert reduced_each_way(world, flags, dist.ReduceOp.SUM).view(torch.uint8).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="AVG with boolean"):
+        dist.all_reduce(flags, dist.ReduceOp.AVG)
+
+
+@as_nccl
+def test_a_mean_of_integers_is_truncated(world):
+    values = torch.tensor([3, -3], device=world.device) * (world.rank + 1)
+    assert reduced_each_way(world, values, dist.ReduceOp.AVG).tolist() == [4, -4]
+    (result,) = dist.all_reduce(values, dist.ReduceOp.AVG, async_op=True).get_future().wait()
+    assert (result.device, result.tolist()) == (world.device, [4, -4])
+
+
+@as_nccl
+def test_float8_is_reduced(world):
+    if world.device.type == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.xfail("NCCL reduces float8 only from sm_90 on")
+    values = torch.tensor([1.125 + world.rank, 320], device=world.device).to(torch.float8_e4m3fn)
+    assert reduced_each_way(world, values, dist.ReduceOp.SUM).tolist() == [3, 448]
+    assert reduced_each_way(world, values, dist.ReduceOp.MAX).tolist() == [2, 320]
+
+
+def test_a_wrong_sum_of_float8_is_caught():
+    got, wanted = (
+        torch.tensor([3.0, 6.0]).to(torch.float8_e4m3fn),
+        torch.tensor([3.1, 3.1]).double(),
+    )
+    assert comparison.wrong_elements(got, wanted, "sum", 2, wanted).tolist() == [False, True]
+
+
+@as_nccl
+def test_reduce_leaves_the_other_ranks_buffers_alone(world):
+    x = torch.tensor([1, 2, 3, 4], device=world.device) * 10**world.rank
+    (result,) = dist.reduce(x, dst=0, async_op=True).get_future().wait()
+    assert x.tolist() == result.tolist() == [[11, 22, 33, 44], [10, 20, 30, 40]][world.rank]
+    assert result.device == world.device
+
+
+# The source of the NCCL backend that is new in torch 2.15 leaves open whether it takes these.
+@pytest.mark.ranks(2, device=["sim"] + ["cuda"] * (torch.__version__ < "2.15"), verify=True)
+def test_the_even_lists_of_reduce_scatter_and_all_gather_may_be_strided(world):
+    matrix = torch.arange(4.0, device=world.device).view(2, 2)
+    dist.reduce_scatter(own := matrix.new_empty(2), list(matrix.T))
+    assert own.tolist() == [[0, 4], [2, 6]][world.rank]
+    dist.all_gather(list(matrix.T), own)
+    assert matrix.tolist() == [[0, 2], [4, 6]]
+
+
+def test_the_backend_and_not_the_device_decides_which_rules_hold():
+    flags = [torch.ones(1, dtype=torch.bool)]
+    call = Call("all_reduce", (0, 1), None, ("bool",), op="sum")
+    assert [each.name for each in hazards.find(call, flags, flags, True, False)] == ["bool-sum"]
+    assert hazards.find(call, flags, flags, True, True) == []

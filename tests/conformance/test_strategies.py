@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
-from hypothesis.errors import InvalidArgument
+from hypothesis.errors import InvalidArgument, NoSuchExample
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 
@@ -218,3 +218,17 @@ def test_fsdp_configs_reach_every_setting():
         each.name for each in torch.distributed.fsdp.ShardingStrategy
     }
     assert [len(values) for values in seen.values()] == [5, 3, 2, 6, 2, 2, 5]
+
+
+def test_what_nccl_lacks_is_drawn_only_by_name():
+    def is_coalesced_gather(call):
+        return call.name == "all_gather_coalesced"
+
+    with pytest.raises(NoSuchExample):
+        find(hs.collective_calls(2), is_coalesced_gather, settings=settings(max_examples=200))
+    assert find(hs.collective_calls(2, "all_gather_coalesced"), is_coalesced_gather)
+
+
+@given(hs.collective_calls(2, "send", dtypes=[torch.uint16, torch.uint32, torch.uint64]))
+def test_wide_unsigned_inputs_can_be_built(call):
+    assert [each.dtype for each in call.inputs()] == [call.dtype] * 2

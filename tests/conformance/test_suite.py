@@ -116,3 +116,52 @@ def test_bad_arguments(arguments, message, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_sim_follows_nccl_where_gloo_has_a_fault():
+    features = ["large", "transposed", "strided", "bool", "wide unsigned"]
+    rows = ["dist.reduce*", "dist.send"]
+    report = conformance.run(devices="sim", world_sizes=[2], collectives=rows, features=features)
+    assert report.passed, str(report)
+    agreeing = {(c.collective, c.feature) for c in report.cells if c.status == "agrees"}
+    assert {
+        ("dist.reduce:other_buffers", "large"),
+        ("dist.reduce_scatter", "transposed"),
+    } < agreeing
+
+
+def test_on_nccl_only_its_own_faults_are_excused_and_none_is_demanded():
+    def annotated(row, feature):
+        return faults.annotate(conformance.Cell(row, feature, "cuda", "nccl", 2, "wrong", 1))
+
+    excused = annotated("dist.gather", "strided")
+    assert (excused.fault, excused.expected, excused.is_surprise) == (
+        "strides-ignored",
+        None,
+        False,
+    )
+    assert annotated("dist.broadcast", "strided").is_surprise
+    assert annotated("dist.reduce:other_buffers", "large").is_surprise
+
+
+def test_every_damaged_value_in_a_report_is_named(tmp_path, capsys):
+    def show(content):
+        (path := tmp_path / "r.json").write_text(content)
+        with pytest.raises(SystemExit, match="2"):
+            command.main(["--show", str(path)])
+        shown = capsys.readouterr()
+        assert not shown.out and "has been damaged" in shown.err
+        return shown.err
+
+    text = SAVED.read_text()
+    for content in ("", text[:300], "[]", "null", "[" * 100_000):
+        show(content)
+    report = json.loads(text)
+    for owner, place in ((report, ""), (report["cells"][1], "cells[1].")):
+        for name, value in list(owner.items()):
+            for damaged in (1.5, {}, [[]], True):
+                owner[name] = damaged
+                assert f"{place}{name}" in show(json.dumps(report))
+            owner[name] = value
+    assert "has no 'status'" in show(text.replace('"status": "agrees",', ""))
+    assert "'fine', which is no status" in show(text.replace('"agrees"', '"fine"'))

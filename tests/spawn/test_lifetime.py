@@ -1,6 +1,7 @@
 """Whole programs: how they start ranks, and that nothing outlives them."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -69,7 +70,36 @@ def test_a_run_without_marked_tests_starts_nothing_and_imports_no_torch(pytester
             assert psutil.Process().children() == []
         """
     )
+    pytester.makeconftest(
+        "from harness.driver import gpus\n"
+        "gpus._DRIVER_FILE = __file__  # as on a machine with GPUs\n"
+        "has_cuda = gpus._torch_has_cuda\n"
+        "gpus._torch_has_cuda = lambda: has_cuda() or True"
+    )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def forbid_writing_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-c", "import harness\ntry: harness.run(id)\nexcept harness.HarnessError as e: exit(e)"],
+        ["-m", "pytest", "-s", "--harness-devices=cpu"],
+        ["-m", "harness.conformance"],
+    ],
+    ids=["run", "pytest", "conformance"],
+)
+def test_no_usable_temporary_folder_is_a_clear_error(tmp_path, arguments):
+    (tmp_path / "test_it.py").write_text("import pytest\n@pytest.mark.ranks(1)\ndef test_a(): pass")
+    arguments = [*arguments, *["-p", "no:cacheprovider"] * ("pytest" in arguments)]
+    result = python("-B", *arguments, cwd=tmp_path, preexec_fn=forbid_writing_files)
+    shown = result.stdout + result.stderr
+    assert result.returncode in (1, 2)
+    assert "no usable temporary folder" in shown and "Set TMPDIR" in shown
+    assert "Traceback" not in shown
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)

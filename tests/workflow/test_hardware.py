@@ -1,9 +1,12 @@
 """What a run says about its hardware, and what it does around a body on an accelerator."""
 
+import re
+
 import pytest
 import torch
 
 import harness
+from harness.driver import gpus
 
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
 SOURCE = """
@@ -122,3 +125,43 @@ def test_a_late_error_belongs_to_its_test_which_runs_in_a_range(suite):
     result = suite(source, "--harness-devices=sim")
     result.assert_outcomes(failed=1)
     assert "a kernel failed within ['test_it.py::test_a[sim-ws1]']" in result.stdout.str()
+
+
+@pytest.mark.parametrize("is_sticky", [False, True], ids=["a failed assert", "a device error"])
+def test_shrinking_replaces_ranks_only_if_their_device_is_spoilt(suite, pytester, is_sticky):
+    source = f"""
+        def kernel_error(device=None):
+            raise RuntimeError("device-side assert triggered")
+
+        @pytest.mark.ranks(1)
+        @settings(database=None, derandomize=True)
+        @given(st.integers(0, 3))
+        def test_a(n):
+            assert torch.sim.synchronize is not kernel_error, "an earlier example's error"
+            with open("pids", "a") as log:
+                print(os.getpid(), file=log)
+            if n > 1 and {is_sticky}:
+                torch.sim.synchronize = kernel_error
+            assert n < 2
+    """
+    result = suite(source, "--harness-devices=sim")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E * assert 2 < 2"])
+    assert (len(set((pytester.path / "pids").read_text().split())) > 1) == is_sticky
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcomes"),
+    [([], {"xfailed": 2}), (["--min-gpus=4"], {"errors": 2})],
+    ids=["by default", "where four are promised"],
+)
+def test_our_suite_counts_the_cuda_tests_that_a_runner_is_too_small_for(
+    suite, pytester, pytestconfig, monkeypatch, arguments, outcomes
+):
+    monkeypatch.setattr(gpus, "count", lambda: 2)
+    ours = (pytestconfig.rootpath / "conftest.py").read_text()
+    pytester.makeconftest(re.sub(r"(?m)^settings\..*", "", ours))  # keeps this run's profile
+    options = ["-o", "harness_devices=", "--harness-no-skip=cuda", "-k", "ws4 and test_a"]
+    result = suite(SOURCE, *options, *arguments)
+    result.assert_outcomes(**outcomes)
+    assert ("2 tests: needs 4 GPUs, 2 present" in result.stdout.lines) == (not arguments)

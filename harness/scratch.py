@@ -1,0 +1,16 @@
+"""The temporary folder, which the harness and torch both need."""
+
+import tempfile
+
+from harness.errors import HarnessError
+
+
+def require_temporary_folder() -> None:
+    """Raises ``HarnessError`` unless a temporary file can be made."""
+    try:
+        tempfile.TemporaryFile().close()
+    except OSError as error:
+        raise HarnessError(
+            f"there is no usable temporary folder ({error}). Set TMPDIR to a folder that exists, "
+            "can be written and has room."
+        ) from None
