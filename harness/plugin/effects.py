@@ -109,7 +109,8 @@ class EffectWatcher:
         """Python and lazy modules add names by themselves, as they import and pickle."""
         if name in self._reach.assigned:
             return True
-        if origin_of_namespace(owner) is not Origin.PROJECT:
+        is_lazy = "__getattr__" in vars(owner) or hasattr(type(owner), "__getattr__")
+        if is_lazy or origin_of_namespace(owner) is not Origin.PROJECT:
             return self._reach.assigns_computed_names and name not in self._reach.read
         return not (name.startswith("__") or isinstance(vars(owner)[name], ModuleType))
 

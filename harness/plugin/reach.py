@@ -84,6 +84,8 @@ def names_in(code: CodeType, after: int = -1) -> Names:
     assigned: set[str] = set()
     assigned_globals: set[str] = set()
     modules: set[str] = set()
+    texts: set[str] = set()
+    imported: set[str] = set()
 
     def add_constant(constant: object) -> None:
         if isinstance(constant, CodeType):
@@ -97,7 +99,7 @@ def names_in(code: CodeType, after: int = -1) -> Names:
                 add_constant(each)
         elif isinstance(constant, str) and all(map(str.isidentifier, parts := constant.split("."))):
             read.update(parts)
-            assigned.add(parts[-1])
+            texts.add(parts[-1])
             modules.update(_prefixes(constant))
 
     for instruction in dis.get_instructions(code):
@@ -112,10 +114,14 @@ def names_in(code: CodeType, after: int = -1) -> Names:
             assigned_globals.add(argument)
         elif operation == "IMPORT_NAME":
             modules.update((argument, argument.partition(".")[0]))
-        elif "LOAD_" in operation or operation == "IMPORT_FROM":
+        elif operation == "IMPORT_FROM":
+            imported.add(argument)
+        elif "LOAD_" in operation:
             pair = argument if isinstance(argument, tuple) else (argument,)  # from Python 3.13
             read.update(name for name in pair if isinstance(name, str))
-    return Names(*map(frozenset, (read, assigned, assigned_globals, modules)))
+    if not _SETTERS.isdisjoint(read):
+        assigned |= texts - imported  # an import statement lists its names as strings
+    return Names(*map(frozenset, (read | imported, assigned, assigned_globals, modules)))
 
 
 def _prefixes(dotted: str) -> Iterable[str]:
@@ -136,13 +142,10 @@ class Reach:
         self.assigned: set[str] = set()
         self.assigned_globals: set[str] = set()
         self.modules: set[str] = set()
+        self.assigns_computed_names = False
         self._context = [each for each in context if each is not None]
         self._visited: set[tuple[int, int]] = set()
         self._pending: list[tuple[object, Names, int]] = []
-
-    @property
-    def assigns_computed_names(self) -> bool:
-        return not _SETTERS.isdisjoint(self.read)
 
     @property
     def does_anything(self) -> bool:
@@ -218,8 +221,9 @@ class Reach:
         if depth <= 1:
             self.read |= names.read
             self.assigned_globals |= names.assigned_globals
-        if origin is Origin.PROJECT:
+        if origin is Origin.PROJECT or not self.namespaces:  # or it is a plugin's fixture itself
             self.assigned |= names.assigned
+            self.assigns_computed_names |= not _SETTERS.isdisjoint(names.read)
             self.modules |= names.modules
         roots += [*map(sys.modules.get, names.modules), *(() if depth else self._context)]
         self._pending += [(root, names, depth) for root in roots if root is not None]

@@ -15,6 +15,9 @@ def enable():
     _hidden = True
 def build():
     return _cache.setdefault("model", [1, 2])
+def __getattr__(name):
+    if name != "Lazy": raise AttributeError(name)
+    return globals().setdefault(name, list)
 def is_missing(value=MISSING): return value is MISSING
 """
 HEADER = """
@@ -97,6 +100,7 @@ ORDINARY = [
     "import logging; logging.getLogger('mine').info('set up'); print(LOG, file=sys.stderr)",
     "import xml.dom.pulldom",
     "return library.build()",
+    "from library import Lazy; return Lazy()",
     "return np.random.default_rng(0).normal(size=(2, 3)).T",
     "global SENT; SENT = 1",
 ]
