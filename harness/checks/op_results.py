@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -11,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from harness import seeds
 from harness.callers import TORCH_ROOT
-from harness.checks import differences
+from harness.checks import differences, walk
 from harness.checks.distributing import distribute
 from harness.checks.pieces import BadSharding, Piece, assemble, pieces_of
+from harness.checks.precision import RoundingWatcher
 from harness.rank.world import World
 from harness.text import shorten
 
@@ -40,16 +40,59 @@ class Expected:
         self._world = world
         self._inputs = inputs
         self._devices = world.gather(str(world.device))
-        with _DtypeSpy() as spy:
-            self._values = self._run_whole(reference, lambda x: x.clone())
-        self._dtypes = spy.seen | {*filter(None, [precision])}
-        if not any(
-            isinstance(v, Tensor) and k.startswith("output") for k, v in self._values.items()
-        ):
+        self._dtypes: dict[str, set[torch.dtype]] = {}  # that each result was rounded in
+        self._values: dict[str, Any] = {}
+        with RoundingWatcher() as watcher:
+            results = self._run_whole(reference, lambda x: x.clone())
+        for label, value in results.items():
+            if isinstance(value, Tensor):
+                self._dtypes[label] = self._rounded_in(value, watcher) | {
+                    *filter(None, [precision])
+                }
+                value = value.to_dense().clone()  # it may be a buffer that later runs write to
+            self._values[label] = value
+        self._require_something()
+        self._noise = self._sensitivity(reference)
+
+    def _rounded_in(self, result: Tensor, watcher: RoundingWatcher) -> set[torch.dtype]:
+        if (followed := watcher.behind(result)) is not None:
+            return followed
+        if watcher.in_numbers and not result.ndim:
+            return watcher.in_numbers
+        # A compiled kernel or NumPy made it, from any of the inputs.
+        inputs = filter(differences.is_inexact, walk.tensors_of(self._inputs))
+        return watcher.seen | {each.dtype for each in inputs}
+
+    def _require_something(self) -> None:
+        __tracebackhide__ = True
+        outputs = [
+            value
+            for label, value in self._values.items()
+            if isinstance(value, Tensor) and label.startswith("output")
+        ]
+        if not outputs:
             raise AssertionError(
                 "the op returned no tensor or number, so check_op has nothing to compare."
             )
-        self._noise = self._sensitivity(reference)
+        filled = [value for value in outputs if value.numel()]
+        if filled and all(value.isnan().all() for value in filled):
+            raise AssertionError(
+                "the op's output on the full tensors is all NaN, so check_op has nothing to "
+                "compare: a wrong result would be NaN too. Give it inputs in the op's domain."
+            )
+
+    def without_finite_values(self) -> list[str]:
+        """The outputs and gradients in which a wrong factor or term could not show."""
+        return [
+            label
+            for label, value in self._values.items()
+            if isinstance(value, Tensor) and value.numel() and not value.isfinite().any()
+            # A mask of -inf, or a scalar's "no limit", is an ordinary result beside others.
+            if not label.endswith("afterwards") and (value.isnan().all() or self._is_alone(label))
+        ]
+
+    def _is_alone(self, label: str) -> bool:
+        return [each for each in self._values if each.startswith("output")] == [label]
 
     def run_sharded(
         self, fn: Callable[..., Any], mesh: DeviceMesh, layout: Layout
@@ -57,7 +100,7 @@ class Expected:
         """This rank's pieces of each result, and the reason if torch refused to go on."""
         __tracebackhide__ = True
         leaves = [
-            x if own is None else distribute(x, mesh, own).requires_grad_(x.requires_grad)
+            _fresh(x) if own is None else distribute(x, mesh, own).requires_grad_(x.requires_grad)
             for x, own in zip(self._inputs, layout, strict=True)
         ]
         held = {}
@@ -72,7 +115,7 @@ class Expected:
 
     def compare(self, by_rank: list[dict[str, Any]], is_whole: bool) -> list[str]:
         problems = []
-        for label in {**self._values, **by_rank[0]}:
+        for label in dict.fromkeys(itertools.chain(self._values, *by_rank)):
             held = [own[label] for own in by_rank if label in own]
             if label not in self._values:
                 problems.append(f"{label}: the unsharded op has none")
@@ -100,14 +143,16 @@ class Expected:
             return [f"its dtype is {whole.value.dtype}, expected {wanted.dtype}"]
         tolerance: Tensor | float = 0
         if differences.is_inexact(wanted):
-            dtype = differences.coarsest({wanted.dtype, *self._dtypes})
+            dtype = differences.coarsest({wanted.dtype, *self._dtypes[label]})
             scale = differences.scale_of(wanted.cpu(), dtype) + self._noise.get(label, 0)
             tolerance = 4 * differences.step_of(dtype) * scale
         return differences.describe(whole, wanted.cpu(), tolerance, len(held))
 
     def _run_whole(self, fn: Callable[..., Any], convert: Callable[[Tensor], Tensor]) -> Any:
         leaves = [
-            convert(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+            convert(x.detach()).requires_grad_(x.requires_grad)
+            if isinstance(x, Tensor)
+            else _fresh(x)
             for x in self._inputs
         ]
         results = self._results(fn, leaves)
@@ -125,7 +170,7 @@ class Expected:
                 signs = torch.randn(x.shape, generator=generator, dtype=torch.float64, device="cpu")
                 return differences.widen(x) * (1 + size * signs.to(x.device))
 
-            return self._run_whole(reference, convert)
+            return walk.copy_with(self._run_whole(reference, convert), Tensor.clone)
 
         def moved(result: Any, label: str) -> Tensor:
             return differences.magnitudes((result[label] - center[label]).cpu())
@@ -151,45 +196,30 @@ class Expected:
         with seeds.seeded(self._world.seed), torch.enable_grad():
             result = fn(*arguments)
         outputs = []
-        for path, value in tree_flatten_with_path(result)[0]:
-            if isinstance(value, float):  # most come from .item()
-                value = torch.tensor(value, dtype=torch.float64, device="cpu")
-            elif isinstance(value, int):
-                value = torch.tensor(value, device="cpu")
-            yield f"output{keystr(path)}", value
+        for leaf in walk.result_leaves(result).values():
+            yield f"output{leaf.path}", (value := walk.as_tensor(leaf.value))
             if isinstance(value, Tensor) and value.requires_grad:
                 outputs.append(value)
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 yield f"input {index} afterwards", argument
-        torch.autograd.backward(outputs, [*map(_output_gradient, outputs)])
+        torch.autograd.backward(outputs, [*map(_output_gradient, outputs, itertools.count())])
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and leaf.grad is not None:
                 yield f"gradient of input {index}", leaf.grad
 
 
-class _DtypeSpy(TorchDispatchMode):
-    """An op may compute in less than it takes and returns, as under autocast."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.seen: set[torch.dtype] = set()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and differences.is_inexact(result):
-            self.seen.add(result.dtype)
-        return result
+def _fresh(argument: Any) -> Any:
+    """A copy of an argument that holds tensors, so that no run sees what another wrote to them."""
+    if not walk.tensors_of(argument):
+        return argument
+    return walk.copy_with(argument, Tensor.clone)
 
 
-def _output_gradient(output: Tensor) -> Tensor:
-    """It differs by element, or a gradient that lands in the wrong place would pass."""
+def _output_gradient(output: Tensor, number: int) -> Tensor:
+    """It differs by output and element, or a gradient that lands in the wrong place would pass."""
     steps = torch.arange(output.shape.numel(), device="cpu").view(output.shape)
-    full = ((steps * 7 % 23 + 4) / 8).to(output.device, output.dtype)
+    full = (((steps * 7 + number * 5) % 23 + 4) / 8).to(output.device, output.dtype)
     if not isinstance(output, DTensor):
         return full
     placements = [p if type(p) is Shard else Replicate() for p in output.placements]

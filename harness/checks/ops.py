@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from harness.checks import agreement, differences
 from harness.checks.op_results import Expected, Layout
-from harness.errors import add_note
+from harness.errors import HarnessWarning, add_note
 from harness.rank.world import World
 from harness.text import indent
 
@@ -83,6 +84,13 @@ def check_op(
         else:
             report.agreed.append(layout)
     _conclude(getattr(fn, "__name__", "the op"), report, wrong)
+    if labels := expected.without_finite_values():
+        warnings.warn(
+            f"check_op found no finite value in the unsharded op's {', '.join(labels)}, so errors "
+            "there would pass. Give it inputs in the op's domain.",
+            HarnessWarning,
+            stacklevel=2,
+        )
     if report.unsupported and world.rank == 0:
         print(f"check_op: {report}")
     return report

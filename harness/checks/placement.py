@@ -30,10 +30,15 @@ def assert_on_device(obj: object, device: Device, *, allow: Iterable[Allowed] | 
             f"assert_on_device found no tensor in this {type(obj).__name__}, so it checked "
             "nothing. Pass a tensor, or a module, optimizer, container or object that holds some."
         )
+    found = [each for each in found if not _is_allowed(each, allowed)]
+    if not found:
+        raise AssertionError(
+            f"allow covers every tensor in this {type(obj).__name__}, so assert_on_device checked "
+            "nothing. Name only the tensors that are meant to be elsewhere."
+        )
     strays = [
         f"  {path or 'the tensor'}: {problem}"
         for each in found
-        if not _is_allowed(each, allowed)
         for path, problem in _problems(each.path, each.tensor, expected, each.host_by_design)
     ]
     if strays:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 
 from harness import callers
 from harness.checks.placement import Device, resolve_device
-from harness.checks.reachable import tensors_of
+from harness.checks.precision import op_tensors
 from harness.rank import runtime
 
 # Modules that keep CPU or meta tensors on purpose: rank tables, random state, shape inference.
@@ -83,11 +83,11 @@ class _Watcher(TorchDispatchMode):
         return [*self._regardless, *self._if_kept.values()]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = tensors_of((args, kwargs))
+        inputs = op_tensors((args, kwargs))
         if any(is_traceable_wrapper_subclass(tensor) for tensor in inputs):
             return NotImplemented  # a DTensor, say: see the ops on its local tensors instead
         result = op(*args, **(kwargs or {}))
-        for tensor in tensors_of(result):
+        for tensor in op_tensors(result):
             if tensor.device not in self._fine and not isinstance(tensor, FakeTensor):
                 self._consider(op, tensor, inputs)
         return result

@@ -1,21 +1,24 @@
 """Do sharded values equal the single-process ones, and do replicas agree?"""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, KeysView
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.testing._comparison import default_tolerances
 
+from harness.checks import differences, negligible, walk
 from harness.checks.pieces import assemble, gathered, pieces_of
+from harness.checks.walk import attributes
+from harness.errors import ToleranceWarning
 from harness.rank import runtime
 from harness.text import indent, name_ranks, ranks_by_value, shorten
+
+Leaves = dict[str, walk.Leaf]
 
 _MAX_LISTED = 10
 
@@ -25,28 +28,32 @@ def assert_matches(
 ) -> None:
     """Fail unless ``actual`` has the values, shape and dtype of ``expected``, on whatever devices.
 
-    Both may be tensors, DTensors, ShardedTensors, numbers, modules, optimizers or containers of
-    those. All ranks must call it if either is sharded. The tolerances default to those of
-    ``torch.testing.assert_close``, and NaN equals NaN.
+    Both may be tensors, DTensors, ShardedTensors, numbers, modules, optimizers, or containers and
+    objects that hold those. All ranks must call it if either is sharded. The tolerances default to
+    those of ``torch.testing.assert_close``, and NaN equals NaN. It warns if values that differ
+    pass only because the tolerance is as large as they are.
     """
     __tracebackhide__ = True
     # Gather first: a rank that raised half way would leave its peers in a collective.
-    ours = {path: _whole(leaf) for path, leaf in _leaves(actual)}
-    theirs = {path: _whole(leaf) for path, leaf in _leaves(expected)}
-    _require_something("assert_matches", [*ours.values(), *theirs.values()])
-    if problems := _differences(ours, theirs, rtol, atol):
+    ours, theirs = walk.leaves(actual, _whole), walk.leaves(expected, _whole)
+    comparison = _Comparison(rtol, atol)
+    if problems := comparison.differences(ours, theirs):
         raise AssertionError(f"actual does not match expected:\n{problems}")
+    _require_something("assert_matches", ours, theirs)
+    _warn_of_swallowed(negligible.swallowed(comparison.passed))
 
 
 def assert_replicated(obj: object) -> None:
     """Fail unless ``obj`` is exactly the same on every rank. All ranks must call it.
 
-    A module stands for its parameters and buffers, and a DTensor for its local tensor.
+    A module stands for its parameters, buffers and extra state, and a DTensor for its local tensor.
     """
     __tracebackhide__ = True
-    first, *others = from_every_rank({path: _local(leaf) for path, leaf in _leaves(obj)})
-    _require_something("assert_replicated", [v for each in (first, *others) for v in each.values()])
-    problems = {rank: _differences(each, first, 0, 0) for rank, each in enumerate(others, start=1)}
+    first, *others = from_every_rank(walk.leaves(obj, _local))
+    problems = {
+        rank: _Comparison(0, 0).differences(each, first)
+        for rank, each in enumerate(others, start=1)
+    }
     report = [
         f"{name_ranks(ranks)} (actual) against rank 0 (expected):\n{text}"
         for text, ranks in ranks_by_value(problems).items()
@@ -54,48 +61,32 @@ def assert_replicated(obj: object) -> None:
     ]
     if report:
         raise AssertionError("the ranks do not hold the same value.\n" + "\n".join(report))
+    _require_something("assert_replicated", first, *others)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Empty:
-    """A leaf for a container with nothing in it, so that it differs from a missing one."""
-
-    kind: str
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    children: dict[str, Any]
-    if isinstance(value, nn.Module):
-        named = (*value.named_parameters(), *value.named_buffers())
-        children = {f".{name}": tensor for name, tensor in named}
-    elif isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-        children = {f".{name}": part for name, part in value.state_dict().items()}
-    elif isinstance(value, Mapping):
-        children = {f"[{key!r}]": entry for key, entry in value.items()}
-    elif isinstance(value, list | tuple | Iterator) or _is_nested(value):
-        children = {f"[{index}]": entry for index, entry in enumerate(value)}
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}
-    else:
-        yield path.lstrip("."), value
-        return
-    if not children:
-        yield path.lstrip("."), _Empty("mapping" if isinstance(value, Mapping) else "sequence")
-    for step, child in children.items():
-        yield from _leaves(child, path + step)
-
-
-def _is_nested(value: object) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():  # ShardedTensor refuses the attribute
-        return isinstance(value, torch.Tensor) and value.is_nested
-
-
-def _require_something(check: str, leaves: list[Any]) -> None:
+def _require_something(check: str, first: Leaves, *others: Leaves) -> None:
     __tracebackhide__ = True
-    if all(leaf is None or isinstance(leaf, _Empty) for leaf in leaves):
+    shared = [leaf for key, leaf in first.items() if all(key in other for other in others)]
+    if reason := negligible.why_nothing(shared):
         raise AssertionError(
-            f"{check} was given only None or empty containers, so it compared nothing. "
-            "For a gradient, run backward first."
+            f"{check} was given {reason}, so it compared nothing. "
+            "With nothing to compare it cannot pass. For a gradient, run backward first."
+        )
+
+
+def _warn_of_swallowed(swallowed: Iterable[negligible.Passed]) -> None:
+    lines = [
+        f"{each.path} is at most {differences.largest(each.expected):.3g}, and differs under "
+        f"atol={each.atol:g} and rtol={each.rtol:g}"
+        for each in swallowed
+    ]
+    if lines:
+        warnings.warn(
+            "assert_matches passed only because its tolerance is as large as the values: "
+            f"{'; '.join(lines[:3])}. Pass a tolerance far below the values, such as atol=0, or "
+            "compare with zeros if they are only rounding noise.",
+            ToleranceWarning,
+            stacklevel=3,
         )
 
 
@@ -122,8 +113,9 @@ def _whole(leaf: Any) -> Any:
 
 
 def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return torch.from_numpy(leaf.copy())
+    leaf = walk.without_numpy(leaf)
+    if isinstance(leaf, KeysView):  # which cannot be pickled
+        return set(leaf)
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if leaf.is_meta:
@@ -159,62 +151,83 @@ def from_every_rank(value: Any) -> list[Any]:
     return everyone
 
 
-def _differences(
-    actual: dict[str, Any], expected: dict[str, Any], rtol: float | None, atol: float | None
-) -> str:
-    problems = []
-    for path in {**expected, **actual}:
-        if path not in actual or path not in expected:
-            problem = f"only in {'actual' if path in actual else 'expected'}"
+class _Comparison:
+    """Compares leaves in pairs, and keeps those that passed under a tolerance."""
+
+    def __init__(self, rtol: float | None, atol: float | None) -> None:
+        self._rtol, self._atol = rtol, atol
+        self.passed: list[negligible.Passed] = []
+
+    def differences(self, actual: Leaves, expected: Leaves) -> str:
+        problems = []
+        for key, leaf in {**expected, **actual}.items():
+            path = leaf.path.lstrip(".") or "the value"
+            if key in actual and key in expected:
+                problem = self._difference(path, actual[key].value, expected[key].value)
+            else:
+                side = "actual" if key in actual else "expected"
+                problem = "" if leaf.is_optional else f"only in {side}"
+            if problem:
+                problems.append(f"{path}: {problem}")
+        if len(problems) > _MAX_LISTED:
+            problems[_MAX_LISTED:] = [f"and {len(problems) - _MAX_LISTED} more"]
+        return indent("\n".join(problems))
+
+    def _difference(self, path: str, actual: Any, expected: Any) -> str:
+        numbers, sides = int | float | complex, (actual, expected)
+        if any(isinstance(side, torch.Tensor) and _holds_poison(side) for side in sides):
+            return f"{_show_both(actual, expected)}; these NaNs come from uninitialised memory"
+        tensor, number = sides if isinstance(actual, torch.Tensor) else sides[::-1]
+        if isinstance(tensor, torch.Tensor) and tensor.ndim == 0 and isinstance(number, numbers):
+            usual = default_tolerances(tensor)
+            actual, expected = (side.item() if side is tensor else side for side in sides)
+        elif isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
+            if actual.shape != expected.shape:
+                return f"shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
+            if actual.dtype != expected.dtype:
+                return f"dtype {actual.dtype}, expected {expected.dtype}"
+            usual = default_tolerances(actual)
+        elif isinstance(actual, float | complex) and isinstance(expected, numbers):
+            usual = default_tolerances(torch.float32)  # most come from .item()
         else:
-            problem = _difference(actual[path], expected[path], rtol, atol)
-        if problem:
-            problems.append(f"{path or 'the value'}: {problem}")
-    if len(problems) > _MAX_LISTED:
-        problems[_MAX_LISTED:] = [f"and {len(problems) - _MAX_LISTED} more"]
-    return indent("\n".join(problems))
+            return _inequality(actual, expected)
+        rtol = usual[0] if self._rtol is None else self._rtol
+        atol = usual[1] if self._atol is None else self._atol
+        try:
+            torch.testing.assert_close(
+                *(int(side) if isinstance(side, bool) else side for side in (actual, expected)),
+                rtol=rtol,
+                atol=atol,
+                equal_nan=True,
+                check_dtype=False,
+            )
+        except AssertionError as error:
+            details = "\n".join(filter(None, str(error).splitlines()[1:]))
+            return f"{_show_both(actual, expected)}\n{indent(details)}"
+        if rtol or atol:
+            is_chosen = self._atol is not None or rtol >= 1
+            pair = _dense(actual), _dense(expected)
+            self.passed.append(negligible.Passed(path, *pair, rtol, atol, usual[0], is_chosen))
+        return ""
 
 
-def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str:
-    numbers = int | float | complex
-    if isinstance(actual, torch.Tensor) and _holds_poison(actual):
-        return f"{_show_both(actual, expected)}; these NaNs come from uninitialised memory"
-    tensor, number = (actual, expected) if isinstance(actual, torch.Tensor) else (expected, actual)
-    if isinstance(tensor, torch.Tensor) and tensor.ndim == 0 and isinstance(number, numbers):
-        usual = default_tolerances(tensor)
-        actual, expected = (side.item() if side is tensor else side for side in (actual, expected))
-    elif isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
-        if actual.shape != expected.shape:
-            return f"shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-        if actual.dtype != expected.dtype:
-            return f"dtype {actual.dtype}, expected {expected.dtype}"
-        usual = default_tolerances(actual)
-    elif isinstance(actual, float | complex) and isinstance(expected, numbers):
-        usual = default_tolerances(torch.float32)  # most come from .item()
-    else:
-        is_mixed = isinstance(actual, torch.Tensor) or isinstance(expected, torch.Tensor)
-        if not (is_mixed or actual != expected):
-            return ""
-        if type(actual) is type(expected) and _has_no_equality(type(actual)):
-            return f"a {type(actual).__name__} has no ==, so pass its vars() or its state_dict()"
-        return _show_both(actual, expected)
-    try:
-        torch.testing.assert_close(
-            actual,
-            expected,
-            rtol=usual[0] if rtol is None else rtol,
-            atol=usual[1] if atol is None else atol,
-            equal_nan=True,
-            check_dtype=False,
-        )
-    except AssertionError as error:
-        details = "\n".join(filter(None, str(error).splitlines()[1:]))
-        return f"{_show_both(actual, expected)}\n{indent(details)}"
-    return ""
+def _dense(value: torch.Tensor | complex) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.complex128, device="cpu")
+    if value.is_quantized:
+        return value.dequantize()
+    return value.to_sparse().coalesce().values() if value.layout is not torch.strided else value
 
 
-def _has_no_equality(kind: Any) -> bool:
-    return kind.__eq__ is object.__eq__ and kind.__repr__ is object.__repr__
+def _inequality(actual: Any, expected: Any) -> str:
+    is_mixed = isinstance(actual, torch.Tensor) or isinstance(expected, torch.Tensor)
+    if not is_mixed and (actual is expected or actual == expected):
+        return ""
+    kind: Any = type(actual)
+    is_mute = kind.__repr__ is object.__repr__ and not attributes.has_equality(actual)
+    if kind is type(expected) and is_mute:
+        return f"a {kind.__name__} has no ==, so pass its vars() or its state_dict()"
+    return _show_both(actual, expected)
 
 
 def _holds_poison(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import state_dict as state_dicts
 
 import harness
 from harness import strategies as hs
+from harness.errors import ToleranceWarning
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning",
@@ -187,7 +188,7 @@ def assert_drowned_gradients_are_checked(check):
         check(2)
     with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass") as seen:
         assert "linear1.weight" in check(2, loss=lambda y: y.float().square().mean()).drowned
-    assert [each.filename for each in seen if each.category is RuntimeWarning] == [__file__]
+    assert [each.filename for each in seen if each.category is ToleranceWarning] == [__file__]
 
 
 def test_a_checkpoint_check_minds_drowned_gradients():

@@ -1,5 +1,9 @@
 """``check_op`` passes right ops, catches wrong ones, and keeps refusals apart from both."""
 
+import dataclasses
+import types
+
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -222,3 +226,109 @@ def test_what_an_op_does_to_its_inputs_counts(world):
     harness.check_op(world, lambda x: x.mul_(2), torch.randn(3))
     with pytest.raises(AssertionError, match="input 0 afterwards: it is all zeros"):
         harness.check_op(world, op, torch.randn(3))
+
+
+def off(x, factor):
+    return factor if isinstance(x, DTensor) else 1
+
+
+ROWS = {"placements": [[Shard(0)]]}
+
+
+def test_a_reference_without_finite_values(world):
+    def log(x):
+        return x.log() * off(x, 2)
+
+    with pytest.raises(AssertionError, match="all NaN, so check_op has nothing to compare"):
+        harness.check_op(world, log, -torch.ones(4), **ROWS)
+    with pytest.warns(harness.HarnessWarning, match=r"no finite value .* output\[1\], so"):
+        harness.check_op(world, lambda x: (x + 1, log(x)), -torch.ones(4), **ROWS)
+    with pytest.warns(harness.HarnessWarning, match="no finite value"):
+        harness.check_op(world, log, torch.zeros(4), **ROWS)
+    harness.check_op(world, torch.log, torch.tensor([-1.0, 0, 2, 3]), **ROWS)
+    harness.check_op(world, torch.log, torch.ones(0), **ROWS)
+
+
+BESIDE_BF16 = {
+    "unused": lambda x, coarse: x,
+    "cast up": lambda x, coarse: x * coarse.t().float(),
+    "for another output": lambda x, coarse: (x, coarse * 3),
+    "as a number": lambda x, coarse: (x.full_tensor() if off(x, 0) == 0 else x).sum().item(),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("use", BESIDE_BF16)
+def test_a_coarse_argument_widens_only_what_is_rounded_in_it(world, use):
+    def check(factor):
+        def op(x, coarse):
+            return BESIDE_BF16[use](x * off(x, factor), coarse)
+
+        inputs = torch.rand(4) + 1, torch.rand(4).bfloat16() + 1
+        harness.check_op(world, op, *inputs, placements=[[Shard(0)]] * 2)
+
+    check(1)
+    with pytest.raises(AssertionError, match="output"):
+        check(1.005)
+
+
+@dataclasses.dataclass
+class Result:
+    value: object
+
+
+class Plain:
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [Result, Plain, lambda y: types.SimpleNamespace(y=y), lambda y: {0: y}.values()],
+    ids=["dataclass", "plain", "namespace", "values"],
+)
+def test_outputs_in_any_container(world, hold):
+    def check(forward, backward):
+        def op(x):
+            y = x * off(x, backward) + (x * (off(x, forward) - off(x, backward))).detach()
+            return hold([y, numpy.float32(2), "text"])
+
+        harness.check_op(world, op, leaf(4), **ROWS)
+
+    check(1, 1)
+    with pytest.raises(AssertionError, match=r"output.*\[0\]: exactly world size"):
+        check(2, 1)
+    with pytest.raises(AssertionError, match="gradient of input 0: exactly world size"):
+        check(1, 2)
+
+
+def test_the_gradients_of_two_outputs_are_told_apart(world):
+    def op(x, y):
+        if isinstance(x, DTensor):  # the right values, and each other's gradients
+            return y + (x - y).detach(), x + (y - x).detach()
+        return x + 0, y + 0
+
+    with pytest.raises(AssertionError, match="gradient of input 0"):
+        harness.check_op(world, op, leaf(4), leaf(4), placements=[[Shard(0)]] * 2)
+
+
+def test_the_sharded_op_cannot_rewrite_the_reference(world):
+    workspace = torch.zeros(4)
+
+    def check(factor):
+        def op(x):
+            return workspace.copy_(x.full_tensor() * factor if isinstance(x, DTensor) else x)
+
+        harness.check_op(world, op, torch.randn(4), **ROWS)
+
+    check(1)
+    with pytest.raises(AssertionError, match="exactly world size"):
+        check(2)
+
+
+def test_the_sharded_op_cannot_read_the_references_result(world):
+    def forgets_to_write(x, buffers):
+        return buffers["out"] if isinstance(x, DTensor) else buffers["out"].copy_(x)
+
+    with pytest.raises(AssertionError, match="it is all zeros"):
+        harness.check_op(world, forgets_to_write, torch.ones(4), {"out": torch.zeros(4)}, **ROWS)

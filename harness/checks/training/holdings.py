@@ -6,6 +6,7 @@ This is the one module that reads the private state of FSDP and of the other wra
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from harness.checks import walk
 from harness.checks.pieces import Piece, flat_piece, pieces_of
+from harness.checks.walk import attributes
 
 Named = dict[str, list[Piece]]
 FullState = Callable[[Any], Mapping[str, Tensor]]
@@ -72,6 +75,13 @@ class Holdings:
         if self._full_state is not None:  # it may gather some of them
             own |= {k: v for k, v in self._mapped().items() if k in self._buffer_names}
         return {name: pieces_of(buffer) for name, buffer in own.items()}
+
+    def extra_state(self) -> Named:
+        """A module may save it from any device, so that is left out."""
+        return {
+            name: [dataclasses.replace(piece, device="") for piece in pieces_of(value)]
+            for name, value in extra_state(self._model).items()
+        }
 
     def optimizer_state(self, optimizer: Optimizer) -> Named:
         """Named as ``weight (exp_avg)``."""
@@ -138,6 +148,21 @@ class Holdings:
                 f"full_state must return tensors by their unsharded names, not {state!r}."
             )
         return state
+
+
+def extra_state(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors and numbers that modules save beside their parameters and buffers."""
+    found = {
+        prefix + leaf.path.lstrip("."): walk.as_tensor(leaf.value)
+        for prefix, module in _modules(model)
+        if (saved := attributes.extra_state(module))
+        for leaf in walk.result_leaves(types.SimpleNamespace(**saved)).values()
+    }
+    return {
+        name: value.dequantize() if value.is_quantized else value
+        for name, value in found.items()
+        if isinstance(value, Tensor)
+    }
 
 
 def by_name(by_rank: Iterable[Named], aliases: Mapping[str, str] | None = None) -> Named:

@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from harness import seeds
+from harness.checks import walk
 from harness.checks.differences import is_inexact
-from harness.checks.reachable import tensors_of
 from harness.rank import runtime
 from harness.rank.world import World
 
@@ -63,7 +63,7 @@ class Job:
             )
         if self.loss and self.step and self.reference_step:
             raise TypeError("loss serves the default step, which step and reference_step replace.")
-        if not tensors_of(self.batch):
+        if not walk.tensors_of(self.batch):
             raise TypeError("batch must be a tensor, or a tuple or dict of the model's arguments.")
 
     @contextlib.contextmanager
@@ -93,22 +93,14 @@ class Job:
             raise TypeError(f"optimizer(params) must return an optimizer, not {optimizer!r}.")
         return optimizer
 
-    def share_of(self, world: World) -> Any:
-        """This rank's part of the batch, on the CPU."""
-        if callable(self.split_batch):
-            return self.split_batch(moved(self.batch, torch.device("cpu")), world)
+    def share_of(self, batch: Any, world: World) -> Any:
+        """This rank's part of ``batch``, a copy of the job's, which autograd can follow back."""
         if not self.split_batch:
-            return self.batch
-        rows = {len(tensor) for tensor in tensors_of(self.batch) if tensor.ndim}
-        if len(rows) != 1 or not min(rows) or min(rows) % world.size:
-            raise ValueError(
-                f"split_batch=True splits dim 0 evenly over {world.size} ranks, and the batch has "
-                f"{sorted(rows)} rows. Averaged gradients of uneven parts would weigh rows "
-                "unequally. Use a multiple, False, or a function of (batch, world)."
-            )
-        return tree_map_only(
-            Tensor, lambda t: t.chunk(world.size)[world.rank] if t.ndim else t, self.batch
-        )
+            return batch
+        with torch.enable_grad():
+            if callable(self.split_batch):
+                return self.split_batch(walk.copy_with(batch, Tensor.clone), world)
+            return _even_share(batch, world)
 
     def run_step(
         self, step: Step | None, index: int, model: nn.Module, optimizer: Optimizer, batch: Any
@@ -126,10 +118,7 @@ class Job:
 
     def default_step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> tuple[Any, Any]:
         optimizer.zero_grad()
-        if isinstance(batch, Mapping):
-            output = model(**batch)
-        else:
-            output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        output = forward(model, batch)
         loss = (self.loss or mean_square)(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise TypeError(f"loss(output) must return a tensor with one value, not {loss!r}.")
@@ -149,24 +138,66 @@ def check_steps(steps: object) -> None:
         raise ValueError(f"steps must be a count from 1 up, not {steps!r}.")
 
 
+def _even_share(batch: Any, world: World) -> Any:
+    found = [leaf for leaf in walk.tensor_leaves(batch) if leaf.value.ndim]
+    rows = {len(leaf.value) for leaf in _outermost(found)}
+    if len(rows) != 1 or not min(rows) or min(rows) % world.size:
+        raise ValueError(
+            f"split_batch=True splits dim 0 evenly over {world.size} ranks, and the batch has "
+            f"{sorted(rows)} rows. Averaged gradients of uneven parts would weigh rows "
+            "unequally. Use a multiple, False, or a function of (batch, world)."
+        )
+    return walk.copy_with(
+        batch, lambda t: t.chunk(world.size)[world.rank] if t.ndim and len(t) in rows else t
+    )
+
+
+def _outermost(found: list[walk.Leaf]) -> list[walk.Leaf]:
+    """Beside plain tensors, those in an object's attributes are most often a cache or a table."""
+    return [leaf for leaf in found if walk.Role.ATTRIBUTE not in leaf.roles] or found
+
+
+def forward(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
 def moved(batch: Any, device: torch.device) -> Any:
     """A copy, since a model may change its input."""
-    return tree_map_only(
-        Tensor, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad), batch
+    return walk.copy_with(
+        batch, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad)
     )
 
 
 def named_outputs(output: Any) -> dict[str, Tensor]:
-    if dataclasses.is_dataclass(output) and not isinstance(output, dict | type):
-        output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
-    leaves = tree_flatten_with_path(output)[0]
-    return {f"output{keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+    """Its tensors and numbers, named as ``output['logits']``."""
+    found = [
+        leaf
+        for leaf in walk.result_leaves(output).values()
+        # An object's flags and sizes, such as a cache's, are its bookkeeping.
+        if not (isinstance(leaf.value, int) and walk.Role.ATTRIBUTE in leaf.roles)
+    ]
+    named = {_name(output, leaf): walk.as_tensor(leaf.value) for leaf in found}
+    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+
+def main_outputs(output: Any) -> frozenset[str]:
+    """The names of its tensors, less what may be a rank's own, such as its heads' cached keys."""
+    return frozenset(_name(output, leaf) for leaf in _outermost(walk.tensor_leaves(output)))
+
+
+def _name(output: Any, leaf: walk.Leaf) -> str:
+    if dataclasses.is_dataclass(output):  # named like a dict, as transformers' outputs are both
+        return "output" + re.sub(r"^\.(\w+)", r"['\1']", leaf.path)
+    return f"output{leaf.path}"
 
 
 def mean_square(output: Any, tilted: bool = False) -> Any:
     """``tilted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
     terms = []
-    for tensor in filter(is_inexact, named_outputs(output).values()):
+    for leaf in _outermost([each for each in walk.tensor_leaves(output) if is_inexact(each.value)]):
+        tensor = leaf.value
         tensor = tensor.float() if tensor.itemsize < 4 else tensor
         if tilted and tensor.ndim > 1:
             tensor = tensor + tensor[..., :1] - 0.5

@@ -9,7 +9,7 @@ from harness.checks import agreement
 from harness.checks.training.job import mean_square
 from harness.checks.training.recording import History, ShardedRun
 from harness.checks.training.verdict import TrainingReport, Verdict
-from harness.errors import ToleranceWarning
+from harness.errors import HarnessWarning, ToleranceWarning, add_note
 from harness.rank import runtime
 
 __tracebackhide__ = True
@@ -19,15 +19,30 @@ _ALONE = (
     "reference_step= or reference_optimizer= with the single-process version, and keep "
     "communication out of build and loss."
 )
+_CHANGED = (
+    "the unsharded model's {} is not what it was before parallelize ran, so an error that "
+    "changed both sides would pass. parallelize or the step changed something that build() or "
+    "the model reads: a global, a class attribute, one of torch's settings, or a module that "
+    "build() shares between calls. Make that change before the check, or only to the model that "
+    "parallelize is given, and let build() make a new model each time."
+)
 
 
 def judge(run: ShardedRun, history: History, subject: str) -> TrainingReport:
     """All ranks must call it. Gradients that the default loss drowns get a second look."""
-    report, job = _decide(run, history, subject), run.job
+    change = agreement.decided_by_first(run.world, run.baseline.first_change)
+    try:
+        report, job = _decide(run, history, subject), run.job
+    except Exception as error:
+        if change:
+            add_note(error, _CHANGED.format(change))
+        raise
+    if change:
+        warnings.warn(_CHANGED.format(change), HarnessWarning, stacklevel=3)
     if not report.drowned or job.loss or job.step or job.reference_step:
         return report
     tilted = dataclasses.replace(job, loss=functools.partial(mean_square, tilted=True))
-    again = ShardedRun(run.world, tilted)
+    again = ShardedRun(run.world, tilted, baseline=run.baseline)
     history = again.collect([again.record_start(), again.train(1)])
     second = _decide(again, history, "sharded training, with a loss that moves more weights,")
     drowned = tuple(name for name in report.drowned if name in second.drowned)

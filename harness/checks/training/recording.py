@@ -8,16 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from harness.checks import agreement
+from harness.checks import agreement, walk
 from harness.checks.pieces import gathered, pieces_of
+from harness.checks.training import inputs
+from harness.checks.training.baseline import Baseline
 from harness.checks.training.holdings import Holdings, Named, declared_dtypes, declares_offload
-from harness.checks.training.job import Job, MakeOptimizer, at_each_update, moved, named_outputs
+from harness.checks.training.job import (
+    Job,
+    MakeOptimizer,
+    at_each_update,
+    main_outputs,
+    moved,
+    named_outputs,
+)
+from harness.checks.training.phases import BUFFER, GRADIENT, PARAMETER, STATE
 from harness.rank.world import World
 
 __tracebackhide__ = True
-
-OUTPUT, LOSS, GRADIENT = "output", "loss", "gradient"
-PARAMETER, BUFFER, STATE = "parameter", "buffer", "optimizer state"
 
 
 @dataclasses.dataclass
@@ -32,6 +39,8 @@ class StepRecord:
     batch: Any = None  # this rank's share
     dtypes: frozenset[torch.dtype] = frozenset()  # that mixed precision declares
     hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    main_outputs: frozenset[str] = frozenset()  # not numbers, nor an inner object's attributes
+    input_gradients: dict[str, inputs.InputGradient] = dataclasses.field(default_factory=dict)
 
 
 History = list[Sequence[StepRecord]]  # by step, then by rank
@@ -40,10 +49,20 @@ History = list[Sequence[StepRecord]]  # by step, then by rank
 class ShardedRun:
     """The model and its optimizer on this rank. All ranks must make the same calls on it."""
 
-    def __init__(self, world: World, job: Job, *, to_load_into: bool = False) -> None:
+    def __init__(
+        self,
+        world: World,
+        job: Job,
+        *,
+        to_load_into: bool = False,
+        baseline: Baseline | None = None,
+    ) -> None:
+        """``baseline`` is that of an earlier run, whose ``parallelize`` has already been called."""
         self.world, self.job = world, job
-        self._batch = job.share_of(world)
+        self._whole_batch = moved(job.batch, torch.device("cpu"))
+        self._batch = job.share_of(self._whole_batch, world)
         unsharded = job.new_model(to_load_into)
+        self.baseline = baseline or Baseline(world, job)
         buffer_names = {name for name, _ in unsharded.named_buffers(remove_duplicate=False)}
         self.model = job.parallelize(unsharded, world)
         if not isinstance(self.model, nn.Module):
@@ -82,6 +101,7 @@ class ShardedRun:
     def train(self, index: int) -> StepRecord:
         gradients: list[Named] = []
         batch = moved(self._batch, self.world.device)
+        used = walk.tensors_of(batch)  # now, since the step may take its batch apart
         with at_each_update(self.optimizer, lambda: gradients.append(self._holdings.gradients())):
             loss, output = self.job.run_step(
                 self.job.step, index, self.model, self.optimizer, batch
@@ -96,13 +116,19 @@ class ShardedRun:
             frozenset(name for name, tensor in results.items() if isinstance(tensor, DTensor)),
             moved(self._batch, torch.device("cpu")),
             self._dtypes,
+            main_outputs=main_outputs(output),
+            input_gradients=inputs.carried_back(self._whole_batch, self._batch, used),
         )
-        return self._completed(record, outputs, f"in step {index}")
+        # A number has no device, and an object may keep a table on the CPU.
+        placed = {name: own for name, own in outputs.items() if name in record.main_outputs}
+        return self._completed(record, placed, f"in step {index}")
 
     def _state(self) -> dict[str, Named]:
+        # full_state maps only tensors, so under it the extra state has no unsharded names.
+        extra = {} if self.job.full_state else self._holdings.extra_state()
         return {
             PARAMETER: self._holdings.parameters(),
-            BUFFER: self._holdings.buffers(),
+            BUFFER: self._holdings.buffers() | extra,
             STATE: self._holdings.optimizer_state(self.optimizer),
         }
 

@@ -16,9 +16,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from harness.checks.differences import is_inexact
-from harness.checks.reachable import tensors_of
-from harness.checks.training.job import Job, at_each_update, moved, named_outputs
-from harness.checks.training.recording import BUFFER, PARAMETER, STATE
+from harness.checks.precision import RoundingWatcher
+from harness.checks.training import inputs
+from harness.checks.training.holdings import extra_state
+from harness.checks.training.job import Job, at_each_update, main_outputs, moved, named_outputs
+from harness.checks.training.phases import BUFFER, PARAMETER, STATE
+from harness.checks.walk import tensors_of
 
 Values = dict[str, Tensor]
 
@@ -37,6 +40,8 @@ class Result:
     gradients: list[Values] = dataclasses.field(default_factory=list)
     loss: Tensor | None = None
     outputs: Values = dataclasses.field(default_factory=dict)
+    main_outputs: frozenset[str] = frozenset()
+    input_gradients: Values = dataclasses.field(default_factory=dict)
 
 
 class Replay:
@@ -48,14 +53,15 @@ class Replay:
     def __init__(self, job: Job, device: torch.device, jitter: float = 0, seed: int = 0) -> None:
         self._job, self._jitter = job, jitter
         self._generator = torch.Generator().manual_seed(seed)
-        self.model = job.new_model()
-        if device.type != "cpu" and not job.offloaded:  # for the same kernels and autocast
-            _place(self.model, device)
+        self.model = placed_model(job, device)
         if not (parameters := list(self.model.parameters())):
             raise ValueError("the model has no parameter to train.")
         self._device = parameters[0].device
         self._optimizer = (job.reference_optimizer or job.new_optimizer)(parameters)
-        self.dtypes = {p.dtype for p in parameters if is_inexact(p)}  # and what layers compute in
+        held = {p.dtype for p in parameters if is_inexact(p)}
+        # Of several dtypes, a coarse one counts only once the step is seen to compute in it.
+        self._is_mixed = len(held) > 1
+        self.dtypes = {min(held, key=lambda dtype: torch.finfo(dtype).eps)} if held else set()
         self.drew_random_numbers = False
         for module in self.model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -64,10 +70,11 @@ class Replay:
 
     def state(self) -> dict[str, Values]:
         states = {n: self._optimizer.state.get(p, {}) for n, p in self.model.named_parameters()}
+        extra = {} if self._job.full_state else extra_state(self.model)
         return {
-            PARAMETER: _copies(dict(self.model.named_parameters())),
-            BUFFER: _copies(dict(self.model.named_buffers())),
-            STATE: _copies(
+            PARAMETER: copies(dict(self.model.named_parameters())),
+            BUFFER: copies(dict(self.model.named_buffers()) | extra),
+            STATE: copies(
                 {
                     f"{name} ({key})": torch.as_tensor(value)
                     for name, own in states.items()
@@ -92,7 +99,7 @@ class Replay:
             while offsets:
                 parameter, offset = offsets.popitem()
                 parameter.data -= offset
-            gradients.append(_copies({n: p.grad for n, p in parameters.items()}))
+            gradients.append(copies({n: p.grad for n, p in parameters.items()}))
             for theirs in course.gradients[len(gradients) - 1 : len(gradients)]:
                 self._adopt(parameters, theirs)
 
@@ -105,14 +112,29 @@ class Replay:
             return result
 
         batch = moved(self._job.batch, self._device)
-        with at_each_update(self._optimizer, take_gradients):
+        sources, watcher = inputs.differentiable(batch), RoundingWatcher()
+        is_watched = self._is_mixed and not self._jitter
+        with (
+            at_each_update(self._optimizer, take_gradients),
+            watcher if is_watched else contextlib.nullcontext(),
+        ):
             loss, output = self._job.run_step(
                 watching_randomness, index, self.model, self._optimizer, batch
             )
+        self.dtypes |= watcher.seen
         if not gradients:  # the step updates the weights by itself
             take_gradients()
         loss = None if loss is None else loss.detach().cpu().reshape(())
-        return Result(self.state(), gradients, loss, _copies(named_outputs(output)))
+        return Result(
+            self.state(),
+            gradients,
+            loss,
+            copies(named_outputs(output)),
+            main_outputs(output),
+            copies(
+                {n: torch.zeros_like(t) if t.grad is None else t.grad for n, t in sources.items()}
+            ),
+        )
 
     def _random_state(self) -> Tensor:
         states = [torch.get_rng_state()]
@@ -128,7 +150,7 @@ class Replay:
                     theirs = self._shaken(theirs, torch.finfo(own.dtype).eps)
                 parameter.grad = theirs.sparse_mask(own.coalesce()) if own.is_sparse else theirs
 
-    def _after_layer(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+    def _after_layer(self, module: nn.Module, arguments: Any, output: Any) -> Any:
         self.dtypes.update(tensor.dtype for tensor in tensors_of(output) if is_inexact(tensor))
         if not self._jitter:
             return None
@@ -139,6 +161,7 @@ class Replay:
                 tensor.register_hook(self._shaken)
             return tensor
 
+        # Not walk.copy_with: an object in the output, such as a cache, must stay the same one.
         return tree_map_only(Tensor, shake, output)
 
     def _shaken(self, tensor: Tensor, share: float = 0) -> Tensor:
@@ -151,12 +174,19 @@ class Replay:
         return (tensor + change).to(tensor.dtype)
 
 
-def _copies(tensors: Mapping[str, Tensor | None]) -> Values:
+def copies(tensors: Mapping[str, Tensor | None]) -> Values:
     return {
         name: tensor.detach().to_dense().to("cpu", copy=True)
         for name, tensor in tensors.items()
         if tensor is not None
     }
+
+
+def placed_model(job: Job, device: torch.device) -> nn.Module:
+    model = job.new_model()
+    if device.type != "cpu" and not job.offloaded:  # for the same kernels and autocast
+        _place(model, device)
+    return model
 
 
 def _place(model: nn.Module, device: torch.device) -> None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.checks.reachable import tensors_of
 from harness.checks.training.recording import StepRecord
+from harness.checks.walk import tensors_of
 
 
 class Share(NamedTuple):

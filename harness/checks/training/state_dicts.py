@@ -60,7 +60,7 @@ def check_state_dict(
     if not FSDP.fsdp_modules(source.model):
         raise TypeError("check_state_dict needs FSDP1. For other sharding, use check_checkpoint.")
     history = source.collect([source.record_start(), source.train(1)])
-    target = ShardedRun(world, job, to_load_into=True)
+    target = ShardedRun(world, job, to_load_into=True, baseline=source.baseline)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
         weights, moments = _take(world, source, settings)

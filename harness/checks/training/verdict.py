@@ -12,19 +12,11 @@ from torch import Tensor, nn
 
 from harness.checks import differences
 from harness.checks.pieces import BadSharding, Whole, assemble
-from harness.checks.training import shares, tolerances
+from harness.checks.training import inputs, shares, tolerances
 from harness.checks.training.holdings import Named, by_name
 from harness.checks.training.job import Job
-from harness.checks.training.recording import (
-    BUFFER,
-    GRADIENT,
-    LOSS,
-    OUTPUT,
-    PARAMETER,
-    STATE,
-    History,
-    StepRecord,
-)
+from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
+from harness.checks.training.recording import History, StepRecord
 from harness.checks.training.replay import Course, Replay, Result, Values
 from harness.errors import TrainingMismatch
 from harness.text import indent, spans
@@ -45,7 +37,7 @@ class TrainingReport:
     drowned: tuple[str, ...]
     """The parameters whose gradients are no larger than their rounding noise, and so unchecked."""
     uncompared: tuple[str, ...]
-    """The outputs with no part to compare to a rank's share of the batch, such as its mean."""
+    """The outputs, loss and input gradients with nothing to compare to, such as a share's mean."""
 
 
 class Verdict:
@@ -81,9 +73,10 @@ class Verdict:
             result = self._reference.train(self._index, self._courses[-1])
             self._check_reference(result, records)
             self._compare_outputs(result, records)
-            self._compare_loss(result, records)
+            is_mean = self._compare_loss(result, records)
             for number, update in enumerate(updates):
                 self._compare_gradients(result, number, update)
+            self._compare_input_gradients(result, records, is_mean)
             start = self._compare_state(result, before)
         drowned = [
             n for n, g in result.gradients[-1].items() if g.any() and n not in self._resolved
@@ -114,13 +107,19 @@ class Verdict:
             self._fail(STATE, "optimizer.step()", [problem])
 
     def _compare_outputs(self, result: Result, records: Sequence[StepRecord]) -> None:
+        if not any(record.outputs for record in records):
+            self._uncompared |= dict.fromkeys(result.outputs)
         for rank, record in enumerate(records):
             own = shares.share_of(self._job.batch, record.batch)
             if not (record.outputs and result.outputs and own):
                 self._uncompared |= dict.fromkeys(record.outputs)
                 continue
             for name in {**result.outputs, **record.outputs}:
+                is_main = name in result.main_outputs | record.main_outputs
                 if name not in result.outputs or name not in record.outputs:
+                    if not is_main:
+                        self._uncompared[name] = None
+                        continue
                     self._fail(OUTPUT, name, [f"only one of rank {rank} and the reference has it"])
                 actual = record.outputs[name]
                 is_whole = actual.shape == result.outputs[name].shape and actual.ndim
@@ -131,7 +130,12 @@ class Verdict:
                 ) -> Tensor | None:
                     return s.select(each.outputs[n], a.shape)
 
-                if pick(result) is None:
+                wanted = pick(result)
+                if (
+                    wanted is None
+                    or _is_all_nan(wanted, actual)
+                    or not (is_main or wanted.shape == actual.shape)
+                ):
                     self._uncompared[name] = None
                 else:
                     self._compare(OUTPUT, name, _alone(actual), result, pick, f"on rank {rank}")
@@ -140,10 +144,13 @@ class Verdict:
     def _is_loss_reduced(self) -> bool:
         return len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:]))
 
-    def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> None:
+    def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> bool | None:
+        """Returns whether the ranks' losses average or add up, where that shows."""
         holders = [record for record in records if record.loss is not None]
         if result.loss is None or not holders:
-            return
+            if holders or result.loss is not None:
+                self._uncompared[LOSS] = None
+            return None
         wanted = result.loss
         candidates = shares.combined_losses(
             [record.loss for record in holders if record.loss is not None],
@@ -157,6 +164,10 @@ class Verdict:
         by_rank = [None if record.loss is None else float(record.loss) for record in records]
         whole = _alone(nearest.to(wanted.dtype))
         self._compare(LOSS, LOSS, whole, result, lambda each: each.loss, f"by rank: {by_rank}")
+        # A step may return another loss than the one that it ran backward on.
+        if self._job.step or len(set(by_rank)) == 1 or candidates[0] == candidates[-1]:
+            return None
+        return nearest is candidates[0]
 
     def _compare_gradients(self, result: Result, number: int, held: dict[str, Whole]) -> None:
         # In the order of backward, where the first wrong one is nearest to the cause.
@@ -169,6 +180,36 @@ class Verdict:
                 self._compare(GRADIENT, name, held[name], result, pick)
             elif pick(result).any():
                 self._fail(GRADIENT, name, ["no rank has one, and the reference does"])
+
+    def _compare_input_gradients(
+        self, result: Result, records: Sequence[StepRecord], is_mean: bool | None
+    ) -> None:
+        for name, expected in result.input_gradients.items():
+            if not all(name in record.input_gradients for record in records):
+                self._uncompared[f"{GRADIENT} {name}"] = None  # split_batch detached it
+                continue
+            # A later stage of a pipeline never sees the batch.
+            held = {
+                rank: record.input_gradients[name]
+                for rank, record in enumerate(records)
+                if record.input_gradients[name].values is not None or not self._is_stage(record)
+            }
+            if expected.any() and all(own.values is None for own in held.values()):
+                problem = "no rank has one, and the reference does: the input is detached"
+                self._fail(GRADIENT, name, [problem])
+
+            def pick(each: Result, name: str = name) -> Tensor:
+                return each.input_gradients[name]
+
+            if held:
+                whole = inputs.combined(held, expected, is_mean, len(held) < len(records))
+                self._compare(GRADIENT, name, whole, result, pick)
+
+    def _is_stage(self, record: StepRecord) -> bool:
+        """Whether a rank lacks some layers, in a step that may not call them at all."""
+        held = by_name([record.state[PARAMETER]], self._aliases)
+        names = (name for name, _ in self._reference.model.named_parameters())
+        return self._job.step is not None and not all(name in held for name in names)
 
     def _compare_state(self, result: Result, before: Result) -> Values:
         """Returns the sharded run's parameters and buffers."""
@@ -224,7 +265,9 @@ class Verdict:
         if not self._index:  # mixed precision may already have cast the buffers
             expected = expected.to(whole.value.dtype)
         elif differences.is_inexact(expected) and whole.value.shape == expected.shape:
-            dtype = expected.dtype if is_weight else self._precision
+            dtype = differences.coarsest(
+                [expected.dtype, *([] if is_weight else [self._precision])]
+            )
             tolerance = tolerances.find(
                 (whole.value, *whole.dissent.values()),
                 expected,
@@ -272,6 +315,10 @@ def _peers(phase: str, result: Result) -> Values:
     if phase == GRADIENT:
         return result.gradients[0]
     return {**result.outputs, **result.state[BUFFER]} if phase in (LOSS, BUFFER) else {}
+
+
+def _is_all_nan(*tensors: Tensor) -> bool:
+    return all(tensor.numel() and tensor.isnan().all() for tensor in tensors)
 
 
 def _alone(value: Tensor) -> Whole:
