@@ -68,6 +68,7 @@ class Interceptor:
         self.works = Works(tracker)
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
+        self._timeouts: dict[str, float] = {}  # by the group's name
         self._kernels: Any = None
         self._refusal = ""
         wrap(c10d, "_new_group_with_tag")(self._new_group)
@@ -80,7 +81,14 @@ class Interceptor:
         """A new group may get the name of one that was destroyed, and an old one a new timeout."""
         __tracebackhide__ = True
         self._known.clear()
+        self._timeouts.clear()
         return original(*args, **kwargs)
+
+    def timeout_of(self, group: dist.ProcessGroup) -> float:
+        """It is kept, since asking the backend in every test would show in a test's cost."""
+        if (name := group.group_name) not in self._timeouts:
+            self._timeouts[name] = timeouts.of_group(group)
+        return self._timeouts[name]
 
     def begin_epoch(self, options: Options | None = None) -> None:
         # The examples of one test make the same calls, but each must give its own warnings.
@@ -142,7 +150,7 @@ class Interceptor:
                 self._known.clear()
             ranks = self._ranks_of(group, line)
             call = ranks and reader.describe(args, inputs, outputs, ranks, line)
-            timeout = reader.timeout(args) or timeouts.of_group(group)
+            timeout = reader.timeout(args) or self.timeout_of(group)
             known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args

@@ -251,6 +251,8 @@ class Tracker:
         return [each.call for each in list(self.unwaited.values()) if each.is_direct]
 
     def _given_up(self) -> tuple[int, ...]:
+        if not self._deadlines:
+            return ()
         now = time.monotonic()
         return tuple(channel for channel, end in list(self._deadlines.items()) if end <= now)
 

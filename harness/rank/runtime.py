@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from harness import devices, seeds, sim
-from harness.collectives import ledger, relay, timeouts
+from harness.collectives import ledger, relay
 from harness.collectives.intercept import Interceptor
 from harness.collectives.tracker import Tracker
 from harness.errors import PicklingError
@@ -224,7 +224,7 @@ class Runtime:
         # Without a default group of our own, its keys in the store would mislead the next one.
         intact = dist.group.WORLD is self._default_group and self._default_group is not None
         if intact and self._default_group is not None:
-            has_timeout = timeouts.of_group(self._default_group) < math.inf  # which a test set
+            has_timeout = self.interceptor.timeout_of(self._default_group) < math.inf  # a test's
             intact = not (has_timeout or self.tracker.may_have_broken_group)
         traffic = self.tracker.traffic() if hasattr(self, "tracker") else None
         counters = {"groups": groups.made_so_far(), **({} if traffic else groups.calls_made())}
