@@ -29,7 +29,8 @@ jobs:
       - run: tox
 
   gpu:
-    # A runner with 4 GPUs, and the label "gpu". Code from forks must not run on it.
+    # A runner with a GPU, and the label "gpu". Code from forks must not run on it. Tests that
+    # need more GPUs are counted and left out, unless you promise them: tox -- --min-gpus 4
     if: github.event_name == 'push' && vars.HAS_GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 90

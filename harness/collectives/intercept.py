@@ -183,7 +183,7 @@ class Interceptor:
             call = call._replace(tag=0)  # NCCL ignores tags, and so does sim
         from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
         is_direct = from_python and _is_direct(caller)
-        found = hazards.find(call, inputs, outputs, is_direct)
+        found = hazards.find(call, inputs, outputs, is_direct, is_stream_ordered)
         if self._ends_in_time(timeout):
             call = call._replace(times_out=True)
         prepared = self._tracker.prepare(call, nccl.shared_name(group))
