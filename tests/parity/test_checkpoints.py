@@ -286,3 +286,16 @@ def test_settings_that_do_not_come_back(world, monkeypatch):
     monkeypatch.setattr(fsdp.FullyShardedDataParallel, "state_dict_type", one_way)
     with pytest.raises(AssertionError, match="the model's settings were"):
         harness.check_state_dict(world, models.mlp, models.fsdp1, models.rows(), full(True, True))
+
+
+def test_a_checkpoint_with_nowhere_to_go_is_a_clear_error(monkeypatch, tmp_path):
+    def check(**options):
+        harness.check_checkpoint(
+            models.mlp, lambda model, world: model, torch.ones(2, 6), load_world_size=1, **options
+        )
+
+    with pytest.raises(ValueError, match="folder must exist"):
+        check(world_size=2, folder=tmp_path / "absent")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(harness.HarnessError, match="no usable temporary folder"):
+        check(world_size=2)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.optim import Optimizer
 
-from harness import seeds, spawn
+from harness import scratch, seeds, spawn
 from harness.checks import agreement
 from harness.checks.training import restoring
 from harness.checks.training.job import OPTION_NAMES, Job, check_steps, moved
@@ -72,6 +72,10 @@ def check_checkpoint(
     parse_options(load_world_size, options)
     seed = seeds.derive(os.environ.get("PYTEST_CURRENT_TEST", ""))
     job = Job(build, parallelize, moved(batch, torch.device("cpu")), seed, **own)
+    if folder is None:
+        scratch.require_temporary_folder()
+    elif not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise ValueError(f"folder must exist and be writable, and {folder} is not. Make it first.")
     with tempfile.TemporaryDirectory(prefix="harness-checkpoint-", dir=folder) as temporary:
         plan = _Plan(job, steps, save_after, Path(temporary), save or _save, load or _load)
         history, saving = spawn.run(plan.train_and_save, world_size=world_size, **options)[0]
