@@ -14,7 +14,7 @@ import torch.distributed as dist
 from measuring import print_table, seconds_per_all_reduce, verdict
 
 import harness
-from harness.patching import BELOW_BACKEND_SELECT
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT
 
 PEER_TIMEOUT = 5
 

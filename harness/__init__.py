@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from harness.checks.training.verdict import TrainingReport
     from harness.checks.values import assert_matches, assert_replicated
     from harness.collectives.recording import CollectiveLog
-    from harness.fixture_sites import on_driver, on_ranks
+    from harness.fixture_decorators import on_driver, on_ranks
     from harness.rank.world import World
-    from harness.samples.calls import CollectiveCall
+    from harness.samples.collective_call import CollectiveCall
     from harness.spawn import RankPool, configure, run
 
 __all__ = [
@@ -83,7 +83,7 @@ __all__ = [
 
 _SUBMODULES = ("reference", "strategies")
 _HOMES = {
-    "CollectiveCall": "samples.calls",
+    "CollectiveCall": "samples.collective_call",
     "CollectiveLog": "collectives.recording",
     "MemoryUse": "checks.memory",
     "OpReport": "checks.ops",
@@ -100,8 +100,8 @@ _HOMES = {
     "check_state_dict": "checks.training.state_dicts",
     "check_training": "checks.training.parity",
     "configure": "spawn",
-    "on_driver": "fixture_sites",
-    "on_ranks": "fixture_sites",
+    "on_driver": "fixture_decorators",
+    "on_ranks": "fixture_decorators",
     "run": "spawn",
     "watch_devices": "checks.strays",
     "watch_memory": "checks.memory",

@@ -1,50 +1,29 @@
-"""Device kinds, their backends, and which device a rank owns. Imports torch only on demand."""
+"""What a kind of device is, and which kinds there are. It imports torch only on demand."""
 
+import contextlib
+import importlib.metadata
+import pkgutil
 import sys
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from harness.text import words
+from harness import backends
+from harness._util.text import words
 
-DEFAULT_BACKENDS = {"cpu": "gloo", "sim": "gloo", "cuda": "nccl"}
-KINDS = tuple(DEFAULT_BACKENDS)
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-RUN_ID = "sharding-harness"
-
-
-def parse_kind(value: object) -> str:
-    kind = str(value).strip().lower()  # str() admits torch.device("cpu")
-    if kind in KINDS:
-        return kind
-    hint = ""
-    if kind.partition(":")[0] in KINDS:
-        hint = " Leave the index out: rank r owns device r."
-    elif kind == "gpu":
-        hint = " GPUs are 'cuda'."
-    raise ValueError(f"unknown device {value!r}: choose from {', '.join(KINDS)}.{hint}")
-
-
-def parse_kinds(value: object) -> tuple[str, ...]:
-    """Read ``"CPU, Sim"``, ``"cpu sim"`` or ``["cpu", "sim"]``."""
-    entries = value if isinstance(value, list | tuple) else [value]
-    names = [name for entry in entries for name in words(str(entry))]
-    if not names:
-        raise ValueError(f"no device in {value!r}: name at least one of {', '.join(KINDS)}.")
-    return tuple(dict.fromkeys(map(parse_kind, names)))
-
-
-def gpu_count() -> int:
-    """The visible GPUs. torch asks NVML, so this process gets no CUDA context."""
+if TYPE_CHECKING:
     import torch
 
-    return torch.cuda.device_count()
+__all__ = ["DeviceKind", "Seat"]
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+RUN_ID = "sharding-harness"
+ENTRY_POINTS = "sharding_harness.devices"
+DEFAULT = "cpu"
+_BUILT_IN = {"cpu": "harness.cpu:Cpu", "sim": "harness.sim:Sim", "cuda": "harness.cuda:Cuda"}
 
-def default_kinds() -> tuple[str, ...]:
-    return ("cpu", "cuda") if gpu_count() else ("cpu",)
-
-
-def device_of(kind: str, index: int) -> str:
-    return "cpu" if kind == "cpu" else f"{kind}:{index}"
+# Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
+Launch = Callable[..., object]
 
 
 class Seat(NamedTuple):
@@ -56,6 +35,193 @@ class Seat(NamedTuple):
     local_size: int
     node: int = 0
     nodes: int = 1
+
+
+class DeviceKind:
+    """All that the harness knows of one kind of device. This interface is provisional.
+
+    The driver and each rank make one instance each. The defaults suit an accelerator whose module
+    in torch is like ``torch.cuda``. The driver must be able to import the class cheaply.
+    """
+
+    name: str
+    """As ``device=`` and test ids have it."""
+    device_type: str
+    """What torch calls it inside a rank."""
+    backend = "gloo"
+    """The usual backend."""
+    preload: tuple[str, ...] = ()
+    """Modules to import once, before its ranks are forked."""
+    is_accelerator = True
+    """Whether it has a module in torch, with memory counters and a generator."""
+    is_hardware = False
+    """Whether a machine has only so many. They are then counted and leased, and since a kernel's
+    error stays with its process, ranks are replaced after any test that ends early."""
+    has_torch_cuda = False
+    """Whether torch's own code takes it for CUDA, so that ``torch.cuda.comm`` works."""
+    why_absent = "Check its driver"
+    """Advice for a machine that has none."""
+
+    # In the driver
+
+    def count(self) -> int:
+        """For hardware: the most devices that one world can have on this machine."""
+        return int(self.module.device_count())
+
+    def count_without_torch(self) -> int:
+        """Like ``count``, for the header of a run that may never import torch."""
+        return self.count()
+
+    def candidates(self, needed: int) -> list[str]:
+        """For hardware: the devices that may be leased, by names that every process shares."""
+        return [f"{self.name}-{index}" for index in range(self.count())]
+
+    def environment(self, leased: Sequence[str] | None = None) -> dict[str, str]:
+        """The variables that decide what its ranks may see, or without a lease their server."""
+        return {"CUDA_VISIBLE_DEVICES": ""}
+
+    def traits(self, backend: str) -> backends.Backend:
+        """How the backend of that name treats this kind's tensors."""
+        return backends.named(backend)
+
+    # In a rank
+
+    @property
+    def module(self) -> ModuleType:
+        """``torch.cuda`` or its like."""
+        import torch
+
+        module: ModuleType = torch.get_device_module(self.device_type)
+        return module
+
+    def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
+        """Once, before all else. ``has_group`` is false where the test makes the default group."""
+        self.reset(self.device(index))
+
+    def device(self, index: int) -> "torch.device":
+        """The device with that index."""
+        import torch
+
+        return torch.device(self.device_type, index)
+
+    def resolve(self, device: "torch.device") -> "torch.device":
+        """Translate another name that this kind answers to."""
+        return device
+
+    def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
+        """For ``init_process_group``."""
+        return {"backend": backend}
+
+    def collective_launcher(self) -> Launch | None:
+        """A function that stands between the checks and the backend, if this kind needs one."""
+        return None
+
+    def named_range(self, name: str) -> contextlib.AbstractContextManager[object]:
+        """Around a test's body, for profilers."""
+        return contextlib.nullcontext()
+
+    def synchronize(self, device: "torch.device") -> None:
+        """Wait for the device, and raise a kernel's late error."""
+        if self.is_accelerator:
+            self.module.synchronize(device)
+
+    def reset(self, device: "torch.device") -> None:
+        """Between tests: make the rank's own device current again."""
+        if self.is_accelerator:
+            self.module.set_device(device)
+
+    def allocated(self) -> int:
+        """The bytes in use on all its devices."""
+        return sum(map(self.module.memory_allocated, range(self.module.device_count())))
+
+    def release_workspaces(self) -> None:
+        """Free what its libraries keep for themselves, before memory is counted."""
+
+    def allocate_workspaces(self) -> None:
+        """Have them take it again, so that it counts for no block that is measured."""
+
+    def is_uninitialised(self, tensor: "torch.Tensor") -> bool:
+        """Whether the values are known to come from memory that was never written."""
+        return False
+
+    def may_interrupt(self, frame: FrameType) -> bool:
+        """Whether it is safe to raise KeyboardInterrupt in that frame."""
+        return True
+
+
+_loaded: dict[str, DeviceKind] = {}
+_current = DEFAULT
+
+
+def named(name: str) -> DeviceKind:
+    if name not in _loaded:
+        target = _BUILT_IN.get(name) or _from_entry_points()[name]
+        try:
+            kind = pkgutil.resolve_name(target)()
+            if not isinstance(kind, DeviceKind) or kind.name != name:
+                raise TypeError(f"it must be a subclass of DeviceKind whose name is {name!r}")
+        except Exception as error:
+            raise ValueError(
+                f"the device {name!r} cannot be loaded from {target}: {error}"
+            ) from error
+        _loaded[name] = kind
+    return _loaded[name]
+
+
+def names() -> list[str]:
+    return [*{**_BUILT_IN, **_from_entry_points()}]
+
+
+def hardware() -> list[DeviceKind]:
+    """The built-in kinds that a test which names none also runs on, where they are present."""
+    return [kind for kind in map(named, _BUILT_IN) if kind.is_hardware and kind.name != DEFAULT]
+
+
+def default_kinds(demanded: Sequence[str] = ()) -> tuple[str, ...]:
+    """A job that demands its cuda tests must not lose them because its GPUs are not visible."""
+    return DEFAULT, *(kind.name for kind in hardware() if kind.name in demanded or kind.count())
+
+
+def current() -> DeviceKind:
+    """The kind of this rank. Outside a rank it is the CPU."""
+    return named(_current)
+
+
+def make_current(kind: DeviceKind) -> None:
+    global _current
+    _current = kind.name
+
+
+def kind_of(device: "torch.device") -> DeviceKind:
+    """Also outside a rank, where a check may be used on real hardware."""
+    if device.type != current().device_type and device.type in names():
+        return named(device.type)
+    return current()
+
+
+def _from_entry_points() -> dict[str, str]:
+    return {each.name: each.value for each in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def parse_kind(value: object) -> str:
+    name = str(value).strip().lower()  # str() admits torch.device("cpu")
+    if name in _BUILT_IN or name in _loaded or name in names():
+        return named(name).name
+    hint = ""
+    if name.partition(":")[0] in names():
+        hint = " Leave the index out: rank r owns device r."
+    elif name == "gpu":
+        hint = " GPUs are 'cuda'."
+    raise ValueError(f"unknown device {value!r}: choose from {', '.join(names())}.{hint}")
+
+
+def parse_kinds(value: object) -> tuple[str, ...]:
+    """Read ``"CPU, Sim"``, ``"cpu sim"`` or ``["cpu", "sim"]``."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    given = [name for entry in entries for name in words(str(entry))]
+    if not given:
+        raise ValueError(f"no device in {value!r}: name at least one of {', '.join(names())}.")
+    return tuple(dict.fromkeys(map(parse_kind, given)))
 
 
 def rank_variables(seat: Seat, store_address: str, store_port: int) -> dict[str, str]:

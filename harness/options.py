@@ -7,8 +7,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from harness import devices
-from harness.text import words
+from harness import backends, devices
+from harness._util.text import words
 
 MAX_WORLD_SIZE = 256
 DEFAULT_WORLD_SIZE = 2
@@ -39,9 +39,18 @@ class WorldSpec:
     share_gpu: bool = False
 
     @property
+    def kind(self) -> devices.DeviceKind:
+        return devices.named(self.device)
+
+    @property
+    def traits(self) -> list[backends.Backend]:
+        """Of each backend that its default group has."""
+        return [*map(self.kind.traits, backends.names_in(self.backend).values())]
+
+    @property
     def can_hang_up(self) -> bool:
         """Whether a rank that has left can make the peers that wait for it raise."""
-        return self.device == "sim" or all(p.endswith("gloo") for p in self.backend.split(","))
+        return all(backend.can_hang_up for backend in self.traits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,24 +100,24 @@ def parse_options(size: object, given: Mapping[str, Any]) -> Options:
             raise TypeError(
                 f"unknown option {name!r}: the options are {', '.join(OPTION_NAMES)}.{hint}"
             )
-    device = devices.parse_kind(given.get("device", "cpu"))
+    kind = devices.named(devices.parse_kind(given.get("device", devices.DEFAULT)))
     backend = given.get("backend")
     if backend is None:
-        backend = devices.DEFAULT_BACKENDS[device]
+        backend = kind.backend
     elif not isinstance(backend, str) or not backend.strip():
         raise TypeError(f"backend must be a name such as 'gloo', not {backend!r}.")
     verify = given.get("verify")
-    share_gpu = _parse_flag("share_gpu", given.get("share_gpu", False)) and device == "cuda"
-    if share_gpu and "nccl" in backend.lower():
+    world = WorldSpec(
+        parse_size(size),
+        kind.name,
+        "".join(backend.lower().split()),
+        _parse_flag("init", given.get("init", True)),
+        _parse_flag("share_gpu", given.get("share_gpu", False)) and kind.is_hardware,
+    )
+    if world.share_gpu and any(each.needs_own_device for each in world.traits):
         raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
     return Options(
-        WorldSpec(
-            parse_size(size),
-            device,
-            "".join(backend.lower().split()),
-            _parse_flag("init", given.get("init", True)),
-            share_gpu,
-        ),
+        world,
         timeout=parse_seconds("timeout", given.get("timeout", DEFAULT_TIMEOUT)),
         fresh=_parse_flag("fresh", given.get("fresh", False)),
         verify=None if verify is None else _parse_flag("verify", verify),

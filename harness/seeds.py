@@ -1,4 +1,4 @@
-"""Seeds for ``random``, NumPy and torch. It touches only the libraries already imported."""
+"""Seeds for ``random``, NumPy, torch and the device. It imports none of them."""
 
 import contextlib
 import functools
@@ -6,7 +6,8 @@ import hashlib
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from harness import devices
 
 
 def derive(*parts: object) -> int:
@@ -15,19 +16,18 @@ def derive(*parts: object) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-def seed_all(seed: int, accelerator: Any = None) -> None:
-    """``accelerator`` is the module of the rank's device, such as ``torch.cuda``."""
+def seed_all(seed: int) -> None:
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
     if torch := sys.modules.get("torch"):
         # torch.manual_seed would also queue a call, with its stack, for each idle backend.
         torch.default_generator.manual_seed(seed)
-    if accelerator is not None:
-        accelerator.manual_seed(seed)
+    if (kind := devices.current()).is_accelerator:
+        kind.module.manual_seed(seed)
 
 
-def save_all(accelerator: Any = None) -> Callable[[], None]:
+def save_all() -> Callable[[], None]:
     """Return a function that puts every generator back where it is now."""
     restorers = [functools.partial(random.setstate, random.getstate())]
     if numpy := sys.modules.get("numpy"):
@@ -35,7 +35,8 @@ def save_all(accelerator: Any = None) -> Callable[[], None]:
         if "key" in state["state"]:  # NumPy reads it item by item, far faster from a list
             state["state"]["key"] = state["state"]["key"].tolist()
         restorers.append(functools.partial(numpy.random.set_state, state))
-    for module in (sys.modules.get("torch"), accelerator):
+    kind = devices.current()
+    for module in (sys.modules.get("torch"), kind.module if kind.is_accelerator else None):
         if module is not None:
             restorers.append(functools.partial(module.set_rng_state, module.get_rng_state()))
 
@@ -47,9 +48,9 @@ def save_all(accelerator: Any = None) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, accelerator: Any = None) -> Iterator[None]:
-    restore = save_all(accelerator)
-    seed_all(seed, accelerator)
+def seeded(seed: int) -> Iterator[None]:
+    restore = save_all()
+    seed_all(seed)
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from harness.driver.crew import Crew
 from harness.driver.listener import Listener
 from harness.errors import HarnessError, PicklingError
 from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
-from harness.wire.messages import Task
+from harness.protocol import CallFunction, Order
 from harness.wire.parcels import Parcel, pack
 
 __all__ = ["RankPool", "configure", "run"]
@@ -40,7 +40,47 @@ def run(
     try:
         return pool.run(fn, *args, kwargs=kwargs)
     finally:
-        pool._release()
+        pool._booking.release()
+
+
+class Booking:
+    """One caller's hold on a crew, in the driver: a ``RankPool``'s, or a marked test's.
+
+    It is the one life cycle of a crew: taken from the fleet, replaced once it is unfit, given back.
+    """
+
+    def __init__(self, owner: fleet.Fleet, options: Options) -> None:
+        self.crew: Crew | None = None
+        self._fleet = owner
+        self._options = options
+
+    def ready_crew(self, listener: Listener, fresh: bool | None = None) -> Crew:
+        """The crew that it holds, or another if that could not serve a new test."""
+        if self.crew is not None and not self.crew.is_ready():
+            self.release()
+        if self.crew is None:
+            options = self._options
+            if fresh is not None:
+                options = dataclasses.replace(options, fresh=fresh)
+            self.crew = self._fleet.take(options, listener)
+        return self.crew
+
+    def run(self, order: Order, listener: Listener, timeout: float | None = None) -> list[Any]:
+        __tracebackhide__ = True
+        assert self.crew is not None
+        if self._options.fresh:
+            self.crew.retire()
+        return self.crew.run(order, listener, self._options, timeout, self._fleet.initializer())
+
+    def retire(self) -> None:
+        """Its ranks will be stopped when they are given back."""
+        if self.crew is not None:
+            self.crew.retire()
+
+    def release(self) -> None:
+        crew, self.crew = self.crew, None
+        if crew is not None:
+            self._fleet.give_back(crew)
 
 
 class RankPool:
@@ -52,12 +92,12 @@ class RankPool:
     def __init__(self, world_size: int = DEFAULT_WORLD_SIZE, **options: Any) -> None:
         self._options: Options = parse_options(world_size, options)
         self._fleet = fleet.current()
-        self._crew: Crew | None = None
+        self._booking = Booking(self._fleet, self._options)
         self._closed = False
         self._calls = 0
 
     def __enter__(self) -> "RankPool":
-        self._ready_crew(fresh=True)
+        self._make_ready(fresh=True)
         return self
 
     def __exit__(
@@ -78,51 +118,26 @@ class RankPool:
         name = getattr(fn, "__qualname__", type(fn).__qualname__)
         function = pack(fn, f"the function {name}", "It holds the value in a closure or a global.")
         arguments = _pack_arguments(args, dict(kwargs or {}))
-        crew = self._ready_crew(self._options.fresh)
+        self._make_ready()
         self._calls += 1
-        crew.spent = True  # unless it gets through
-        task = Task(
-            "harness.rank.calls:call",
-            (
-                crew.update(self._fleet.initializer()),
-                seeds.derive(name, self._calls),
-                self._options,
-                function,
-                arguments,
-            ),
-        )
-        results = crew.run(task, self._listener(), self._options)
-        crew.spent = self._options.fresh
+        task = CallFunction(seeds.derive(name, self._calls), self._options, function, arguments)
+        results = self._booking.run(Order(task), self._listener())
         return [result.open() for result in results]
 
     def close(self) -> None:
         """Stop the ranks. Leaving the ``with`` block does this."""
         self._closed = True
-        self._retire()
+        self._booking.retire()
+        self._booking.release()
 
     def _listener(self) -> Listener:
         return Listener(handlers=self._fleet.handlers)
 
-    def _ready_crew(self, fresh: bool) -> Crew:
+    def _make_ready(self, fresh: bool | None = None) -> None:
         if self._closed:
             raise HarnessError("this RankPool is closed. Use it inside its with block.")
-        if self._crew is not None and not self._crew.is_ready():
-            self._retire()
-        while self._crew is None or _has_stale_modules(self._crew):
-            self._retire()
-            options = dataclasses.replace(self._options, fresh=fresh)
-            self._crew = self._fleet.take(options, self._listener())
-        return self._crew
-
-    def _retire(self) -> None:
-        if self._crew is not None:
-            self._crew.spent = True
-        self._release()
-
-    def _release(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            self._fleet.give_back(crew)
+        while _has_stale_modules(self._booking.ready_crew(self._listener(), fresh)):
+            self._booking.retire()
 
 
 def configure(

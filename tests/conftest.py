@@ -10,7 +10,7 @@ import harness.checks.training.checkpoint
 import harness.checks.training.state_dicts
 import harness.checks.values
 import harness.conformance
-import harness.plugin.hypothesis_bridge
+import harness.plugin.local.hypothesis_bridge
 import harness.rank.preload
 import harness.strategies  # noqa: F401
 from harness.driver import fleet

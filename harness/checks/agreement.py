@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from harness._util.text import each_side
 from harness.rank.world import World
-from harness.text import each_side
 from harness.wire import failures
 
 __tracebackhide__ = True

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from harness import reference as references
+from harness._util.text import indent, shorten
 from harness.checks import agreement
 from harness.checks.differences import widen
 from harness.collectives.comparison import wrong_elements
 from harness.errors import add_note
 from harness.rank.world import World
 from harness.samples import numbers, parameters
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out, spilled
-from harness.text import indent, shorten
 
 Reference = Callable[[Sequence[Any]], Sequence[Any]]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from harness._util.text import name_ranks
 from harness.checks.pieces import Whole
-from harness.text import name_ranks
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from harness import devices
 from harness.checks.placement import Device, resolve_device
-from harness.rank.memory import memory_with_workspaces, settled_memory
+from harness.rank.memory import settle
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,7 +54,8 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
         raise ValueError(
             f"torch does not count memory on {target}. Run this test with device='sim' or 'cuda'."
         )
-    module = torch.get_device_module(target)
+    kind = devices.kind_of(target)
+    module = kind.module
 
     def note_peak() -> None:  # blocks may nest, and torch has one counter
         for watched, each in _open:
@@ -61,8 +63,10 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
                 each._highest = max(each._highest, module.max_memory_allocated(target))
 
     with module.device(target):
-        before = settled_memory(module)
-        floor = memory_with_workspaces(module)
+        settle(kind)
+        before = module.memory_allocated()
+        kind.allocate_workspaces()
+        floor = module.memory_allocated()
     note_peak()
     module.reset_peak_memory_stats(target)
     use = MemoryUse()
@@ -77,4 +81,5 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
         _open.remove((target, use))
         use.peak = use._highest - floor
         with module.device(target):
-            use.retained = settled_memory(module) - before
+            settle(kind)
+            use.retained = module.memory_allocated() - before

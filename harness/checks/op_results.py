@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from harness import seeds
-from harness.callers import TORCH_ROOT
+from harness._util.callers import TORCH_ROOT
+from harness._util.text import shorten
 from harness.checks import differences, walk
 from harness.checks.distributing import distribute
 from harness.checks.pieces import BadSharding, Piece, assemble, pieces_of
 from harness.checks.precision import RoundingWatcher
 from harness.rank.world import World
-from harness.text import shorten
 
 Layout = tuple[tuple[Placement, ...] | None, ...]  # one entry for each input
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from harness._util.text import indent
 from harness.checks import agreement, differences
 from harness.checks.op_results import Expected, Layout
 from harness.errors import HarnessWarning, add_note
 from harness.rank.world import World
-from harness.text import indent
 
 _MOST_COMBINATIONS = 5000
 _MOST_LISTED = 4

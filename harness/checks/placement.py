@@ -8,6 +8,7 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from harness import devices
 from harness.checks.reachable import Found, tensors_in
 
 Device = torch.device | str | int
@@ -54,11 +55,14 @@ def resolve_device(device: Device) -> torch.device:
     """The one device that a name such as ``"cuda"`` stands for just now."""
     if not isinstance(device, Device):
         raise TypeError(f"expected a device such as world.device or 'cpu', not {device!r}.")
-    if str(device).partition(":")[0] == "sim" and not hasattr(torch, "sim"):
-        raise ValueError("sim devices exist only inside ranks started with device='sim'.")
-    resolved = torch.device(device)
-    if resolved.type == "cuda" and hasattr(torch, "sim"):  # in a sim rank
-        resolved = torch.device("sim", resolved.index)
+    try:
+        resolved = devices.current().resolve(torch.device(device))
+    except RuntimeError:
+        if (name := str(device).partition(":")[0]) not in devices.names():
+            raise
+        raise ValueError(
+            f"{name} devices exist only inside ranks started with device={name!r}."
+        ) from None
     if resolved.type in ("cpu", "meta"):
         return torch.device(resolved.type)
     module = torch.get_device_module(resolved)

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
+from harness._util.text import each_side, name_ranks
 from harness.checks.pieces import BadSharding, assemble, box, pieces_of
 from harness.checks.placement import resolve_device
 from harness.checks.values import from_every_rank
-from harness.text import each_side, name_ranks
 
 
 def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from harness import callers
+from harness._util import callers
 from harness.checks.placement import Device, resolve_device
 from harness.checks.precision import op_tensors
 from harness.rank import runtime
@@ -123,7 +124,7 @@ def _is_bookkeeping(tensor: torch.Tensor) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module in _BOOKKEEPERS or (module.startswith("torch.optim.") and tensor.ndim == 0):
             return True
-        is_counting = not tensor.is_floating_point() and frame.f_code.co_name != "pad_sequence"
+        is_counting = not tensor.is_floating_point() and frame.f_code is not pad_sequence.__code__
         if module in _COUNTERS and is_counting:
             return True
         if not module.startswith(("torch", "harness.")):

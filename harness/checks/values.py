@@ -11,12 +11,13 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.testing._comparison import default_tolerances
 
+from harness import devices
+from harness._util.text import indent, name_ranks, ranks_by_value, shorten
 from harness.checks import differences, negligible, walk
 from harness.checks.pieces import assemble, gathered, pieces_of
 from harness.checks.walk import attributes
 from harness.errors import ToleranceWarning
 from harness.rank import runtime
-from harness.text import indent, name_ranks, ranks_by_value, shorten
 
 Leaves = dict[str, walk.Leaf]
 
@@ -175,7 +176,10 @@ class _Comparison:
 
     def _difference(self, path: str, actual: Any, expected: Any) -> str:
         numbers, sides = int | float | complex, (actual, expected)
-        if any(isinstance(side, torch.Tensor) and _holds_poison(side) for side in sides):
+        if any(
+            isinstance(side, torch.Tensor) and devices.current().is_uninitialised(side)
+            for side in sides
+        ):
             return f"{_show_both(actual, expected)}; these NaNs come from uninitialised memory"
         tensor, number = sides if isinstance(actual, torch.Tensor) else sides[::-1]
         if isinstance(tensor, torch.Tensor) and tensor.ndim == 0 and isinstance(number, numbers):
@@ -228,14 +232,6 @@ def _inequality(actual: Any, expected: Any) -> str:
     if kind is type(expected) and is_mute:
         return f"a {kind.__name__} has no ==, so pass its vars() or its state_dict()"
     return _show_both(actual, expected)
-
-
-def _holds_poison(tensor: torch.Tensor) -> bool:
-    """New sim memory is a NaN with every bit set, which arithmetic passes on but never makes."""
-    bits = {torch.float32: torch.int32, torch.float64: torch.int64}.get(tensor.dtype)
-    if bits is None or tensor.layout is not torch.strided or not hasattr(torch, "sim"):
-        return False
-    return bool((tensor.resolve_neg().view(bits) == -1).any())
 
 
 def _show_both(actual: object, expected: object) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import sys
-from typing import Any
 
 from harness.cluster import channel
 from harness.driver.hosts import LINES, LocalHost
@@ -11,42 +10,50 @@ from harness.driver.launcher import Launcher
 from harness.errors import NodeLost
 from harness.wire import messages
 
+_launchers: dict[str, Launcher] = {}
+
 
 def serve(connection: socket.socket, key: bytes) -> int:
-    """Returns the run's exit status."""
+    """Run each request, which is one of the two below or a method of ``LocalHost``.
+
+    Returns the run's exit status.
+    """
     host = LocalHost()
-    launchers: dict[Any, Launcher] = {}
-
-    def start_rank(
-        place: tuple[str, int],
-        rank: int,
-        start: str,
-        preload: tuple[str, ...],
-        sees_gpus: bool,
-        helpers: tuple[str, ...],
-        path: list[str],
-    ) -> None:
-        sys.path[:] = path
-        kind = start, preload, sees_gpus
-        launcher = launchers.setdefault(kind, Launcher(*kind))
-        with contextlib.ExitStack() as stack:
-            lines = [stack.enter_context(channel.connect(place, key)) for _ in LINES]
-            launcher.launch(rank, [line.fileno() for line in lines], helpers)
-
     try:
         while True:
-            number, name, args = messages.receive(connection)
-            is_question = name not in ("exit", "start_rank")
-            answer = getattr(host, name)(*args) if is_question else None
+            number, function, args = messages.receive(connection)
+            answer = None if function in (start_rank, stop) else function(host, *args)
             connection.sendall(messages.encode((number, answer)))
-            if name == "exit":
-                return int(args[0])
-            if name == "start_rank":
+            if function is stop:
+                return int(stop(*args))
+            if function is start_rank:  # only now, since the driver accepts once it has the answer
                 with contextlib.suppress(ConnectionError, channel.NotAuthentic):  # it gave up
-                    start_rank(*args)
+                    start_rank(key, *args)
     except (EOFError, OSError):
         raise NodeLost("node 0, which runs pytest and has the report, was lost.") from None
     finally:
         connection.close()
-        for launcher in launchers.values():
-            launcher.close()
+        while _launchers:
+            _launchers.popitem()[1].close()
+
+
+def stop(exit_status: int) -> int:
+    return exit_status
+
+
+def start_rank(
+    key: bytes,
+    place: tuple[str, int],
+    rank: int,
+    start: str,
+    preload: tuple[str, ...],
+    variables: dict[str, str],
+    helpers: tuple[str, ...],
+    path: list[str],
+) -> None:
+    sys.path[:] = path
+    settings = start, preload, variables
+    launcher = _launchers.setdefault(repr(settings), Launcher(*settings))
+    with contextlib.ExitStack() as stack:
+        lines = [stack.enter_context(channel.connect(place, key)) for _ in LINES]
+        launcher.launch(rank, [line.fileno() for line in lines], helpers)

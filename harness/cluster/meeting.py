@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from harness import devices
+from harness._util.text import shorten
 from harness.cluster import agent, channel
 from harness.cluster.node import Node
-from harness.driver.hosts import LocalHost, Site, listen
+from harness.driver.hosts import LocalHost, Machines, listen
 from harness.errors import HarnessError
-from harness.text import shorten
 from harness.wire import messages
 
 JOIN_SECONDS = 300.0
@@ -47,10 +47,10 @@ class Launch(NamedTuple):
         )
 
 
-def gather_nodes(launch: Launch) -> tuple[Site, list[Node]]:
+def gather_nodes(launch: Launch) -> tuple[Machines, list[Node]]:
     """For node 0."""
     if launch.nodes == 1:
-        return Site(), []
+        return Machines(), []
     key, store = channel.shared_key(), _store()
     listen_on = _listening_address(launch.address)
     nodes: dict[int, Node] = {}
@@ -70,7 +70,7 @@ def gather_nodes(launch: Launch) -> tuple[Site, list[Node]]:
                 _check_alike(number, facts)
                 here = _interface(connection)
     hosts = [nodes[number] for number in sorted(nodes)]
-    return Site([LocalHost(here), *hosts], launch.address, listen_on, dict(os.environ)), hosts
+    return Machines([LocalHost(here), *hosts], launch.address, listen_on, dict(os.environ)), hosts
 
 
 def join(launch: Launch) -> int:

@@ -5,17 +5,19 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.cluster import channel
-from harness.driver.hosts import LINES, listen
+from harness.cluster import agent, channel
+from harness.driver.hosts import LINES, LocalHost, listen
 from harness.driver.launcher import Launcher
 from harness.errors import NodeLost
 from harness.wire import messages
 
 
 class Node:
+    """A ``Host`` in the driver, which owns the one connection to that machine's agent."""
+
     def __init__(self, connection: socket.socket, key: bytes, name: str, interface: str) -> None:
         self.interface = interface
         self._connection, self._key, self._name = connection, key, name
@@ -42,45 +44,45 @@ class Node:
                 rank,
                 launcher.start,
                 launcher.preload,
-                launcher.sees_gpus,
+                launcher.variables,
                 helpers,
                 path,
             )
-            lines: dict[str, int] = self._request("start_rank", *request, then=accept_lines)
+            lines: dict[str, int] = self._request(agent.start_rank, *request, then=accept_lines)
         return lines
 
     def signal(self, pid: int, number: int) -> None:
         with contextlib.suppress(NodeLost):
-            self._request("signal", pid, int(number))
+            self._request(LocalHost.signal, pid, int(number))
 
     def kill_group(self, pid: int) -> None:
         with contextlib.suppress(NodeLost):
-            self._request("kill_group", pid)
+            self._request(LocalHost.kill_group, pid)
 
     def sleeps(self, pid: int) -> bool:
-        return bool(self._request("sleeps", pid))
+        return bool(self._request(LocalHost.sleeps, pid))
 
     def dying(self, pids: Sequence[int]) -> list[int]:
         with contextlib.suppress(NodeLost):  # the next task reports that
-            return list(self._request("dying", pids))
+            return list(self._request(LocalHost.dying, pids))
         return []
 
-    def gpu_count(self) -> int:
-        return int(self._request("gpu_count"))
+    def device_count(self, kind: str) -> int:
+        return int(self._request(LocalHost.device_count, kind))
 
     def check(self) -> None:
-        self._request("check")
+        self._request(LocalHost.check)
 
     def dismiss(self, exit_status: int) -> None:
         with contextlib.suppress(NodeLost), self._connection:
-            self._request("exit", exit_status)
+            self._request(agent.stop, exit_status)
 
-    def _request(self, name: str, *args: Any, then: Any = None) -> Any:
+    def _request(self, function: Callable[..., object], *args: Any, then: Any = None) -> Any:
         with self._lock:
             if self._loss is None:
                 try:
                     self._asked += 1
-                    self._connection.sendall(messages.encode((self._asked, name, args)))
+                    self._connection.sendall(messages.encode((self._asked, function, args)))
                     number, answer = messages.receive(self._connection)
                     while number != self._asked:  # left over from a request that was interrupted
                         number, answer = messages.receive(self._connection)

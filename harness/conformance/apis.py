@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 from harness.samples.forms import canonical
 from harness.samples.layouts import laid_out
 

@@ -12,7 +12,7 @@ from harness.checks.collective import WrongResult
 from harness.checks.values import assert_matches
 from harness.conformance.apis import Api
 from harness.reference import comm as references
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out
 
 # The collective whose inputs each function borrows.

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness._util.text import words
 from harness.conformance import runner
 from harness.conformance.report import Cell, Report
 from harness.errors import HarnessError
 from harness.options import parse_sizes
 from harness.spawn import configure
-from harness.text import words
 
 
 def _parser() -> argparse.ArgumentParser:

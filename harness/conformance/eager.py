@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.conformance.apis import Api, Site
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 
 
 def _after(work: Any, output: Any) -> Any:

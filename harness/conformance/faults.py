@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import torch
 
+from harness import backends, devices
 from harness.conformance.report import FAILS, UNSUPPORTED, WRONG, Cell
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
@@ -36,8 +37,9 @@ class Fault:
         if self.fixed_in and torch.__version__ >= self.fixed_in:
             return False
         if self.gloo_only and not _is_gloo(cell):
-            return "nccl" in cell.backend and _is_among(cell, self.on_nccl)
-        if cell.device == "sim" and (not self.shows_on_sim or _is_among(cell, self.spared_on_sim)):
+            return _traits(cell) == backends.NCCL and _is_among(cell, self.on_nccl)
+        is_simulated = _traits(cell).is_simulated
+        if is_simulated and (not self.shows_on_sim or _is_among(cell, self.spared_on_sim)):
             return False
         return _is_among(cell, self.cells)
 
@@ -148,13 +150,19 @@ def annotate(cell: Cell) -> Cell:
     """With the fault that covers it. That predicts a status only where it has been measured."""
     for fault in FAULTS:
         if fault.covers(cell):
-            is_measured = cell.world_size > 1 and cell.device != "cuda" and _is_gloo(cell)
+            is_hardware = devices.named(cell.device).is_hardware
+            is_measured = cell.world_size > 1 and not is_hardware and _is_gloo(cell)
             expected = fault.status if is_measured else None
             return dataclasses.replace(cell, fault=fault.name, link=fault.link, expected=expected)
     return cell
 
 
+def _traits(cell: Cell) -> backends.Backend:
+    """Of the backend that carries the cell's tensors."""
+    kind, names = devices.named(cell.device), backends.names_in(cell.backend)
+    own = names.get(kind.device_type) or [*names.values()][-1]
+    return kind.traits(own)
+
+
 def _is_gloo(cell: Cell) -> bool:
-    return all(part.endswith(("gloo", "nccl")) for part in cell.backend.split(",")) and (
-        cell.device == "sim" or cell.backend == "gloo" or f"{cell.device}:gloo" in cell.backend
-    )
+    return _traits(cell).is_simulated or _traits(cell) == backends.GLOO

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as funcol
 
 from harness import reference
+from harness._compat.dispatcher import has_kernel
 from harness.checks.collective import WrongResult
 from harness.conformance.apis import Api, Site
-from harness.patching import has_kernel
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out
 
 

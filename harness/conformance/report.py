@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.text import indent, spans
+from harness._util.text import indent, spans
 
 AGREES, UNSUPPORTED, WRONG = STATUSES = "agrees", "unsupported", "wrong"
 FAILS = "fails"  # what a fault predicts where it raises for some calls and is wrong for others

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky, NoSuchExample
 
 from harness import devices as device_kinds
-from harness import scratch, seeds
+from harness import seeds
+from harness._util import scratch
 from harness.conformance import faults, trial
 from harness.conformance.apis import Api
 from harness.conformance.features import FEATURES, space_of
@@ -21,10 +22,10 @@ from harness.conformance.report import AGREES, STATUSES, UNSUPPORTED, WRONG, Cel
 from harness.conformance.trial import Finding
 from harness.driver import fleet, sharing
 from harness.options import HAZARDS, parse_options
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 from harness.samples.spaces import Space
 from harness.spawn import RankPool
-from harness.strategies.calls import draw_from
+from harness.strategies.collectives import draw_from
 
 DEFAULT_EXAMPLES = 4
 DEFAULT_TIMEOUT = 60.0
@@ -63,17 +64,19 @@ def run(
         for kind in kinds
     ]
     for world in worlds:
-        sharing.require_gpus(world, fleet.current().site)
+        sharing.require_gpus(world, fleet.current().machines)
 
     skipped = [f"{api.name}: not in this torch" for api in apis if api.resolve() is None]
-    if "cuda" not in kinds and any(api.needs_gpus for api in apis):
+    if not any(world.kind.has_torch_cuda for world in worlds) and any(
+        api.needs_gpus for api in apis
+    ):
         skipped.append("comm.*: torch.cuda.comm needs a GPU, and cuda among the devices")
     cells = []
     for world in worlds:
         with RankPool(world.size, device=world.device, **options) as pool:
             bench = _Bench(pool, examples, seed, compile_backend)
             for api in apis:
-                if api.resolve() is None or (api.needs_gpus and world.device != "cuda"):
+                if api.resolve() is None or (api.needs_gpus and not world.kind.has_torch_cuda):
                     continue
                 for feature in columns:
                     if space := space_of(api, feature, world.size):

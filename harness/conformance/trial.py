@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from harness._util.text import shorten
 from harness.checks.collective import WrongResult, check_collective
 from harness.conformance import comm, compiled, eager, functional
 from harness.conformance.apis import Api, Site
 from harness.conformance.report import AGREES, UNSUPPORTED, WRONG
 from harness.errors import HarnessError
 from harness.rank.world import World
-from harness.samples.calls import CollectiveCall
-from harness.text import shorten
+from harness.samples.collective_call import CollectiveCall
 
 APIS = {api.name: api for api in (*eager.ROWS, *functional.ROWS, *compiled.ROWS, *comm.ROWS)}
 

@@ -4,14 +4,15 @@ import bdb
 import time
 from collections.abc import Callable
 
-PROMPT = "prompt"
+from harness.protocol import Prompt
+
 # A rank that is stepping keeps the terminal, unless it has to wait for a peer this long.
 _TURN_SECONDS = 0.5
 
 
-def read_command(rank: int, text: str) -> str:
+def read_command(rank: int, asked: Prompt) -> str:
     """Show what the debugger has printed, which ends in its prompt, and read a line."""
-    output, newline, prompt = text.rpartition("\n")
+    output, newline, prompt = asked.text.rpartition("\n")
     print(output, end=newline, flush=True)
     line = None
     while line is None:
@@ -28,13 +29,13 @@ def read_command(rank: int, text: str) -> str:
 
 class Turns:
     def __init__(self) -> None:
-        self.waiting: dict[int, str] = {}
+        self.waiting: dict[int, Prompt] = {}
         self._owner: int | None = None
         self._served_at = 0.0
 
     def serve(
-        self, read: Callable[[int, str], str], is_busy: Callable[[int], bool]
-    ) -> tuple[int, str] | None:
+        self, read: Callable[[int, Prompt], object], is_busy: Callable[[int], bool]
+    ) -> tuple[int, object] | None:
         """Blocks for one line, if it is some waiting rank's turn."""
         if self._owner not in self.waiting:
             if self._owner is not None and is_busy(self._owner):

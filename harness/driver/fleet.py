@@ -7,17 +7,17 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
+from harness import devices
 from harness.driver import sharing
 from harness.driver.crew import Crew
-from harness.driver.hosts import Site
+from harness.driver.hosts import Machines
 from harness.driver.idle import IdleCrews
 from harness.driver.launcher import START_METHODS, Launcher
 from harness.driver.listener import Handler, Listener
 from harness.options import Options
-from harness.wire.parcels import Parcel
+from harness.protocol import Task
 
 DEFAULT_IDLE_RANKS = 16
-_NEEDED_BY = {"sim": ("harness.sim.parts",)}  # imported once, before such ranks are forked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +37,14 @@ class Settings:
 
 
 class Fleet:
-    _launcher: Launcher  # for cpu and sim ranks
-    _gpu_launcher: Launcher
+    """Owns the fork servers and all crews of one driver, and lends a crew out for each use."""
 
     def __init__(self, settings: Settings) -> None:
         # Three ways for a front end, such as the pytest plugin, to extend the ranks:
         self.helpers: Callable[[], tuple[str, ...]] = tuple  # modules to preload
-        self.initializer: Callable[[], Parcel | None] = lambda: None  # called with the Runtime
-        self.handlers: dict[str, Handler] = {}
-        self.site = Site()
+        self.initializer: Callable[[], Task | None] = lambda: None  # done before a test
+        self.handlers: dict[type, Handler] = {}
+        self.machines = Machines()
         self._idle = IdleCrews()
         self.gpus = sharing.GpuSharing(self._idle)
         self._busy: set[Crew] = set()
@@ -57,9 +56,17 @@ class Fleet:
         # A session inside another borrows its fork server, and so skips the slow imports.
         lenders = (f for f in _active if f is not self and f._launches_like(settings))
         self._lender = next(lenders, None)
-        own = (Launcher(settings.start, settings.preload, sees) for sees in (False, True))
-        launchers = (self._lender._launcher, self._lender._gpu_launcher) if self._lender else own
-        self._launcher, self._gpu_launcher = launchers
+        # One for each set of devices that ranks may see.
+        self._launchers: list[Launcher] = self._lender._launchers if self._lender else []
+
+    def _launcher(self, kind: devices.DeviceKind) -> Launcher:
+        variables = kind.environment()
+        with _activation:
+            if not any(each.variables == variables for each in self._launchers):
+                self._launchers.append(
+                    Launcher(self.settings.start, self.settings.preload, variables)
+                )
+            return next(each for each in self._launchers if each.variables == variables)
 
     def reconfigure(self, settings: Settings) -> None:
         if settings != self.settings:
@@ -68,21 +75,21 @@ class Fleet:
 
     def warm_up(self, *modules: str) -> None:
         """Have the fork server begin its imports, and those of ``modules``."""
-        self._launcher.warm_up((*self.helpers(), *modules))
+        self._launcher(devices.named(devices.DEFAULT)).warm_up((*self.helpers(), *modules))
 
     def take(self, options: Options, listener: Listener) -> Crew:
         """A crew for the caller alone, until ``give_back``."""
         self.gpus.raise_late_error()
         world = options.world
-        sharing.require_gpus(world, self.site)
+        sharing.require_gpus(world, self.machines)
         crew = None if options.fresh else self._idle.take(world)
         if crew is not None and not crew.is_ready():
             crew.close()
             crew = None
         if crew is None:
-            launcher = self._gpu_launcher if world.device == "cuda" else self._launcher
-            crew = Crew(world, launcher, self.site, self.gpus.lease(world, self.site))
-            crew.start((*self.helpers(), *_NEEDED_BY.get(world.device, ())), listener)
+            launcher = self._launcher(world.kind)
+            crew = Crew(world, launcher, self.machines, self.gpus.lease(world, self.machines))
+            crew.start((*self.helpers(), *world.kind.preload), listener)
         self._busy.add(crew)
         return crew
 
@@ -101,9 +108,8 @@ class Fleet:
         self.gpus.stop_watching()
         with contextlib.ExitStack() as closing:
             closing.callback(self.gpus.raise_late_error)
-            if self._lender is None:
-                closing.callback(self._launcher.close)
-                closing.callback(self._gpu_launcher.close)
+            for launcher in () if self._lender else self._launchers:
+                closing.callback(launcher.close)
             for crew in (*self._idle.take_all(), *self._busy):
                 closing.callback(crew.close)
             self._busy.clear()

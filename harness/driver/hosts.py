@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from harness import devices
-from harness.driver import deaths, gpus
+from harness.driver import deaths
 from harness.driver.launcher import Launcher
 from harness.driver.procfs import stat_fields
 
@@ -35,7 +35,7 @@ class Host(Protocol):
     def dying(self, pids: Sequence[int]) -> list[int]:
         """The ranks among ``pids`` that will never run again, reaped or not."""
 
-    def gpu_count(self) -> int: ...
+    def device_count(self, kind: str) -> int: ...
 
     def check(self) -> None:
         """Raises ``NodeLost`` if the machine has gone."""
@@ -87,8 +87,8 @@ class LocalHost:
     def dying(self, pids: Sequence[int]) -> list[int]:
         return deaths.dying_ranks(pids)
 
-    def gpu_count(self) -> int:
-        return gpus.count()
+    def device_count(self, kind: str) -> int:
+        return devices.named(kind).count()
 
     def check(self) -> None:
         """This machine is here for as long as anyone can ask."""
@@ -100,7 +100,7 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family, backlog=1024)
 
 
-class Site(NamedTuple):
+class Machines(NamedTuple):
     """The machines of a run. The first is this one."""
 
     hosts: Sequence[Host] = (LocalHost(),)

@@ -11,11 +11,11 @@ import threading
 from collections.abc import Sequence
 from typing import IO
 
-from harness import scratch
-from harness.driver import deaths, gpus
+from harness._util import scratch
+from harness.driver import deaths
 from harness.errors import HarnessError
-from harness.rank.server import Request, python_command
 from harness.wire import messages
+from harness.wire.bootstrap import Request, python_command
 
 START_METHODS = ("fork", "spawn")
 
@@ -35,14 +35,14 @@ def rank_defaults() -> dict[str, str]:
 class Launcher:
     """Starts a fork server on first use, and another if that one dies.
 
-    Unless it ``sees_gpus``, they are hidden from the server too, not only from its ranks: a
+    ``variables`` say which devices its ranks may see. They hold for the server too, since a
     preloaded module may remember what it saw at import.
     """
 
-    def __init__(self, start: str, preload: tuple[str, ...], sees_gpus: bool = False) -> None:
+    def __init__(self, start: str, preload: tuple[str, ...], variables: dict[str, str]) -> None:
         self.start = start
         self.preload = preload
-        self.sees_gpus = sees_gpus
+        self.variables = variables
         self._lock = threading.RLock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]] | None = None
         self._had_ranks = False
@@ -86,7 +86,7 @@ class Launcher:
             process.wait()
 
     def _environment(self) -> dict[str, str]:
-        return {**os.environ, **rank_defaults(), **({} if self.sees_gpus else gpus.HIDDEN)}
+        return {**os.environ, **rank_defaults(), **self.variables}
 
     def _request(self, helpers: tuple[str, ...]) -> Request:
         preload = ("harness.rank.preload", *helpers, *self.preload) if self.start == "fork" else ()

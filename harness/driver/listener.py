@@ -7,12 +7,13 @@ from typing import Any
 from harness.driver.output import LiveOutput, Output
 from harness.errors import Severity
 
-Handler = Callable[[int, Any], Any]
+Handler = Callable[[int, Any], object]  # called with the rank and the message
+Handlers = Mapping[type, Handler]  # by the message's type
 
 
 @dataclasses.dataclass
 class Listener:
     output: Output = dataclasses.field(default_factory=LiveOutput)
-    # By topic; called with the rank and the message's body. An exception is raised in that rank.
-    handlers: Mapping[str, Handler] = dataclasses.field(default_factory=dict)
+    # A question's handler gives its answer, and an exception there is raised in the rank.
+    handlers: Handlers = dataclasses.field(default_factory=dict)
     severity: Callable[[BaseException], Severity] = lambda error: Severity.FAILURE

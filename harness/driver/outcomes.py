@@ -7,9 +7,9 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from harness._util.text import indent, name_ranks, ranks_by_value, shorten
 from harness.driver import stacks
 from harness.errors import CollectiveMismatch, Deadlock, Interrupted, RankCrash, Severity, add_note
-from harness.text import indent, name_ranks, ranks_by_value, shorten
 from harness.wire import frames
 from harness.wire.failures import Failure
 

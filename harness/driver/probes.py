@@ -5,10 +5,11 @@ import signal
 import time
 from collections.abc import Collection, Sequence
 
-from harness.driver import stacks, threads
+from harness import protocol
+from harness._util import PACKAGE_ROOT
+from harness.driver import threads
 from harness.driver.process import RankProcess
-from harness.wire import messages
-from harness.wire.frames import PACKAGE_ROOT, Frame
+from harness.wire.frames import Frame
 
 _STACK_SECONDS = 2.0
 _QUIET_SECONDS = 0.015
@@ -31,7 +32,7 @@ def dump_stacks(processes: Sequence[RankProcess]) -> dict[int, list[list[Frame]]
     """Each rank's Python threads, untrimmed. It works without the GIL."""
     for process in processes:
         process.stack_text.clear()
-        process.signal(messages.STACK_SIGNAL)
+        process.signal(protocol.STACK_SIGNAL)
         process.signal(signal.SIGCONT)  # a stopped process answers nothing
     give_up = time.monotonic() + _STACK_SECONDS
     size = -1
@@ -42,7 +43,7 @@ def dump_stacks(processes: Sequence[RankProcess]) -> dict[int, list[list[Frame]]
         previous, size = size, sum(len(process.stack_text) for process in processes)
         if size == previous and all(p.stack_text or p.has_exited() for p in processes):
             break
-    dumps = {process.rank: stacks.parse(bytes(process.stack_text)) for process in processes}
+    dumps = {process.rank: process.threads() for process in processes}
     for process in processes:
         process.stack_text.clear()
     return dumps

@@ -7,8 +7,10 @@ import selectors
 import socket
 from typing import Any
 
+from harness.driver import stacks
 from harness.driver.hosts import Host
 from harness.wire import messages
+from harness.wire.frames import Frame
 
 _CHUNK = 1 << 18
 STREAMS = ("stdout", "stderr")
@@ -23,6 +25,7 @@ class RankProcess:
         self.exit_code: int | None = None  # stays None if the fork server died first
         self.dead = False  # it will never run again, though it may still be exiting
         self.gone = False  # its lifeline has said so too
+        self.hang_up_thread = 0  # the id of the harness's own, once the rank has started
         self.stack_text = bytearray()
         self._selector = selector
         self.host = host
@@ -81,6 +84,10 @@ class RankProcess:
     def read_stacks(self) -> None:
         while data := self.read("stacks"):
             self.stack_text += data
+
+    def threads(self) -> list[list[Frame]]:
+        """The stacks that it has written."""
+        return stacks.parse(bytes(self.stack_text), self.hang_up_thread)
 
     def read_lifeline(self) -> None:
         while data := self.read("lifeline"):

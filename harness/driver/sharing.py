@@ -4,26 +4,28 @@ import contextlib
 import threading
 import time
 
-from harness.driver import gpus, leases
+from harness.driver import leases
 from harness.driver.crew import Crew
-from harness.driver.hosts import Site
+from harness.driver.hosts import Machines
 from harness.driver.idle import IdleCrews
 from harness.errors import DeviceUnavailable, add_note
 from harness.options import WorldSpec
 
-LEASED_KINDS = ("cuda",)
 # Starting NCCL takes seconds, so ranks that are in use keep their GPUs this long, waiters or not.
 TURN_SECONDS = 10.0
 REST_SECONDS = 0.25  # ranks that were idle for less are between two tests
 
 
-def require_gpus(world: WorldSpec, site: Site) -> None:
+def require_gpus(world: WorldSpec, machines: Machines) -> None:
     """Raise unless every rank can have its device."""
-    if world.device != "cuda":
+    if not world.kind.is_hardware:
         return
-    for seat in site.seats(world.size):
+    for seat in machines.seats(world.size):
         needed = 1 if world.share_gpu else seat.local_size
-        if not seat.local_rank and (present := site.hosts[seat.node].gpu_count()) < needed:
+        if (
+            not seat.local_rank
+            and (present := machines.hosts[seat.node].device_count(world.device)) < needed
+        ):
             where = f" on node {seat.node}" * (seat.nodes > 1)
             raise DeviceUnavailable(
                 f"needs {needed} GPU{'s' * (needed > 1)}, {present} present{where}"
@@ -37,6 +39,8 @@ def has_had_its_turn(crew: Crew) -> bool:
 
 
 class GpuSharing:
+    """One fleet's leases, in the driver. Its thread stops idle crews whose GPUs are wanted."""
+
     def __init__(self, idle: IdleCrews) -> None:
         self.waiting: leases.Waiting = contextlib.nullcontext  # around a wait for GPUs
         self._idle = idle
@@ -46,15 +50,15 @@ class GpuSharing:
         self._last_return = 0.0
         self._late_errors: list[BaseException] = []
 
-    def lease(self, world: WorldSpec, site: Site) -> leases.Lease | None:
-        if world.device not in LEASED_KINDS:
+    def lease(self, world: WorldSpec, machines: Machines) -> leases.Lease | None:
+        if not world.kind.is_hardware:
             return None
         with self._yielding:  # idle crews hold the very GPUs that are wanted
-            self._idle.close_each(lambda crew: crew.spec.device in LEASED_KINDS)
-        if len(site.hosts) > 1:  # whatever gave the job its machines also gave it their GPUs
+            self._idle.close_each(lambda crew: crew.spec.kind is world.kind)
+        if len(machines.hosts) > 1:  # whatever gave the job its machines also gave it their GPUs
             return None
         needed = 1 if world.share_gpu else world.size
-        return leases.acquire(needed, gpus.candidates(needed), self.waiting)
+        return leases.acquire(needed, world.kind.candidates(needed), self.waiting)
 
     def watch_for_waiters(self) -> None:
         """Call it when a crew with a lease goes idle. This process may then be busy for long."""

@@ -5,13 +5,16 @@ import linecache
 import re
 from collections.abc import Sequence
 
-from harness.wire.frames import PACKAGE_ROOT, Frame
+from harness._util import PACKAGE_ROOT
+from harness.wire.frames import Frame
 
-_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first", re.MULTILINE)
+_THREAD = re.compile(
+    r"^(Current thread|Thread|Stack) (0x\w+)?.*most recent call first", re.MULTILINE
+)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-def parse(dump: bytes) -> list[list[Frame]]:
+def parse(dump: bytes, hidden_thread: int) -> list[list[Frame]]:
     """One stack for each thread, outermost frame first. The thread that matters most leads.
 
     That is the thread that took the signal or, failing that, the main one, which is written last.
@@ -19,11 +22,12 @@ def parse(dump: bytes) -> list[list[Frame]]:
     _, *pieces = _THREAD.split(dump.decode("ascii", "replace"))
     threads = [
         (kind, [_frame(*found) for found in reversed(_FRAME.findall(text))])
-        for kind, text in zip(pieces[::2], pieces[1::2], strict=True)
+        for kind, number, text in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True)
+        if not number or int(number, 16) != hidden_thread
     ]
     threads.reverse()
     threads.sort(key=lambda thread: thread[0] != "Current thread")
-    return [frames for _, frames in threads if frames and frames[0].function != "hang_up_on_signal"]
+    return [frames for _, frames in threads if frames]
 
 
 def show(frames: Sequence[Frame]) -> str:

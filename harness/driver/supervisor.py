@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from harness.collectives import relay
-from harness.collectives.monitor import TOPICS, Monitor, Situation, Stranded
+from harness import protocol
+from harness._util.text import indent, name_ranks, ranks_by_value
+from harness.collectives.in_driver.monitor import Monitor, Situation, Stranded
+from harness.collectives.messages import CallTensors
 from harness.driver import console, probes, stacks
 from harness.driver.clock import Clock
 from harness.driver.listener import Listener
@@ -16,6 +18,7 @@ from harness.driver.outcomes import Outcome, describe_death
 from harness.driver.process import STREAMS, RankProcess
 from harness.errors import (
     Deadlock,
+    HarnessError,
     NodeLost,
     PeerLeft,
     PicklingError,
@@ -23,7 +26,6 @@ from harness.errors import (
     Severity,
     add_note,
 )
-from harness.text import indent, name_ranks, ranks_by_value
 from harness.wire import messages
 
 START_UP_SECONDS = 300.0
@@ -38,6 +40,8 @@ _KILL_SECONDS = 30.0
 
 
 class Supervisor:
+    """Lives in the driver for one task. It reads the ranks' messages, and stops them if it must."""
+
     def __init__(
         self,
         processes: Sequence[RankProcess],
@@ -48,20 +52,21 @@ class Supervisor:
         can_hang_up: bool,
     ) -> None:
         self.outcomes = [Outcome(process.rank) for process in processes]
-        self.health: dict[int, messages.Health] = {}
+        self.health: dict[int, protocol.Health] = {}
         self.diagnosis: BaseException | None = None
         self.hung_up: set[int] = set()
         self._processes = processes
         self._selector = selector
         self._listener = listener
+        self._handlers = {**monitor.handlers(), **listener.handlers}
         self._timeout = timeout
         self._monitor = monitor
         self._can_hang_up = can_hang_up
         self._next_check = time.monotonic() + _TICK
         self._present = {process.rank for process in processes if not process.dead}
         self._running = set(self._present)
-        self._gathering: dict[int, Any] = {}
-        self._warnings: dict[tuple[Any, ...], None] = {}
+        self._gathering: dict[int, protocol.Gather] = {}
+        self._warnings: dict[protocol.Warned, None] = {}
         self._clock = Clock()
         self._first_exit: float | None = None
         self._first_failure: float | None = None
@@ -126,47 +131,52 @@ class Supervisor:
                 self._record_death(process)
 
     def _handle(self, process: RankProcess, message: object) -> None:
-        rank, outcome = process.rank, self.outcomes[process.rank]
-        if isinstance(message, messages.Done):
-            self.health[rank] = message.health
-            outcome.result = message.result
-            outcome.record(message.failure)
-            self._ended(outcome)
-        elif isinstance(message, messages.Failing):
-            outcome.record(message.failure)
-            if not outcome.stopped:
-                self._note_failure(outcome)
-        elif isinstance(message, messages.Tell):
-            self._hear(rank, message)
-        elif isinstance(message, messages.Ask) and message.topic == "gather":
-            self._gathering[rank] = message.body
-            self._settle_gather()
-        elif isinstance(message, messages.Ask) and message.topic == console.PROMPT:
-            self._turns.waiting[rank] = message.body
-            self._clock.hold(rank)
-        elif isinstance(message, messages.Ask):
-            handlers = {relay.READ: self._monitor.read_for, **self._listener.handlers}
+        rank, kind = process.rank, type(message)
+        if own := _OWN_HANDLERS.get(kind):
+            own(self, rank, message)
+        elif (handler := self._handlers.get(kind)) is None:
+            raise HarnessError(f"rank {rank} sent a message that nothing here takes: {message!r}")
+        elif isinstance(message, messages.Question):
             try:
-                answer = messages.Answer(handlers[message.topic](rank, message.body))
+                answer = messages.Answer(handler(rank, message))
             except Exception as error:
                 answer = messages.Answer(error=error)
             process.send(messages.encode(answer))
-
-    def _hear(self, rank: int, message: messages.Tell) -> None:
-        if message.topic == "warning":
-            self._warnings[message.body] = None
-        elif message.topic == "pause":
-            (self._clock.hold if message.body else self._clock.release)(rank)
-        elif message.topic in TOPICS:
+        elif isinstance(message, CallTensors):
             with self._clock.held():  # recomputing is not the test's time
-                self._monitor.hear(rank, message.topic, message.body)
-        elif handler := self._listener.handlers.get(message.topic):
-            handler(rank, message.body)
+                handler(rank, message)
+        else:
+            handler(rank, message)
+
+    def _on_done(self, rank: int, done: protocol.Done) -> None:
+        self.health[rank], outcome = done.health, self.outcomes[rank]
+        outcome.result = done.result
+        outcome.record(done.failure)
+        self._ended(outcome)
+
+    def _on_failing(self, rank: int, failing: protocol.Failing) -> None:
+        (outcome := self.outcomes[rank]).record(failing.failure)
+        if not outcome.stopped:
+            self._note_failure(outcome)
+
+    def _on_gather(self, rank: int, gather: protocol.Gather) -> None:
+        self._gathering[rank] = gather
+        self._settle_gather()
+
+    def _on_prompt(self, rank: int, prompt: protocol.Prompt) -> None:
+        self._turns.waiting[rank] = prompt
+        self._clock.hold(rank)
+
+    def _on_warning(self, rank: int, warned: protocol.Warned) -> None:
+        self._warnings[warned] = None
+
+    def _on_pause(self, rank: int, pause: messages.Pause) -> None:
+        (self._clock.hold if pause.is_paused else self._clock.release)(rank)
 
     def _serve_debugger(self) -> None:
         self._drain()
         self._listener.output.flush()
-        read = self._listener.handlers.get(console.PROMPT, console.read_command)
+        read = self._listener.handlers.get(protocol.Prompt, console.read_command)
         if self._turns.waiting and (served := self._turns.serve(read, self._runs_a_command)):
             rank, line = served
             self._processes[rank].send(messages.encode(messages.Answer(line)))
@@ -183,7 +193,7 @@ class Supervisor:
         outcome = self.outcomes[process.rank]
         if process.rank in self._present and not (outcome.stopped or outcome.failure):
             outcome.death = describe_death(process.exit_code)
-            outcome.stack = stacks.trim(next(iter(stacks.parse(bytes(process.stack_text))), []))
+            outcome.stack = stacks.trim(next(iter(process.threads()), []))
         self._ended(outcome)
 
     def _ended(self, outcome: Outcome) -> None:
@@ -209,7 +219,9 @@ class Supervisor:
             return
         absent = [outcome for outcome in self.outcomes if outcome.rank not in self._running]
         if len(self._gathering) == len(self.outcomes):
-            answer = messages.Answer([self._gathering[rank][0] for rank in sorted(self._gathering)])
+            answer = messages.Answer(
+                [self._gathering[rank].value for rank in sorted(self._gathering)]
+            )
         elif absent or self._stopping:
             answer = messages.Answer(error=PeerLeft())
             whole = len(self._present) == len(self.outcomes) and not self._stopping
@@ -222,8 +234,8 @@ class Supervisor:
         else:
             return
         data = messages.encode(answer)
-        for rank, (_, wants_them) in self._gathering.items():
-            is_told = wants_them or answer.error is not None
+        for rank, gather in self._gathering.items():
+            is_told = gather.wants_all or answer.error is not None
             self._processes[rank].send(data if is_told else messages.encode(messages.Answer([])))
         self._gathering.clear()
 
@@ -273,7 +285,7 @@ class Supervisor:
             idle = outcome.rank not in self._running
             if idle and outcome.rank not in self.hung_up:
                 self.hung_up.add(outcome.rank)
-                self._processes[outcome.rank].send(messages.encode(messages.HangUp()))
+                self._processes[outcome.rank].send(messages.encode(protocol.HangUp()))
 
     def _record_stacks(self) -> dict[int, str]:
         """Ask the running ranks where they are. Returns each one's threads, as text."""
@@ -311,7 +323,7 @@ class Supervisor:
             self.outcomes[rank].stopped = self.outcomes[rank].failure is None
             self._processes[rank].signal(signal.SIGINT)
         for rank in self._running:  # afterwards, so that each rank wakes up to its interrupt
-            self._processes[rank].signal(messages.HANG_UP_SIGNAL)
+            self._processes[rank].signal(protocol.HANG_UP_SIGNAL)
             self.hung_up.add(rank)
         self._settle_gather()
         for rank in self._turns.waiting:
@@ -330,10 +342,21 @@ class Supervisor:
 
     def _show_warnings(self) -> None:
         """Each once, however many ranks gave it. The ranks have applied the filters already."""
-        for text, category, filename, line in self._warnings:
+        for warned in self._warnings:
             try:
-                kind = category.open()
-                message = kind.__new__(kind, text)
+                kind = warned.category.open()
+                message = kind.__new__(kind, warned.text)
             except (PicklingError, TypeError):
-                kind, message = UserWarning, UserWarning(text)
-            warnings.showwarning(message, kind, filename, line)
+                kind, message = UserWarning, UserWarning(warned.text)
+            warnings.showwarning(message, kind, warned.filename, warned.line)
+
+
+# Gather and Prompt are answered later, once all ranks have asked or the terminal is free.
+_OWN_HANDLERS: dict[type, Callable[[Supervisor, int, Any], None]] = {
+    protocol.Done: Supervisor._on_done,
+    protocol.Failing: Supervisor._on_failing,
+    protocol.Gather: Supervisor._on_gather,
+    protocol.Prompt: Supervisor._on_prompt,
+    protocol.Warned: Supervisor._on_warning,
+    messages.Pause: Supervisor._on_pause,
+}

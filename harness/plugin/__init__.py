@@ -5,15 +5,15 @@ from typing import Any
 
 import pytest
 
-from harness.driver.hosts import Site
-from harness.plugin import fixtures, settings, torchrun
-from harness.plugin.clocks import Clocks
-from harness.plugin.debugging import Debugging
-from harness.plugin.hardware import Hardware
-from harness.plugin.hooks import Plugin
-from harness.plugin.replay import Replay
-from harness.plugin.snapshots import SnapshotWriter
-from harness.plugin.testcases import TestCases, _harness_test_case, _harness_test_class  # noqa: F401
+from harness.driver.hosts import Machines
+from harness.plugin.local import fixtures, settings, torchrun
+from harness.plugin.local.clocks import Clocks
+from harness.plugin.local.debugging import Debugging
+from harness.plugin.local.hardware import Hardware
+from harness.plugin.local.hooks import Plugin
+from harness.plugin.local.replay import ReplayCommands
+from harness.plugin.local.snapshots import SnapshotWriter
+from harness.plugin.local.testcases import TestCases, _harness_test_case, _harness_test_class  # noqa: F401
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,10 +46,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "verify=None, same_line=False, allow_hazards=(), check_leaks=False, share_gpu=False): "
         "run the test's body on that many ranks, once for each size and device.",
     )
-    chosen, site = settings.read(config), config.stash.get(torchrun.SITE, Site())
+    chosen, machines = settings.read(config), config.stash.get(torchrun.MACHINES, Machines())
     snapshots, clocks = SnapshotWriter(), Clocks()
     hooks = Plugin(config, chosen, snapshots)
-    hooks.stage.fleet.site = site
+    hooks.stage.fleet.machines = machines
     hooks.stage.fleet.gpus.waiting = clocks.stopped
     for name, plugin in {
         "snapshots": snapshots,
@@ -57,8 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "hooks": hooks,
         "test-cases": TestCases(chosen),
         "debugging": Debugging(config, hooks.stage),
-        "hardware": Hardware(chosen, site),
-        "replay": Replay(chosen),
+        "hardware": Hardware(chosen, machines),
+        "replay": ReplayCommands(chosen),
     }.items():
         config.pluginmanager.register(plugin, f"harness-{name}")
 

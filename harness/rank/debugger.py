@@ -6,17 +6,16 @@ import io
 import pdb
 import sys
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-from harness.callers import is_machinery
-from harness.collectives.timeouts import NEVER
-from harness.rank.link import Link
-from harness.wire.frames import PACKAGE_ROOT
-
-if TYPE_CHECKING:
-    from harness.rank.runtime import Runtime
+from harness._util import PACKAGE_ROOT
+from harness._util.callers import is_machinery
+from harness.collectives.in_rank.timeouts import NEVER
+from harness.protocol import Prompt
+from harness.rank.runtime import Runtime
+from harness.wire.link import Link
 
 
 class _Terminal(io.StringIO):
@@ -30,11 +29,11 @@ class _Terminal(io.StringIO):
         text = self.getvalue()
         self.seek(0)
         self.truncate()
-        return f"{self._link.ask('prompt', text)}\n"
+        return f"{self._link.ask(Prompt(text))}\n"
 
 
 class _Debugger(pdb.Pdb):
-    def __init__(self, runtime: "Runtime", header: str | None = None) -> None:
+    def __init__(self, runtime: Runtime, header: str | None = None) -> None:
         terminal = _Terminal(runtime.link)
         super().__init__(stdin=terminal, stdout=terminal, nosigint=True)
         self._link = runtime.link
@@ -60,7 +59,7 @@ class _Debugger(pdb.Pdb):
         return stack, max((i for i, file in enumerate(files) if not is_machinery(file)), default=0)
 
 
-def install(runtime: "Runtime") -> None:
+def install(runtime: Runtime) -> None:
     """``breakpoint()`` calls ``pdb.set_trace``, so ``PYTHONBREAKPOINT=0`` still turns it off."""
 
     def set_trace(*, header: str | None = None, **_: object) -> None:
@@ -75,7 +74,7 @@ def install(runtime: "Runtime") -> None:
         vars(pytest)["set_trace"] = set_trace
 
 
-def post_mortem(runtime: "Runtime", rank: int) -> bool:
+def post_mortem(runtime: Runtime, rank: int) -> bool:
     """Open the failure of the task before this one. False if this rank had none."""
     if runtime.tracker.rank != rank or runtime.last_error is None:
         return False

@@ -11,10 +11,17 @@ from types import CodeType, FunctionType
 
 from torch._C._dynamo import eval_frame
 
-from harness.wire.frames import PACKAGE_ROOT
+from harness._util import PACKAGE_ROOT
 
 # What torch may call. The references and the conformance table are there to be compiled.
-_CALLED_BY_TORCH = ("harness.collectives", "harness.patching", "harness.rank", "harness.sim")
+_CALLED_BY_TORCH = (
+    "harness._compat",
+    "harness._util",
+    "harness.collectives",
+    "harness.rank",
+    "harness.sim",
+    "harness.wire.link",
+)
 
 
 def skip_our_frames() -> None:

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch.distributed import constants, device_mesh
 from torch.distributed import distributed_c10d as c10d
 
-from harness.collectives.timeouts import NEVER
-from harness.patching import wrap
+from harness import backends
+from harness._util.patching import wrap
+from harness.collectives.in_rank.timeouts import NEVER
 
 _UNUSED_TAG = 0x7FFFFF01
 _retired: list[dist.ProcessGroup] = []
@@ -34,14 +35,9 @@ def open_store(listener: int | None) -> dist.Store:
     )
 
 
-def init_default(
-    backend: str, store: dist.Store, rank: int, size: int, device: torch.device
-) -> None:
-    if device.type == "sim":
-        from harness.sim.distributed import backend_for
-
-        backend = backend_for(backend)
-    names = {part.rpartition(":")[2] for part in backend.split(",")}
+def init_default(arguments: dict[str, Any], store: dist.Store, rank: int, size: int) -> None:
+    """``arguments`` are the kind of device's, with the backend among them."""
+    names = backends.names_in(arguments["backend"]).values()
     for name in names:
         if not dist.is_backend_available(name):
             usable = [n for n in dist.Backend.backend_list if dist.is_backend_available(n)]
@@ -50,12 +46,11 @@ def init_default(
                 "party's backend, preload the module that registers it."
             )
     dist.init_process_group(
-        backend,
         store=dist.PrefixStore("harness", store),
         rank=rank,
         world_size=size,
         timeout=NEVER,
-        device_id=device if device.type == "cuda" and "nccl" in backend else None,
+        **arguments,
     )
 
 
@@ -146,7 +141,7 @@ def hang_up() -> None:
     for group in alive():
         for device in group._device_types if group.size() > 1 else ():
             with contextlib.suppress(Exception):
-                if (backend := group._get_backend(device)).name() == "gloo":
+                if backends.named((backend := group._get_backend(device)).name()).can_hang_up:
                     _time_out(group, backend)
                     break
 

@@ -4,9 +4,7 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
-import functools
 import os
-import pkgutil
 import signal
 import sys
 import traceback
@@ -14,13 +12,15 @@ import weakref
 from types import FrameType
 from typing import NoReturn
 
+from harness import devices, protocol
+from harness._util import callers
 from harness.errors import Interrupted, PeerLeft, RankCrash
-from harness.rank.link import Link
+from harness.rank import tasks  # noqa: F401  (it registers them)
 from harness.rank.runtime import Runtime
-from harness.wire import failures, messages
+from harness.wire import failures
+from harness.wire.link import Link
 
 _exit = os._exit
-_resolve = functools.cache(pkgutil.resolve_name)
 
 
 def main(channel: int, stacks: int, *shared: int) -> NoReturn:
@@ -31,10 +31,11 @@ def main(channel: int, stacks: int, *shared: int) -> NoReturn:
     _handle_signals(link, stacks)
     runtime = Runtime(link, shared)
     _start_hang_up_thread(runtime)
+    callers.outermost.add(_run_task.__code__)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             message = link.receive()
-            if isinstance(message, messages.HangUp):
+            if isinstance(message, protocol.HangUp):
                 runtime.hang_up()
             else:
                 _run_task(runtime, message)
@@ -42,15 +43,17 @@ def main(channel: int, stacks: int, *shared: int) -> NoReturn:
     _exit(0)
 
 
-def _run_task(runtime: Runtime, task: messages.Task) -> None:
+def _run_task(runtime: Runtime, order: protocol.Order) -> None:
     link = runtime.link
     result, failure, error = None, None, None
-    if not task.debugs:
+    if not isinstance(order.task, protocol.PostMortem):
         runtime.last_error = None
     try:
         try:
             link.in_task = True
-            result = _resolve(task.function)(runtime, *task.args)
+            if order.update is not None:
+                runtime.follow_driver(order.update)
+            result = runtime.perform(order.task)
         finally:
             link.in_task = False
     except BaseException as raised:
@@ -65,16 +68,16 @@ def _run_task(runtime: Runtime, task: messages.Task) -> None:
         if isinstance(error, SystemExit | KeyboardInterrupt):
             error = _as_crash(error)
         failure = failures.capture(error)
-        if task.show_locals and not isinstance(error, PeerLeft):
-            link.send(messages.Failing(failure))
+        if order.show_locals and not isinstance(error, PeerLeft):
+            link.send(protocol.Failing(failure))
             failure = failures.capture(error, show_locals=True)
-        runtime.last_error = error if task.keeps_error else None
+        runtime.last_error = error if order.keeps_error else None
     for action in runtime.after_each_task:
         action()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    link.send(messages.Done(result, failure, runtime.health()))
+    link.send(protocol.Done(result, failure, runtime.health()))
 
 
 def _as_crash(error: BaseException) -> RankCrash:
@@ -107,27 +110,26 @@ def _start_hang_up_thread(runtime: Runtime) -> None:
     """A signal handler could not run while the main thread is blocked inside gloo."""
 
     def hang_up_on_signal() -> None:
-        while signal.sigwait([messages.HANG_UP_SIGNAL]):
+        while signal.sigwait([protocol.HANG_UP_SIGNAL]):
             runtime.hang_up()
 
-    signal.signal(messages.HANG_UP_SIGNAL, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [messages.HANG_UP_SIGNAL])
+    signal.signal(protocol.HANG_UP_SIGNAL, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [protocol.HANG_UP_SIGNAL])
     # It starts with all signals blocked, so that they go to the main thread, and without the
     # threading module, so that the user's code does not see it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _thread.start_new_thread(hang_up_on_signal, ())
+    runtime.hang_up_thread = _thread.start_new_thread(hang_up_on_signal, ())
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _handle_signals(link: Link, stacks: int) -> None:
     faulthandler.enable(stacks)
-    faulthandler.register(messages.STACK_SIGNAL, stacks)
+    faulthandler.register(protocol.STACK_SIGNAL, stacks)
     faulthandler.register(signal.SIGTERM, stacks, chain=True)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        # C++ calls sim's device guard where an exception would abort the process.
-        in_guard = frame is not None and frame.f_code.co_name == "type_"
-        if link.in_task and not (link.mid_message or in_guard):
+        is_safe = frame is None or devices.current().may_interrupt(frame)
+        if link.in_task and is_safe and not link.mid_message:
             raise KeyboardInterrupt
 
     def exit_with_stack(status: int) -> NoReturn:

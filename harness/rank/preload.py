@@ -6,7 +6,6 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.debug
 import torch.distributed.tensor.parallel
 
-import harness.rank.calls
 import harness.rank.main  # noqa: F401
 
 # init_process_group does this, and freeing the entries in a rank would copy their pages there.

@@ -1,6 +1,7 @@
 """The state of one rank between its start and its end."""
 
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -9,22 +10,21 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from harness import devices, seeds, sim
-from harness.collectives import ledger, relay
-from harness.collectives.intercept import Interceptor
-from harness.collectives.tracker import Tracker
-from harness.errors import PicklingError
+from harness import devices, seeds
+from harness.collectives import ledger
+from harness.collectives.in_rank import relay
+from harness.collectives.in_rank.intercept import Interceptor
+from harness.collectives.in_rank.tracker import Tracker
+from harness.errors import HarnessError, PicklingError
 from harness.options import Options
-from harness.rank import debugger, dynamo, groups
-from harness.rank.link import Link
-from harness.rank.memory import allocated_everywhere, growth_since, settled_memory
+from harness.protocol import Health, Start, Task, Update, Warned
+from harness.rank import dynamo, groups, memory
 from harness.rank.scopes import Scope
 from harness.rank.world import World
 from harness.wire import mirror, parcels
-from harness.wire.messages import Health, Start, Update
+from harness.wire.link import Link
 
 _current: "Runtime | None" = None
 
@@ -32,6 +32,12 @@ _current: "Runtime | None" = None
 def current() -> "Runtime | None":
     """This process's runtime, or None outside a rank."""
     return _current
+
+
+@functools.singledispatch
+def performer(task: Task, runtime: "Runtime") -> object:
+    """Each kind of task registers its function here. That returns the rank's result."""
+    raise HarnessError(f"a rank was sent a task that it does not know: {task!r}")
 
 
 class Runtime:
@@ -45,7 +51,8 @@ class Runtime:
         global _current
         _current = self
         self.link = link
-        self.accelerator: Any = None  # torch.cuda or its like
+        self.kind = devices.current()
+        self.hang_up_thread = 0  # its id, so that the driver can leave it out of stacks
         self.last_error: BaseException | None = None  # kept for a post-mortem
         self.after_each_task: list[Callable[[], None]] = []
         self._shared_descriptors = shared_descriptors
@@ -59,6 +66,10 @@ class Runtime:
         self._reusable = True
         self._memory_before: int | None = None
 
+    def perform(self, task: Task) -> object:
+        # Not by calling it, which would put a frame of functools into every traceback.
+        return performer.dispatch(type(task))(task, self)
+
     def start(self, start: Start) -> None:
         seat, spec, descriptors = start.seat, start.spec, list(self._shared_descriptors)
         self._own_variables = start.variables
@@ -68,79 +79,63 @@ class Runtime:
         start.surroundings.changes_since(here).apply()
         os.environ.update({**start.defaults, **os.environ, **start.variables})
         _share_cores_politely()
-        device = self._bind_device(spec.device, 0 if spec.share_gpu else seat.local_rank, seat)
+        self.kind, index = spec.kind, 0 if spec.share_gpu else seat.local_rank
+        self.kind.set_up(index, seat, has_group=spec.init)
+        devices.make_current(self.kind)
+        device = self.kind.device(index)
         if seat.nodes == 1:
             pages = ledger.Ledger(descriptors.pop(0)).pages
             page, peers = pages[seat.rank], ledger.Peers(pages)
         else:
             page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)
         self.tracker = Tracker(self.link, seat.rank, spec.size, page, peers)
-        self.interceptor = Interceptor(
-            self.tracker, sim.collective_launcher() if spec.device == "sim" else None
-        )
+        self.interceptor = Interceptor(self.tracker, self.kind.collective_launcher())
         warnings.showwarning = self._forward_warning
         for name in start.preload:
             importlib.import_module(name)
-        debugger.install(self)
         groups.lift_default_timeouts()
         dynamo.skip_our_frames()
         if spec.init or descriptors:
             self._store = groups.open_store(next(iter(descriptors), None))
         if spec.init:
             assert self._store is not None
-            groups.init_default(spec.backend, self._store, seat.rank, spec.size, device)
+            arguments = self.kind.group_arguments(spec.backend, device)
+            groups.init_default(arguments, self._store, seat.rank, spec.size)
             self._default_group = dist.group.WORLD
         self.world = World(seat.rank, spec.size, device, spec.backend, self)
-
-    def _bind_device(self, kind: str, index: int, seat: devices.Seat) -> torch.device:
-        if kind == "cuda":
-            self.accelerator = torch.cuda
-        elif kind == "sim":
-            self.accelerator = sim.install(index, seat.local_size)
-        device = torch.device(devices.device_of(kind, index))
-        if self.accelerator is not None:
-            self.accelerator.set_device(device)
-        return device
 
     @contextlib.contextmanager
     def on_the_device(self, name: str) -> Iterator[None]:
         """Around a body. A kernel's error comes late, and must not be left to the next test."""
-        if self.accelerator is None:
-            yield
-            return
-        torch.cuda.nvtx.range_push(name)
-        try:
+        with self.kind.named_range(name):
             yield
             self.synchronize()
-        finally:
-            torch.cuda.nvtx.range_pop()
 
     def synchronize(self) -> None:
-        if self.accelerator is not None:
-            self.accelerator.synchronize(self.world.device)
+        self.kind.synchronize(self.world.device)
 
-    def follow_driver(self, update: Update, options: Options) -> None:
+    def follow_driver(self, update: Update) -> None:
         self.end_test()
         groups.destroy_retired()
-        self.interceptor.begin_epoch(options)
+        self.interceptor.begin_epoch(update.options)
         update.changes.apply(keep=self._own_variables)
         with self.link.untimed_imports():
             if update.initializer is not None:
-                update.initializer.open()(self)
+                self.perform(update.initializer)
             if update.filters is not None:
                 self._filters = mirror.open_filters(update.filters)
         mirror.install_filters(self._filters)
 
     def begin_test(self, seed: int, options: Options) -> None:
-        checks_leaks = options.check_leaks and self.accelerator is not None
-        self._memory_before = (
-            settled_memory(self.accelerator, everywhere=True) if checks_leaks else None
-        )
+        self._memory_before = None
+        if options.check_leaks and self.kind.is_accelerator:
+            memory.settle(self.kind)
+            self._memory_before = self.kind.allocated()
         self._test = Scope()
         self._open_scopes.append(self._test)
         self._mesh_owners.append(self._test)
         self.world.seed = seed
-        seeds.seed_all(seeds.derive(seed, self.world.rank), self.accelerator)
+        seeds.seed_all(seeds.derive(seed, self.world.rank))
         groups.forget_dtensor_seed()
 
     def end_test(self) -> None:
@@ -149,18 +144,17 @@ class Runtime:
             self._open_scopes.remove(test)
             self._mesh_owners.remove(test)
             self.close_scope(test)
-            if self.accelerator is not None:
-                self.accelerator.set_device(self.world.device)
+            self.kind.reset(self.world.device)
 
     def check_for_leaks(self) -> None:
         """Call it after ``end_test``, once the test's own references are gone."""
         before, self._memory_before = self._memory_before, None
         self.interceptor.works.let_go_of_tensors()
-        if before is None or allocated_everywhere(self.accelerator) <= before:
+        if before is None or self.kind.allocated() <= before:
             return
         groups.forget_dtensor_seed()
         groups.forget_meshes()
-        if leaked := growth_since(before, self.accelerator):
+        if leaked := memory.growth_since(before, self.kind):
             raise AssertionError(
                 f"the test leaked {leaked} bytes of device memory. Something that outlives "
                 "it, such as a global, a cache or a wider fixture, still holds a tensor made in "
@@ -187,7 +181,7 @@ class Runtime:
         test_seed, self.world.seed = self.world.seed, seed
         self._mesh_owners.append(scope)
         try:
-            with seeds.seeded(seeds.derive(seed, self.world.rank), self.accelerator):
+            with seeds.seeded(seeds.derive(seed, self.world.rank)):
                 yield
         finally:
             self._mesh_owners.remove(scope)
@@ -251,7 +245,7 @@ class Runtime:
             kind = parcels.pack(category, "a warning's category")
         except PicklingError:
             kind = parcels.pack(UserWarning, "a warning's category")
-        self.link.tell("warning", (str(message), kind, filename, lineno))
+        self.link.tell(Warned(str(message), kind, filename, lineno))
 
 
 def _share_cores_politely() -> None:

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import json
 import os
 import selectors
 import signal
@@ -18,40 +17,16 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from harness.wire import messages
+from harness.wire.bootstrap import Request, python_command
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_DESCRIPTORS = 16
-
-# The package is looked up in its own folder, since the user's path may hold another harness.py.
-_BOOTSTRAP = (
-    "import importlib.machinery as m, importlib.util as u, json, sys;"
-    "home, sys.path[:], module, args = json.loads(sys.argv.pop());"
-    "spec = m.PathFinder.find_spec('harness', [home]);"
-    "sys.modules['harness'] = package = u.module_from_spec(spec);"
-    "spec.loader.exec_module(package);"
-    "__import__(module, fromlist=['main']).main(*args)"
-)
-
-
-class Request(NamedTuple):
-    """Import modules and, if descriptors came with the request, start a rank."""
-
-    path: list[str]
-    preload: tuple[str, ...]
-    new_interpreter_environment: dict[str, str] | None = None  # None forks
-
-
-def python_command(module: str, *args: int) -> list[str]:
-    """The command that calls ``module.main(*args)`` with this process's ``sys.path``."""
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    path = [str(entry) for entry in sys.path]
-    return [sys.executable, "-u", "-c", _BOOTSTRAP, json.dumps([home, path, module, args])]
 
 
 def main(driver_descriptor: int) -> NoReturn:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from harness.collectives.recording import CollectiveLog
 from harness.errors import HarnessError
+from harness.protocol import Gather
 from harness.wire import parcels
 
 if TYPE_CHECKING:
@@ -84,8 +85,8 @@ class World:
         if dst is not None and dst not in range(self.size):
             raise ValueError(f"dst={dst!r} is not among {self.size} ranks.")
         parcel = parcels.pack(obj, "the object given to world.gather")
-        request = parcel, dst in (None, self.rank)
-        return [each.open() for each in self._runtime.link.ask("gather", request)]
+        question = Gather(parcel, wants_all=dst in (None, self.rank))
+        return [each.open() for each in self._runtime.link.ask(question)]
 
     def collectives(self) -> AbstractContextManager[CollectiveLog]:
         """Record what this rank communicates in a ``with`` block, however deep in a library."""

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from harness.samples.calls import CollectiveCall
+from harness.samples.collective_call import CollectiveCall
 
 _ROOTS = ("src", "dst", "group_src", "group_dst")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.samples.calls import CollectiveCall, Shape
+from harness.samples.collective_call import CollectiveCall, Shape
 from harness.samples.forms import FORMS, Form
 from harness.samples.layouts import LAYOUTS
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness.patching import has_kernel, library, op_named, op_names, register
+from harness._compat.dispatcher import has_kernel, library, op_named, op_names, register
 
 _KEY = "AutocastPrivateUse1"
 _WITHOUT_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness.patching import wrap
+from harness._util.patching import wrap
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()

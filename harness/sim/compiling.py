@@ -7,7 +7,8 @@ from torch import Tensor
 from torch._dynamo.variables import torch as dynamo_rules
 from torch._subclasses import FakeTensor
 
-from harness.patching import op_names, register, wrap
+from harness._compat.dispatcher import op_names, register
+from harness._util.patching import wrap
 from harness.sim import machine
 
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness.patching import register
+from harness._compat.dispatcher import register
 from harness.sim import kernels
 
 aten = torch.ops.aten

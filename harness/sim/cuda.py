@@ -15,7 +15,8 @@ from torch.distributed import distributed_c10d, remote_device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from harness.patching import CPU_KEYS, convert_argument, op_named, register, wrap
+from harness._compat.dispatcher import CPU_KEYS, op_named, register
+from harness._util.patching import convert_argument, wrap
 from harness.sim import generators, machine, module
 from harness.sim.kernels import Kernel
 

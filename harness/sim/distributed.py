@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from harness.patching import wrap
+from harness._util.patching import wrap
 from harness.sim import machine, memory, reductions
 from harness.sim.machine import CPU
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from harness import seeds
-from harness.patching import CPU_KEYS, op_named, register
+from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness.sim import machine
 
 _STATE = struct.Struct("<Qq")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.patching import CPU_KEYS, op_named, register
+from harness._compat.dispatcher import CPU_KEYS, op_named, register
 
 
 def _label(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.patching import has_kernel, library, native, op_named, op_names, register
+from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
 from harness.sim import generators, host_arguments, machine, memory, sparse
 from harness.sim.machine import CPU
 

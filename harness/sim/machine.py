@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness import callers
+from harness._util import callers
 
 CPU = torch.device("cpu")
 _count = 0

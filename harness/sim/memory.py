@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from harness.patching import native
+from harness._compat.dispatcher import native
 from harness.sim.machine import CPU
 from harness.sim.pointers import point_at, repoint
 
@@ -130,6 +130,14 @@ def poison(host: Tensor) -> Tensor:
     else:
         whole.view(torch.uint8).fill_(0xFF)
     return host
+
+
+def holds_poison(tensor: Tensor) -> bool:
+    """New memory is a NaN with every bit set, which arithmetic passes on but never makes."""
+    bits = {torch.float32: torch.int32, torch.float64: torch.int64}.get(tensor.dtype)
+    if bits is None or tensor.layout is not torch.strided:
+        return False
+    return bool((tensor.resolve_neg().view(bits) == -1).any())
 
 
 def _follow_host_storage(storage: Any) -> None:

@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness.collectives import nccl
-
 Launch = Callable[..., Any]
 
 _work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
@@ -32,7 +30,7 @@ def launch(name: str, on_gloo: Launch, args: list[Any]) -> Any:
     if is_integer_mean:
         args[at["reduce_op"]] = torch.classes.c10d.ReduceOp()  # a sum
     # gloo has no float8, and in a sum of bools it would store the count.
-    is_float8 = str(dtype).removeprefix("torch.") in nccl.REDUCIBLE_FLOAT8
+    is_float8 = dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     if is_widened := is_float8 or (dtype is torch.bool and op == dist.ReduceOp.SUM.value):
         args = tree_map_only(Tensor, Tensor.float, args)
     if name == "reduce_scatter_":  # NCCL copies the list into one buffer, whatever its strides

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.patching import has_kernel, op_named, op_names, register
+from harness._compat.dispatcher import has_kernel, op_named, op_names, register
 from harness.sim import machine, memory
 
 _SPARSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)

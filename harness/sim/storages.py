@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from harness.patching import wrap
+from harness._util.patching import wrap
 from harness.sim import machine, memory
 
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import wrap
 
+from harness._util.text import ShownAsCode
 from harness.rank.world import World
 from harness.strategies.arguments import as_choices
-from harness.text import ShownAsCode
 
 _HYBRID = ("HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 _SIZE_THRESHOLD = 20

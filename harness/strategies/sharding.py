@@ -10,7 +10,7 @@ from hypothesis.errors import InvalidArgument
 from torch.distributed._shard import sharding_spec
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from harness.samples.calls import Shape
+from harness.samples.collective_call import Shape
 from harness.samples.spaces import choose_subgroup
 from harness.strategies.arguments import check_bounds, check_count
 

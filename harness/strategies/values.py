@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.vendor.pretty import IDKey
 
 from harness.samples import numbers
-from harness.samples.calls import Shape
+from harness.samples.collective_call import Shape
 from harness.samples.layouts import LAYOUTS, laid_out
 from harness.samples.spaces import PORTABLE_DTYPES
 from harness.strategies.arguments import as_strategy, check_bounds

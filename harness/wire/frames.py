@@ -9,15 +9,14 @@ import contextlib
 import inspect
 import itertools
 import linecache
-import os
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, cast
 
-from harness.text import shorten
+from harness._util import PACKAGE_ROOT
+from harness._util.text import shorten
 
-PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _MAX_FRAMES = 200
 _MAX_REPR = 2000
 

@@ -25,7 +25,7 @@ class TorchReducer:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             if value.is_leaf and value.grad is not None:
                 return *value.__reduce_ex__(4)[:2], value.grad, None, None, _set_gradient
-        elif isinstance(value, torch.device) and value.type == "sim":
+        elif isinstance(value, torch.device):
             return _device_or_name, (str(value),)
         elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _op_named, (str(value),)
@@ -69,7 +69,10 @@ def _set_gradient(tensor: Any, gradient: Any) -> None:
 def _device_or_name(name: str) -> Any:
     import torch
 
-    return torch.device(name) if hasattr(torch, "sim") else name
+    try:
+        return torch.device(name)
+    except RuntimeError:  # only the sender's process has that kind of device
+        return name
 
 
 def _op_named(name: str) -> Any:

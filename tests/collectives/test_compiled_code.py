@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo import convert_frame
 
 import harness
-from harness.wire.frames import PACKAGE_ROOT
+from harness._util import PACKAGE_ROOT
 
 
 def compiled(function, **options):

@@ -10,7 +10,7 @@ import torch.distributed._functional_collectives as funcol
 from torch.distributed import ReduceOp
 
 import harness
-from harness.collectives import arguments
+from harness.collectives.in_rank import arguments
 
 
 def ones(world, *shape, **options):

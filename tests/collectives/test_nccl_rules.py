@@ -1,5 +1,6 @@
 """The paths that only NCCL takes, run over gloo. They show the logic, and not NCCL's own part."""
 
+import dataclasses
 import os
 
 import pytest
@@ -10,14 +11,16 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import harness
-from harness.collectives import comparison, hazards, nccl
+from harness import backends
+from harness.collectives import comparison
 from harness.collectives.calls import Call
+from harness.collectives.in_rank import hazards, nccl
 from harness.rank import runtime
 
 
 def run_as_on_nccl(body, *args, **options):
     def run(world):
-        nccl.STREAM_ORDERED = "gloo"
+        backends.GLOO = dataclasses.replace(backends.GLOO, is_stream_ordered=True)
         return body(world, *args)
 
     return harness.run(run, fresh=True, **options)
@@ -148,7 +151,9 @@ def test_a_skip_frees_the_peers_in_a_group_with_two_backends(suite, hangs_up):
 @pytest.mark.ranks(1, device=["cpu", "cuda"])
 def test_the_real_nccl_takes_these_paths_and_gloo_does_not(world):
     tensors = [torch.ones(1, device=world.device)]
-    assert nccl.is_stream_ordered(dist.group.WORLD, tensors) == (world.device.type == "cuda")
+    assert nccl.backend_of(dist.group.WORLD, tensors).is_stream_ordered == (
+        world.device.type == "cuda"
+    )
 
 
 as_nccl = pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
@@ -220,5 +225,7 @@ def test_the_even_lists_of_reduce_scatter_and_all_gather_may_be_strided(world):
 def test_the_backend_and_not_the_device_decides_which_rules_hold():
     flags = [torch.ones(1, dtype=torch.bool)]
     call = Call("all_reduce", (0, 1), None, ("bool",), op="sum")
-    assert [each.name for each in hazards.find(call, flags, flags, True, False)] == ["bool-sum"]
-    assert hazards.find(call, flags, flags, True, True) == []
+    assert [each.name for each in hazards.find(call, flags, flags, True, backends.GLOO)] == [
+        "bool-sum"
+    ]
+    assert hazards.find(call, flags, flags, True, backends.NCCL) == []

@@ -82,7 +82,7 @@ PROGRAMS = {
 
 def corrupt_what_is_sent(world):
     """A backend that is wrong by one part in ten, below the harness, on the last rank."""
-    from harness.collectives import arguments
+    from harness.collectives.in_rank import arguments
 
     def launch(name, redispatch, keys, *args):
         reader = arguments.Reader(name, ops[name])

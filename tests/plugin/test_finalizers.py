@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.plugin.finalizers import run_finalizers
+from harness.plugin.common.finalizers import run_finalizers
 
 
 def outcomes(verdicts):

@@ -9,18 +9,20 @@ import psutil
 import pytest
 
 from harness.driver import deaths, fleet
+from harness.driver.crew import State
 from harness.driver.listener import Listener
 from harness.options import parse_options
-from harness.wire.messages import Task
+from harness.protocol import CallFunction, Order
+from harness.wire.parcels import pack
 
 OPTIONS = parse_options(2, {"fresh": True})
 
 
-def tell_pid(runtime):
-    return os.getpid()
+TELL_PID = CallFunction(0, OPTIONS, pack(lambda world: os.getpid(), "it"), pack(((), {}), "none"))
 
 
-TELL_PID = Task(f"{__name__}:tell_pid", ())
+def pids_in(results):
+    return [each and each.open() for each in results]
 
 
 @pytest.fixture
@@ -45,21 +47,21 @@ def killed_unreported(pid):
 
 
 def test_a_crew_is_not_ready_once_a_rank_has_been_sent_sigkill(crew):
-    pids = crew.run(TELL_PID, Listener(), OPTIONS)
+    pids = pids_in(crew.run(Order(TELL_PID), Listener(), OPTIONS))
     assert crew.is_ready()
     with killed_unreported(pids[1]):
         assert not crew.is_ready()
 
 
 def test_only_the_survivors_clean_up_and_the_late_report_fails_nothing(crew):
-    pids = crew.run(TELL_PID, Listener(), OPTIONS)
+    pids = pids_in(crew.run(Order(TELL_PID), Listener(), OPTIONS))
     victim = psutil.Process(pids[1])
     with killed_unreported(pids[1]):
         crew.accept_idle_deaths()
-        assert crew.broken
-        assert crew.clean_up(TELL_PID, Listener(), OPTIONS) == [pids[0], None]
+        assert crew.state is State.BROKEN
+        assert pids_in(crew.clean_up(TELL_PID, Listener(), OPTIONS)) == [pids[0], None]
     psutil.wait_procs([victim], 60)
-    assert crew.clean_up(TELL_PID, Listener(), OPTIONS) == [pids[0], None]
+    assert pids_in(crew.clean_up(TELL_PID, Listener(), OPTIONS)) == [pids[0], None]
 
 
 @pytest.mark.parametrize("ending", ["kill", "terminate", "exit"])

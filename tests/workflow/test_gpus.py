@@ -11,8 +11,9 @@ import torch
 
 import harness
 from harness import devices
-from harness.driver import fleet, gpus, sharing
-from harness.driver.hosts import Site
+from harness.cuda import gpus
+from harness.driver import fleet, sharing
+from harness.driver.hosts import Machines
 from harness.options import parse_options
 
 
@@ -53,9 +54,9 @@ def test_gpus_come_in_cudas_order(machine, monkeypatch):
 def test_a_mig_slice_serves_only_a_world_that_needs_one_gpu(machine):
     machine("AB")
     assert gpus.candidates(1) == [name("A"), name("B")]
-    sharing.require_gpus(parse_options(1, {"device": "cuda"}).world, Site())
+    sharing.require_gpus(parse_options(1, {"device": "cuda"}).world, Machines())
     with pytest.raises(harness.DeviceUnavailable, match="needs 2 GPUs, 1 present"):
-        sharing.require_gpus(parse_options(2, {"device": "cuda"}).world, Site())
+        sharing.require_gpus(parse_options(2, {"device": "cuda"}).world, Machines())
     machine("Abc")
     assert (gpus.candidates(2), gpus.count()) == ([name("b"), name("c")], 2)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import harness
-from harness.driver import gpus
+from harness.cuda import gpus
 
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
 SOURCE = """

@@ -10,12 +10,14 @@ import time
 import pytest
 
 import harness
-from harness.driver import fleet, gpus, leases, sharing
+from harness.cuda import gpus
+from harness.driver import fleet, leases, sharing
 
 GPUS = ["GPU-aaaa", "GPU-abbb", "GPU-cccc", "GPU-dddd"]
 HOLDER = """
 import contextlib, sys
-from harness.driver import gpus, leases
+from harness.cuda import gpus
+from harness.driver import leases
 
 def waiting():
     print("waiting", flush=True)
@@ -28,7 +30,8 @@ lease.release()
 """
 CHURNER = """
 import os, random, sys, time
-from harness.driver import gpus, leases
+from harness.cuda import gpus
+from harness.driver import leases
 
 random.seed(sys.argv[1])
 for _ in range(15):
@@ -134,10 +137,19 @@ def test_a_holder_never_waits():
         lease.release()
 
 
+LEASE_CPU_RANKS = """
+from harness import devices
+cpu, cuda = map(devices.named, ("cpu", "cuda"))
+for name in ("is_hardware", "candidates", "environment"):
+    patch(cpu, name, getattr(cuda, name))
+patch(cpu, "count", lambda: len(cuda.candidates(2)))
+"""
+
+
 @pytest.fixture
 def leasing_cpu_ranks(monkeypatch):
     """CPU ranks take leases as cuda ranks do, so all but CUDA itself runs for real."""
-    monkeypatch.setattr(sharing, "LEASED_KINDS", ("cpu",))
+    exec(LEASE_CPU_RANKS, {"patch": monkeypatch.setattr})
     with fleet.activated(fleet.Fleet(fleet.current().settings)):
         yield
 
@@ -174,7 +186,7 @@ def test_a_busy_pool_gives_way_after_its_turn(monkeypatch):
 
 @pytest.mark.thorough
 def test_waiting_counts_against_no_timeout(suite, pytester):
-    pytester.makeconftest("from harness.driver import sharing\nsharing.LEASED_KINDS = ('cpu',)")
+    pytester.makeconftest(f"patch = setattr{LEASE_CPU_RANKS}")
     source = f"""
         import subprocess
 

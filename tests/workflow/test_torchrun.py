@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness.cluster import channel
-from harness.driver.hosts import LocalHost, Site
+from harness.driver.hosts import LocalHost, Machines
 
 SUITE = """
 import os, signal, time
@@ -207,7 +207,7 @@ def test_the_key_file(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("size", "nodes"), [(1, [0]), (2, [0, 1]), (7, [0, 0, 0, 1, 1, 2, 2])])
 def test_seats(size, nodes):
-    seats = Site([LocalHost()] * 3).seats(size)
+    seats = Machines([LocalHost()] * 3).seats(size)
     assert [seat.node for seat in seats] == nodes
     assert [seat.rank for seat in seats] == list(range(size))
 

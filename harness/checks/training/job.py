@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from harness import seeds
 from harness.checks import walk
 from harness.checks.differences import is_inexact
-from harness.rank import runtime
 from harness.rank.world import World
 
 Step = Callable[[Any, Any, Any], Any]
@@ -68,8 +67,7 @@ class Job:
 
     @contextlib.contextmanager
     def seeded(self, purpose: object) -> Iterator[None]:
-        rank = runtime.current()
-        with seeds.seeded(seeds.derive(self.seed, purpose), rank and rank.accelerator):
+        with seeds.seeded(seeds.derive(self.seed, purpose)):
             yield
 
     def new_model(self, to_load_into: bool = False) -> nn.Module:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness._util.text import indent
 from harness.checks import differences
 from harness.checks.pieces import Whole, assemble
 from harness.checks.training.holdings import by_name
 from harness.checks.training.phases import BUFFER, STATE
 from harness.checks.training.recording import StepRecord
 from harness.errors import TrainingMismatch
-from harness.text import indent
 
 __tracebackhide__ = True
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from harness._util.text import indent, spans
 from harness.checks import differences
 from harness.checks.pieces import BadSharding, Whole, assemble
 from harness.checks.training import inputs, shares, tolerances
@@ -19,7 +20,6 @@ from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAM
 from harness.checks.training.recording import History, StepRecord
 from harness.checks.training.replay import Course, Replay, Result, Values
 from harness.errors import TrainingMismatch
-from harness.text import indent, spans
 
 __tracebackhide__ = True
 

@@ -10,7 +10,7 @@ from hypothesis.strategies._internal.core import RandomSeeder
 
 from harness import seeds
 from harness.errors import HarnessError
-from harness.plugin import plans
+from harness.plugin.common import messages, plans
 from harness.rank.runtime import Runtime
 
 
@@ -25,13 +25,13 @@ def run(runtime: Runtime, example: plans.Example, body: Callable[..., Any]) -> p
         drawn = example.drawn.open()
     for value in drawn.values():
         if isinstance(value, RandomSeeder):  # from st.random_module(), which seeded the driver
-            seeds.seed_all(seeds.derive(value.seed, runtime.world.rank), runtime.accelerator)
+            seeds.seed_all(seeds.derive(value.seed, runtime.world.rank))
     data = _notepad()
     data.events.clear()
     data.target_observations.clear()
     with (
         runtime.example(),
-        reporting.with_reporter(functools.partial(runtime.link.tell, "note")),
+        reporting.with_reporter(lambda text: runtime.link.tell(messages.Note(str(text)))),
         control.BuildContext(data, is_final=example.take_notes, wrapped_test=body),
     ):
         body(**drawn)

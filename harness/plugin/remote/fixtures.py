@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from harness.plugin import plans
-from harness.plugin.finalizers import Finalizer, run_finalizers
+from harness.plugin.common import messages, plans
+from harness.plugin.common.finalizers import Finalizer, run_finalizers
 from harness.plugin.remote.standins import DriverObject
 from harness.plugin.remote.watches import Watches
 from harness.rank.runtime import Runtime
@@ -179,7 +179,7 @@ class FixtureStore:
     def fetch(self, name: str) -> Any:
         """``request.getfixturevalue``."""
         if name not in self.test.known:
-            delivery: plans.Delivery = self._runtime.link.ask("fixture", name)
+            delivery = self._runtime.link.ask(messages.GetFixture(name))
             values = delivery.values.open()
             self.test.watches.add(delivery, values)
             for recipe in delivery.recipes:

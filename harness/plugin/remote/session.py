@@ -20,21 +20,23 @@ from _pytest import assertion
 from _pytest.assertion import rewrite
 from _pytest.pathlib import import_path
 
-from harness.plugin import line_coverage, plans, sources
+from harness.plugin.common import messages, plans, sources
+from harness.plugin.remote import line_coverage
 from harness.plugin.remote.standins import make_config
-from harness.rank.link import Link
-from harness.rank.runtime import Runtime
+from harness.rank.runtime import Runtime, performer
 from harness.wire import parcels
+from harness.wire.link import Link
 
 _joined: "RankSession | None" = None
 
 
-def join(runtime: Runtime, plan: plans.Session) -> None:
+@performer.register
+def _join(plan: plans.JoinSession, runtime: Runtime) -> None:
     global _joined
     if _joined is None:
         _joined = RankSession(runtime.link, plan)
         if plan.coverage is not None:
-            line_coverage.start_in_rank(runtime, plan.coverage)
+            line_coverage.start(runtime, plan.coverage)
     _joined.rewrite_asserts_in(plan.rewrite or ())
 
 
@@ -44,7 +46,9 @@ def joined() -> "RankSession":
 
 
 class RankSession:
-    def __init__(self, link: Link, plan: plans.Session) -> None:
+    """What stands in for pytest's session in a rank, for as long as its process lives."""
+
+    def __init__(self, link: Link, plan: plans.JoinSession) -> None:
         self.plan = plan
         self.config = make_config(link, plan)
         self.conftests: list[types.ModuleType] = []  # of the current test, outermost first
@@ -142,7 +146,7 @@ class _LogForwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):
-            self._link.tell("log", self.format(record))
+            self._link.tell(messages.Logged(self.format(record)))
 
 
 def _let_driver_rewrite(link: Link) -> None:
@@ -151,7 +155,7 @@ def _let_driver_rewrite(link: Link) -> None:
 
     def rewrite_test(path: Path, config: Any) -> Any:
         if link.in_task and link.in_rank_process():
-            return link.ask("rewritten", path).open()
+            return link.ask(messages.RewriteAsserts(path)).open()
         return rewrite_here(path, config)
 
     vars(rewrite)["_rewrite_test"] = rewrite_test
@@ -172,6 +176,8 @@ def _report_snapshots(link: Link) -> None:
         position = options.get("pos") or expecttest.PositionInfo(
             caller.f_code.co_filename, caller.f_lineno
         )
-        return link.tell("snapshot", (position.filename, position.lineno, actual, actual != expect))
+        return link.tell(
+            messages.SnapshotSeen(position.filename, position.lineno, actual, actual != expect)
+        )
 
     expecttest.assert_expected_inline = check_or_report

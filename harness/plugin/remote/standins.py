@@ -10,9 +10,9 @@ from typing import Any
 import pytest
 from _pytest._io import TerminalWriter
 
-from harness.plugin import plans
-from harness.plugin.finalizers import Finalizer
-from harness.rank.link import Link
+from harness.plugin.common import messages, plans
+from harness.plugin.common.finalizers import Finalizer
+from harness.wire.link import Link
 from harness.wire.parcels import pack
 
 # Those given to an object of the driver's, by the key under which the driver will ask for them.
@@ -30,15 +30,15 @@ class DriverObject:
             raise AttributeError(name)
         if name in ("addfinalizer", "add_cleanup"):  # in the driver it would run on copies
             return self._add_finalizer
-        answer = self._link.ask("object", (self._number, name, None))
+        answer = self._link.ask(messages.UseObject(self._number, name))
         return functools.partial(self._call, name) if answer is None else self._open(answer)
 
     def _add_finalizer(self, finalizer: Finalizer) -> None:
-        finalizers_by_key[self._link.ask("finalizer", self._number)].append(finalizer)
+        finalizers_by_key[self._link.ask(messages.AddFinalizer(self._number))].append(finalizer)
 
     def _call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         call = pack((args, kwargs), f"an argument of {name}")
-        return self._open(self._link.ask("object", (self._number, name, call)))
+        return self._open(self._link.ask(messages.UseObject(self._number, name, call)))
 
     def _open(self, answer: Any) -> Any:
         if isinstance(answer, plans.Lent):
@@ -103,7 +103,7 @@ class _PluginManager:
         return self._config.__getattr__("pluginmanager")
 
 
-def make_config(link: Link, session: plans.Session) -> Any:
+def make_config(link: Link, session: plans.JoinSession) -> Any:
     config = DriverObject(link, session.config, rootpath=Path(session.root), stash=pytest.Stash())
     vars(config).update(pluginmanager=_PluginManager(config), get_terminal_writer=TerminalWriter)
     for name in ("getini", "get_verbosity"):  # asked at every failing assert

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import pytest
 
 from harness.errors import PeerLeft, Severity, add_note
-from harness.plugin.verdicts import is_early_exit
-from harness.rank.link import Link
+from harness.plugin.common import messages
+from harness.plugin.common.verdicts import is_early_exit
 from harness.wire import failures
+from harness.wire.link import Link
 
 __tracebackhide__ = True
 
@@ -37,7 +38,7 @@ class Subtests:
                 return
             labels = [*([] if msg is None else [msg]), *(f"{k}={v!r}" for k, v in params.items())]
             add_note(error, f"In the subTest ({', '.join(map(str, labels))}).")
-            severity: Severity = self._link.ask("severity", failures.capture(error))
+            severity = self._link.ask(messages.Weigh(failures.capture(error)))
             self._errors.setdefault(severity, error)
             if severity is Severity.FAILURE:
                 raise

@@ -15,25 +15,26 @@ import pytest
 from _pytest import logging as pytest_logging
 
 from harness import seeds
-from harness.plugin import plans, sources
-from harness.plugin.finalizers import run_finalizers
+from harness.plugin.common import messages, plans, sources
+from harness.plugin.common.finalizers import run_finalizers
+from harness.plugin.common.verdicts import is_early_exit
 from harness.plugin.remote import session
 from harness.plugin.remote.fixtures import FixtureStore, NodeFinalizers, TestContext, assigned
 from harness.plugin.remote.standins import DriverObject, finalizers_by_key
 from harness.plugin.remote.subtests import Subtests
 from harness.plugin.remote.watches import Watches
-from harness.plugin.verdicts import is_early_exit
 from harness.rank.bodies import run_body
-from harness.rank.runtime import Runtime
+from harness.rank.runtime import Runtime, performer
 
 _store_of = functools.cache(FixtureStore)
 _test: "_Test | None" = None
 
 
-def set_up(runtime: Runtime, plan: plans.Test) -> None:
+@performer.register
+def _set_up(task: plans.SetUp, runtime: Runtime) -> None:
     global _test
     _close_test(runtime)
-    runtime.follow_driver(plan.update, plan.options)
+    plan = task.test
     with runtime.link.untimed_imports():
         test, values = _Test(runtime, plan), plan.delivery.values.open()
     _test = test
@@ -41,29 +42,30 @@ def set_up(runtime: Runtime, plan: plans.Test) -> None:
         test.set_up(values)
 
 
-def call(
-    runtime: Runtime, plan: plans.Test | None, example: plans.Example | None, ends_here: bool
-) -> plans.Observations | None:
-    if plan is not None:
-        set_up(runtime, plan)
+@performer.register
+def _call(task: plans.Call, runtime: Runtime) -> plans.Observations | None:
+    if task.test is not None:
+        _set_up(plans.SetUp(task.test), runtime)
     assert _test is not None
     try:
         with _test.phase("call"):
-            observations = _test.call(example)
+            observations = _test.call(task.example)
     except BaseException:
-        if ends_here:
-            abandon(runtime)
+        if task.ends_test:
+            _abandon(plans.Abandon(), runtime)
         raise
-    if ends_here:
-        end(runtime)
+    if task.ends_test:
+        _end(plans.End(), runtime)
     return observations
 
 
-def tear_down(runtime: Runtime, key: int | None) -> None:
-    """Finalize one fixture or, without a key, what the body gave to ``request.addfinalizer``."""
-    store = _store_of(runtime)
+@performer.register
+def _tear_down(task: plans.TearDown, runtime: Runtime) -> None:
+    store, key = _store_of(runtime), task.key
     if key is not None and store.is_wide(key):
-        run_finalizers([functools.partial(store.tear_down_wide, key), lambda: end(runtime)])
+        run_finalizers(
+            [functools.partial(store.tear_down_wide, key), lambda: _end(plans.End(), runtime)]
+        )
         return
     with _test.phase("teardown") if _test else contextlib.nullcontext():
         if key in finalizers_by_key:
@@ -72,14 +74,15 @@ def tear_down(runtime: Runtime, key: int | None) -> None:
             store.test.finalizers.run_down_to(key)
 
 
-def end(runtime: Runtime) -> None:
-    abandon(runtime)
+@performer.register
+def _end(task: plans.End, runtime: Runtime) -> None:
+    _abandon(plans.Abandon(), runtime)
     runtime.synchronize()  # for what teardown launched
     runtime.check_for_leaks()
 
 
-def abandon(runtime: Runtime) -> None:
-    """End a test on ranks that will serve no other, so that only its finalizers matter."""
+@performer.register
+def _abandon(task: plans.Abandon, runtime: Runtime) -> None:
     try:
         if _test is not None:
             _store_of(runtime).test.finalizers.run_all()
@@ -180,7 +183,7 @@ class _Test:
 
         # Every example starts from the same random state, or shrinking could not replay it.
         if self._rewind_generators is None:
-            self._rewind_generators = seeds.save_all(self._runtime.accelerator)
+            self._rewind_generators = seeds.save_all()
         else:
             self._rewind_generators()
             self._runtime.interceptor.begin_epoch()
@@ -188,7 +191,7 @@ class _Test:
 
     def close(self) -> None:
         if keys := self._context.watches.take_keys():
-            self._runtime.link.tell("changed", keys)
+            self._runtime.link.tell(messages.CopiesChanged(keys))
         self._exit.close()
         del self._store.test
 

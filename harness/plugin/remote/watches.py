@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from harness.plugin import plans
-from harness.plugin.contents import Snapshot
+from harness.plugin.common import plans
+from harness.plugin.common.contents import Snapshot
 
 
 class Watches:

@@ -1,0 +1,1 @@
+"""Every use of torch's private APIs outside the simulator. tests/compat fails when one moves."""

@@ -1,0 +1,37 @@
+"""Registering Python kernels with torch's dispatcher, and calling past them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+@functools.cache  # which also keeps it alive: a library's kernels go when it does
+def library(namespace: str) -> Any:
+    return torch.library.Library(namespace, "IMPL")
+
+
+def register(name: str, key: str, kernel: Callable[..., Any], *, with_keys: bool = False) -> None:
+    """``name`` is as in ``aten::add.Tensor``. This skips ``Library.impl``'s slow bookkeeping."""
+    namespace, _, overload = name.partition("::")
+    library(namespace).m.impl(overload, key, kernel, with_keys)
+
+
+def op_named(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def op_names(namespace: str) -> Iterator[str]:
+    return (n for n in torch._C._dispatch_get_all_op_names() if n.startswith(f"{namespace}::"))
+
+
+def native(name: str) -> Callable[..., Any]:
+    """The op's CPU kernel, for one that reads only sizes and strides and so suits any device."""
+    return functools.partial(op_named(name)._handle.redispatch_boxed, CPU_KEYS)

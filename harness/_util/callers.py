@@ -1,0 +1,40 @@
+"""Finding the line of the user's code that led to a call deep inside torch."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import CodeType, FrameType
+
+import torch
+
+from harness._util import PACKAGE_ROOT
+
+TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
+
+
+@functools.cache
+def is_machinery(filename: str) -> bool:
+    if filename.startswith(_STANDARD_LIBRARY):
+        return "site-packages" not in filename
+    if filename.endswith("typing_extensions.py"):  # its wrapper around deprecated functions
+        return True
+    return filename.startswith((TORCH_ROOT, PACKAGE_ROOT, "<frozen", "<eval_with_key", "<aot"))
+
+
+def user_line(start: FrameType | None = None) -> tuple[str, int] | None:
+    """The innermost frame outside torch and the harness. torch's own threads have none."""
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None:
+        if not is_machinery(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        if frame.f_code in outermost:
+            break
+        frame = frame.f_back
+    return None
+
+
+def describe(line: tuple[str, int] | None) -> str:
+    return "a thread of torch's own" if line is None else f"{line[0]}:{line[1]}"

@@ -1,0 +1,62 @@
+"""How the communication backends differ, as data. NCCL's entry follows torch's source."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """What the checks need to know of a backend. The defaults suit one that is unknown."""
+
+    name: str
+    is_stream_ordered: bool = False
+    """To the host its works end at launch, and a wait only orders the caller's stream."""
+    can_hang_up: bool = False
+    """A rank that has left can abort the calls of the peers that wait for it."""
+    needs_own_device: bool = False
+    """No two ranks of a group may share a device."""
+    has_tags: bool = True
+    receives_from_any: bool = True
+    counts_bools: bool = True
+    """A sum of bools stores the count in the bool's byte, where others store 1."""
+    stages_even_lists: bool = False
+    """It copies an even list of tensors through one buffer, and takes other memory as it lies."""
+    missing_ops: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] | None = None
+    """Those that it can send, or None for all."""
+    reducible_dtypes: tuple[str, ...] | None = None
+    is_simulated: bool = False
+    """gloo moves its bytes and would take more than it does, so the checks must refuse that."""
+
+
+# From ncclDataType in NCCLUtils.hpp. Complex tensors travel as pairs of reals.
+_NCCL_REDUCES = (
+    *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    *("int64", "int32", "int8", "uint8", "bool", "complex128", "complex64", "complex32"),
+)
+
+GLOO = Backend("gloo", can_hang_up=True)
+NCCL = Backend(
+    "nccl",
+    is_stream_ordered=True,
+    needs_own_device=True,
+    has_tags=False,
+    receives_from_any=False,
+    counts_bools=False,
+    stages_even_lists=True,
+    missing_ops=("band", "bor", "bxor"),
+    dtypes=(*_NCCL_REDUCES, "float8_e4m3fnuz", "float8_e5m2fnuz"),
+    reducible_dtypes=_NCCL_REDUCES,
+)
+SIMULATED_NCCL = dataclasses.replace(
+    NCCL, is_stream_ordered=False, can_hang_up=True, needs_own_device=False, is_simulated=True
+)
+
+
+def named(name: str) -> Backend:
+    """By its prefix, since from torch 2.15 the NCCL backend calls itself ``nccl2``."""
+    return next((each for each in (GLOO, NCCL) if name.startswith(each.name)), Backend(name))
+
+
+def names_in(spec: str) -> dict[str, str]:
+    """``"cpu:gloo,cuda:nccl"`` by device type. A plain ``"gloo"`` is under the empty name."""
+    return {part.rpartition(":")[0]: part.rpartition(":")[2] for part in spec.split(",")}

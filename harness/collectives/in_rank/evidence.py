@@ -1,0 +1,113 @@
+"""A rank's part of ``verify=True``: what went into each collective, and what came out."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from harness.collectives.calls import Call
+from harness.collectives.messages import BufferChanged, CallTensors
+from harness.wire.messages import Notice
+from harness.wire.parcels import pack
+
+
+class _Watched(NamedTuple):
+    tensor: Tensor
+    version: int
+    shape: torch.Size  # a change of shape counts as a version, and writes nothing
+    alias: Tensor  # the backend's: the same memory, with a version counter of its own
+
+
+class Evidence:
+    def __init__(
+        self,
+        place: tuple[int, int],
+        call: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        tell: Callable[[Notice], None],
+    ) -> None:
+        self.place = place
+        self.call = call
+        self._tell = tell
+        self._inputs, self._outputs = inputs, outputs
+        self._inputs_before = _copy(inputs)
+        self._results: list[Tensor] | None = None
+        self._lock = threading.Lock()  # gloo's thread may finish it while the main one waits
+        written = {_memory(tensor) for tensor in outputs}
+        self._read_only = [i for i, tensor in enumerate(inputs) if _memory(tensor) not in written]
+        self._watched: dict[int, _Watched] = {}  # by the tensor's id
+
+    def watch_writes(self, arguments: Any) -> Any:
+        """The arguments for the backend, such that from now on only the caller's writes count.
+
+        Values cannot show a write that the backend then overwrites. A version counter can, but it
+        is shared by all views, so it serves only memory that the call takes whole.
+        """
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            tensors = (*self._inputs, *self._outputs)
+            in_parts = {_memory(t) for t in tensors if not _fills_its_storage(t)}
+            whole = (t for t in tensors if _memory(t) not in in_parts)
+            self._watched = {id(t): _Watched(t, t._version, t.shape, t.data) for t in whole}
+        aliases = {key: each.alias for key, each in self._watched.items()}
+        return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), arguments)
+
+    def writes_to(self, tensor: Tensor) -> bool:
+        return any(_memory(tensor) == _memory(own) for own in self._outputs or self._inputs)
+
+    def finish(self) -> None:
+        """Call it once the backend is done, and before anyone else can touch the outputs."""
+        with self._lock:
+            if self._results is not None:
+                return
+            self._results = _copy(self._outputs)
+        self._check_inputs()
+        tensors = pack((self._inputs_before, self._results), "a collective's tensors")
+        self._tell(CallTensors(*self.place, self.call, tensors))
+
+    def release(self) -> None:
+        """The caller has waited, and only from now on may it touch the buffers."""
+        for tensor, version, shape, alias in self._watched.values():
+            if tensor._version != version and tensor.shape == shape:
+                self._tell(BufferChanged(self.call))
+            if alias._version:  # autograd must still learn of the backend's writes
+                torch.autograd.graph.increment_version(tensor)
+        if self._results is None:
+            self.finish()
+        else:
+            self._check_inputs()
+            if not all(map(_is_unchanged, self._outputs, self._results)):
+                self._tell(BufferChanged(self.call))
+        # A future's callback may hold this object for longer than the caller holds its tensors.
+        self._inputs, self._outputs, self._read_only, self._watched = [], [], [], {}
+
+    def _check_inputs(self) -> None:
+        if not all(_is_unchanged(self._inputs[i], self._inputs_before[i]) for i in self._read_only):
+            self._tell(BufferChanged(self.call))
+
+
+def _memory(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_inference():  # which has no counter
+        return False
+    return tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _copy(tensors: list[Tensor]) -> list[Tensor]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        dense = (tensor.to_dense() if tensor.is_sparse else tensor for tensor in tensors)
+        return [t.to("cpu", copy=True, memory_format=torch.contiguous_format) for t in dense]
+
+
+def _is_unchanged(tensor: Tensor, copy: Tensor) -> bool:
+    if tensor.layout is torch.strided and copy.numel() and not tensor.untyped_storage().nbytes():
+        return False  # freed
+    with torch._C._DisableTorchDispatch():  # by bytes, so that NaN equals NaN
+        now, then = (each.reshape(-1).view(torch.uint8) for each in (*_copy([tensor]), copy))
+        return torch.equal(now, then)

@@ -1,0 +1,291 @@
+"""The one point that every collective passes, whether Python or C++ issues it.
+
+It is a kernel on each ``c10d::`` op at the BackendSelect key, which every device goes through.
+Calls made directly on a backend object bypass it.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT
+from harness._util import callers
+from harness._util.patching import wrap
+from harness.collectives.calls import NEW_GROUP, Call
+from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
+from harness.collectives.in_rank.doubts import Line
+from harness.collectives.in_rank.evidence import Evidence
+from harness.collectives.in_rank.tracker import Prepared, Tracker
+from harness.collectives.in_rank.works import Works
+from harness.collectives.recording import CollectiveLog
+from harness.errors import HarnessError
+from harness.options import Options
+
+_OPS = {
+    name: (op, arguments.Reader(name, op)) for name, op in arguments.communicating_ops().items()
+}
+_NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
+# Between the user's call and the op there are only these, if the call is the user's own.
+_THIN_LAYERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "contextlib.py")
+_MAX_KNOWN = 2048
+_RENUMBERED = (
+    "the collective checks were off for the rest of this test, because its default group numbers "
+    "the ranks in its own way. Give init_process_group world.rank and world.size."
+)
+_UNLISTED = (
+    "this call was not checked, because torch.distributed does not know its group's ranks: the "
+    "group was made by hand, or has been destroyed. Use one from new_group."
+)
+
+
+class _Known(NamedTuple):
+    """What one look at a call has settled, for when the same call comes again."""
+
+    prepared: Prepared
+    hazards: list[hazards.Hazard]
+    from_python: bool  # so its Work goes to Python, where its wait can be seen
+    is_direct: bool
+    is_stream_ordered: bool
+    is_checked: bool  # or else only recorded
+    timeout: float
+
+
+class Interceptor:
+    """Lives in a rank. It checks and records each call, and then hands it to the backend."""
+
+    def __init__(self, tracker: Tracker, launcher: Callable[..., Any] | None) -> None:
+        """``launcher`` stands between us and the backend, for a device that needs that."""
+        self._launcher = launcher
+        self._tracker = tracker
+        self.works = Works(tracker)
+        self._logs: list[CollectiveLog] = []
+        self._known: dict[tuple[Any, ...], _Known | None] = {}
+        self._timeouts: dict[str, float] = {}  # by the group's name
+        self._kernels: Any = None
+        self._refusal = ""
+        wrap(c10d, "_new_group_with_tag")(self._new_group)
+        wrap(c10d, "_new_process_group_helper")(self._forgetting_calls)
+        for owner, name in ((c10d, "_set_pg_timeout"), (dist.ProcessGroup, "set_timeout")):
+            if hasattr(owner, name):  # it depends on the version of torch
+                wrap(owner, name)(self._forgetting_calls)
+
+    def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A new group may get the name of one that was destroyed, and an old one a new timeout."""
+        __tracebackhide__ = True
+        self._known.clear()
+        self._timeouts.clear()
+        return original(*args, **kwargs)
+
+    def timeout_of(self, group: dist.ProcessGroup) -> float:
+        """It is kept, since asking the backend in every test would show in a test's cost."""
+        if (name := group.group_name) not in self._timeouts:
+            self._timeouts[name] = timeouts.of_group(group)
+        return self._timeouts[name]
+
+    def begin_epoch(self, options: Options | None = None) -> None:
+        # The examples of one test make the same calls, but each must give its own warnings.
+        if options is not None or self._tracker.has_skipped_checks:
+            self._known.clear()
+        self._tracker.begin_epoch(options)
+        self.works.begin_epoch()
+        self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[CollectiveLog]:
+        log = CollectiveLog()
+        self._logs.append(log)
+        self._set_kernels(True)
+        try:
+            yield log
+        finally:
+            self._logs.remove(log)
+
+    @contextlib.contextmanager
+    def refusing(self, explanation: str) -> Iterator[None]:
+        """For code that this rank runs alone, where a collective could only hang."""
+        self._set_kernels(True)
+        self._refusal = explanation
+        try:
+            yield
+        finally:
+            self._refusal = ""
+
+    def _set_kernels(self, wanted: bool) -> None:
+        """With the checks off, a collective costs exactly what it does without us."""
+        if wanted and self._kernels is None:
+            self._kernels = torch.library.Library("c10d", "IMPL")
+            for name, (op, reader) in _OPS.items():
+                launch = op._handle.redispatch_boxed
+                if self._launcher is not None:
+                    launch = functools.partial(self._launcher, name, launch)
+                kernel = functools.partial(self._intercept, launch, reader)
+                self._kernels.m.impl(name, "BackendSelect", kernel, True)
+        elif not wanted and self._kernels is not None:
+            self._kernels._destroy()
+            self._kernels = None
+
+    def _intercept(
+        self, redispatch: Any, reader: arguments.Reader, keys: Any, /, *args: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        if self._refusal:
+            raise HarnessError(f"{reader.name} was called {self._refusal}")
+        group = reader.group(args)
+        inputs, outputs = reader.tensors(args)
+        caller = sys._getframe().f_back  # None in one of torch's own threads
+        line = callers.user_line(caller)
+        key = (group.group_name, line, caller and caller.f_code, *reader.key(args, inputs, outputs))
+        try:
+            known = self._known[key]
+        except KeyError:
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            ranks = self._ranks_of(group, line)
+            call = ranks and reader.describe(args, inputs, outputs, ranks, line)
+            timeout = reader.timeout(args) or self.timeout_of(group)
+            known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
+            self._known[key] = known
+        onward = keys & BELOW_BACKEND_SELECT, *args
+        if known is None or not (known.is_checked and self._tracker.is_on):
+            result = redispatch(*onward)
+        else:
+            result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
+        if known is not None:
+            for log in self._logs:
+                log._add(known.prepared.call)
+        return result
+
+    def _look_at(
+        self,
+        call: Call,
+        group: dist.ProcessGroup,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        caller: FrameType | None,
+        timeout: float,
+    ) -> _Known | None:
+        """None for a call that communicates nothing, or that the backend will refuse."""
+        tensors = inputs or outputs
+        has_valid_peer = (call.peer or 0) in range(len(call.ranks))
+        if any(tensor.is_meta for tensor in tensors) or not has_valid_peer:
+            return None
+        backend = nccl.backend_of(group, tensors)
+        if is_stream_ordered := backend.is_stream_ordered:
+            nccl.check_list_length(call, inputs, outputs)
+        if not backend.has_tags:
+            call = call._replace(tag=0)
+        from_python = caller is not None and caller.f_code.co_filename == c10d.__file__
+        is_direct = from_python and _is_direct(caller)
+        found = hazards.find(call, inputs, outputs, is_direct, backend)
+        if self._ends_in_time(timeout):
+            call = call._replace(times_out=True)
+        prepared = self._tracker.prepare(call, nccl.shared_name(group))
+        is_checked = not _is_fake(group)
+        return _Known(
+            prepared, found, from_python, is_direct, is_stream_ordered, is_checked, timeout
+        )
+
+    def _ends_in_time(self, timeout: float) -> bool:
+        options = self._tracker.options
+        return options is not None and timeout < options.timeout
+
+    def _check_and_launch(
+        self, known: _Known, inputs: list[Tensor], outputs: list[Tensor], launch: Any, args: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        tracker, options = self._tracker, self._tracker.options
+        assert options is not None
+        prepared, found, from_python, is_direct, is_stream_ordered, _, timeout = known
+        call = prepared.call
+        if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
+            found = [*found, aliasing]
+        for hazard in found:
+            if hazard.name not in options.allow_hazards:
+                if hazard.may_be_mismatch:
+                    tracker.await_comparison(tracker.post(prepared))
+                raise tracker.doubts.follow(hazard.error(call), call.line)
+
+        posting = tracker.post(prepared)
+        posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
+        posting.timeout = timeout
+        try:
+            if options.verify and (inputs or outputs):
+                place = posting.channel, posting.position
+                posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell)
+                if is_direct:
+                    args = posting.evidence.watch_writes(args)
+            result = launch(*args)
+        except Exception as error:
+            tracker.retract(posting)
+            tracker.note_error(error, posting)
+            raise
+        return self.works.follow(posting, result, from_python)
+
+    def _ranks_of(self, group: dist.ProcessGroup, line: Line) -> tuple[int, ...] | None:
+        world, tracker = c10d._world, self._tracker
+        if (default := world.default_pg) is None or group not in world.pg_group_ranks:
+            if group.size() > 1:
+                tracker.skip_checks(_UNLISTED, line)
+            return None
+        # With init=False, the user's code may number its ranks in its own way.
+        is_ours = default.rank() == tracker.rank and default.size() == tracker.size
+        if not (is_ours or _is_fake(group)):
+            tracker.turn_off(_RENUMBERED, line)
+        # torch keeps what new_group was given, which may be NumPy's integers or tensors.
+        return tuple(map(int, world.pg_group_ranks[group]))
+
+    def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tracker = self._tracker
+        default, line = dist.group.WORLD, callers.user_line()
+        if not tracker.is_on or default is None or _is_fake(default):
+            return original(*args, **kwargs)
+        if not ((everyone := self._ranks_of(default, line)) and tracker.is_on):
+            return original(*args, **kwargs)
+        bound = _NEW_GROUP_SIGNATURE.bind(*args, **kwargs)
+        given = bound.arguments
+        if isinstance(given.get("ranks"), Iterator):  # which can be read only once
+            given["ranks"] = list(given["ranks"])
+            args, kwargs = bound.args, bound.kwargs
+        new_ranks = (
+            everyone if given.get("ranks") is None else tuple(sorted(map(int, given["ranks"])))
+        )
+        is_local = given.get("use_local_synchronization")
+        if not set(new_ranks) <= set(everyone) or (is_local and tracker.rank not in new_ranks):
+            return original(*args, **kwargs)
+        times_out = self._ends_in_time(timeouts.in_seconds(given.get("timeout")))
+        callers_ranks = new_ranks if is_local else everyone
+        call = Call(NEW_GROUP, callers_ranks, line, new_ranks=new_ranks, times_out=times_out)
+        posting = tracker.post(
+            tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}")
+        )
+        try:
+            if tracker.rank not in new_ranks:
+                return original(*args, **kwargs)
+            return tracker.block_on(posting, functools.partial(original, *args, **kwargs))
+        except (TypeError, ValueError):
+            tracker.retract(posting)
+            raise
+        except RuntimeError as error:
+            tracker.note_error(error, posting)
+            raise
+
+
+def _is_fake(group: dist.ProcessGroup) -> bool:
+    """torch's fake backend communicates nothing, so its calls cannot disagree or hang."""
+    return bool(c10d._world.pg_map[group][0] == "fake")
+
+
+def _is_direct(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_filename.endswith(_THIN_LAYERS):
+        frame = frame.f_back
+    return frame is not None and not frame.f_code.co_filename.startswith(callers.TORCH_ROOT)

@@ -1,0 +1,42 @@
+"""Where NCCL differs from gloo in what the checks can see, going by torch's source."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from harness import backends, devices
+from harness.collectives.calls import Call
+
+
+def backend_of(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> backends.Backend:
+    """The one that the group has for those tensors."""
+    with contextlib.suppress(RuntimeError):  # it has no backend for that device, and will say so
+        if tensors:
+            device, kind = tensors[0].device, devices.current()
+            name = group._get_backend(device).name()
+            return kind.traits(name) if device.type == kind.device_type else backends.named(name)
+    return backends.Backend("none")
+
+
+def shared_name(group: dist.ProcessGroup) -> str:
+    """A name that all members have for the group.
+
+    torch 2.11 names a group that is split off a bound one by how many groups the rank is in.
+    """
+    world = dist.group.WORLD
+    is_split = world is not None and world.bound_device_id and not group.group_name.isdigit()
+    return group.group_desc if is_split else group.group_name
+
+
+def check_list_length(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """gloo refuses these. NCCL would write past the end of a buffer, or ignore a part of it."""
+    lists = {"all_gather": (outputs, inputs), "reduce_scatter": (inputs, outputs)}
+    if call.name in lists:
+        many, few = map(len, lists[call.name])
+        if many != few * len(call.ranks):
+            raise ValueError(
+                f"{call.name} got a list of {many} tensors in a group of {len(call.ranks)} ranks. "
+                "Give it one for each rank."
+            )

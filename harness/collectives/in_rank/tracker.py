@@ -1,0 +1,287 @@
+"""A rank's bookkeeping of its calls: post each one, compare it with its peers', note the waits."""
+
+import dataclasses
+import math
+import pickle
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from harness.collectives import ledger
+from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
+from harness.collectives.in_rank import timeouts
+from harness.collectives.in_rank.doubts import Doubts, Line
+from harness.collectives.in_rank.evidence import Evidence
+from harness.collectives.messages import Disagreed, Traffic
+from harness.errors import CollectiveWarning, PeerLeft
+from harness.options import Options
+from harness.wire.link import Link
+
+Result = TypeVar("Result")
+
+_PEER_SECONDS = 2.0
+_NO_ROOM = (
+    "the collective checks were off for the rest of this test, because the ledger had no room for "
+    f"this call. It holds {ledger.MOST_CHANNELS:,} groups and pairs of ranks with a tag, and calls "
+    "of some thousand tensors. Reuse tags, or split the call."
+)
+_FORGOTTEN = (
+    "this call was not compared with another rank's, which had made its own over "
+    f"{ledger.KEPT_RECORDS:,} calls earlier. Let the ranks meet more often, as at a barrier."
+)
+
+
+class Prepared:
+    """A call with all that posting it needs. A loop makes the same call often, so it is kept."""
+
+    __slots__ = (
+        "call",
+        "compared",
+        "digest",
+        "group_name",
+        "is_wildcard",
+        "name_hash",
+        "peers",
+        "pickled",
+    )
+
+    def __init__(self, call: Call, group_name: str, rank: int, same_line: bool) -> None:
+        name: tuple[object, ...] = (group_name, call.ranks)  # torch reuses names after a destroy
+        if call.is_point_to_point:
+            ends = (rank, None if call.peer is None else call.ranks[call.peer])
+            name += (*(ends if call.name == SEND else ends[::-1]), call.tag)
+        self.call = call
+        self.group_name = group_name
+        self.is_wildcard = call.is_wildcard
+        self.peers = () if call.is_wildcard else tuple(set(call.members(rank)) - {rank})
+        self.compared = self.peers
+        if call.sent is not None:  # what a rank sends to itself must add up too
+            self.compared = (*self.peers, rank)
+        self.name_hash = stable_hash(name)
+        self.pickled = pickle.dumps(call)
+        self.digest = call.digest(same_line)
+
+
+@dataclasses.dataclass(slots=True)
+class Posting:
+    prepared: Prepared
+    channel: int
+    position: int
+    number: int  # of its record in the ledger
+    is_direct: bool = False  # the user's own code holds its Work, and must wait for it
+    is_stream_ordered: bool = False
+    timeout: float = math.inf  # in seconds
+    evidence: Evidence | None = None
+    future: Any = None  # completes once the evidence is taken
+    batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
+
+    @property
+    def call(self) -> Call:
+        return self.prepared.call
+
+    def all_evidence(self) -> list[Evidence]:
+        return [each.evidence for each in (self, *self.batched) if each.evidence is not None]
+
+
+class Tracker:
+    """Lives in a rank, and is the one writer of that rank's page of the ledger."""
+
+    def __init__(
+        self, link: Link, rank: int, size: int, page: ledger.Page, peers: ledger.Peers
+    ) -> None:
+        self.link = link
+        self.rank = rank
+        self.size = size
+        self.options: Options | None = None
+        self.is_on = False
+        self.unwaited: dict[Any, Posting] = {}  # by Work
+        self.doubts = Doubts()
+        self.has_skipped_checks = False  # in this epoch
+        self._page = page
+        self._peers = peers
+        self._tallies: dict[int, tuple[int, int]] = {}
+        self._forgotten: list[Call] = []
+        self._deadlines: dict[int, float] = {}  # by channel: when a call on it has timed out
+        self._has_broken_group = False
+        self._last_recv = 0  # its record's number
+        self._lock = threading.Lock()
+        self._main_thread = threading.get_ident()
+
+    def begin_epoch(self, options: Options | None = None) -> None:
+        self.options = options or self.options
+        self.is_on = self.options is not None and self.options.verify is not False
+        self._page.begin_epoch(self.is_on)
+        self._tallies = {}
+        self._forgotten = []
+        self._deadlines = {}
+        self.has_skipped_checks = False
+        self.unwaited.clear()
+
+    def skip_checks(self, why: str, line: Line) -> None:
+        """Whatever goes unchecked, though the user left the checks on, must come through here."""
+        if self.is_on:
+            self.has_skipped_checks = True
+            self.doubts.add(f"{why} verify=False turns off the checks and this warning.", line)
+
+    def turn_off(self, why: str, line: Line) -> None:
+        """For the rest of the epoch. The driver then trusts no rank's page."""
+        self.skip_checks(why, line)
+        self.is_on = False
+        self._page.turn_off()
+
+    def traffic(self) -> Traffic | None:
+        if not self.is_on:
+            return None
+        return Traffic(self._tallies, self._forgotten + self._owed_waits(), self._given_up())
+
+    def drop_works(self) -> None:
+        """At a test's end. They hold their tensors, and the verdict needs only their calls."""
+        self._forgotten += self._owed_waits()
+        self.unwaited.clear()
+
+    @property
+    def may_have_broken_group(self) -> bool:
+        return self._has_broken_group or bool(self._given_up())
+
+    def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
+        """A launch or a wait has failed. The program may expect that, and go on."""
+        if not timeouts.may_have_broken_the_group(error):
+            return
+        self._has_broken_group = True
+        if posting is None:
+            return
+        ended = [posting]
+        if posting.call.is_point_to_point or posting.call.times_out:  # gloo closed the connections
+            group = posting.prepared.group_name
+            ended += (p for p in list(self.unwaited.values()) if p.prepared.group_name == group)
+        for each in ended:
+            each.is_direct = False
+            self._deadlines[each.channel] = -math.inf
+
+    def note_unseen_wait(self, posting: Posting) -> None:
+        """C++ waits for this call, so only the clock can tell that it may have timed out."""
+        if posting.call.times_out:
+            self._deadlines.setdefault(posting.channel, time.monotonic() + posting.timeout)
+
+    def note_future(self) -> None:
+        if not self._page.has_futures:
+            self._page.note_future()
+
+    def prepare(self, call: Call, group_name: str) -> Prepared:
+        assert self.options is not None
+        return Prepared(call, group_name, self.rank, self.options.same_line)
+
+    def post(self, prepared: Prepared) -> Posting:
+        """Publish a call, and stop this rank if a peer has published a different one.
+
+        Each rank writes before it reads, so of two that disagree, at least one sees it and does not
+        reach the backend. That is why the backend never meets a mismatch.
+        """
+        page = self._page
+        if prepared.call.name == RECV and page.has_wildcard:
+            prepared = self.prepare(prepared.call._replace(unchecked=True), prepared.group_name)
+        channel = page.channel(prepared.name_hash)
+        with self._lock:  # leaving it is also the memory barrier between the write and the reads
+            number, position = page.append(channel, prepared.pickled, prepared.digest)
+            if not number:
+                self.turn_off(_NO_ROOM, prepared.call.line)
+            elif prepared.is_wildcard:
+                page.add_wildcards(1)
+            else:
+                self._tallies[channel] = position + 1, len(prepared.peers) + 1
+        posting = Posting(prepared, channel, position, number)
+        if prepared.call.name == RECV:
+            self._last_recv = 0 if prepared.call.unchecked else number
+        if number:
+            for rank in self._peers.doubtful(prepared.compared, channel, position, prepared.digest):
+                self._compare(posting, rank)
+        return posting
+
+    def retract(self, posting: Posting) -> None:
+        if not posting.number:
+            return
+        with self._lock:
+            self._page.retract(posting.channel, posting.number)
+            if posting.prepared.is_wildcard:
+                self._page.add_wildcards(-1)
+            elif posting.position:
+                self._tallies[posting.channel] = posting.position, self._tallies[posting.channel][1]
+            else:
+                del self._tallies[posting.channel]
+
+    def await_comparison(self, posting: Posting) -> None:
+        """Give the peers a moment to post their side of a call that will not be launched."""
+        give_up = time.monotonic() + _PEER_SECONDS
+        for rank in posting.prepared.peers:
+            place = rank, posting.channel, posting.position
+            while self._peers.call_at(*place) is None and time.monotonic() < give_up:
+                time.sleep(0.002)
+            self._compare(posting, rank)
+
+    def resolve_wildcard(self, posting: Posting, source: int) -> Posting:
+        """A recv from any source has ended, and now counts as one from ``source``."""
+        with self._lock:
+            self._page.add_wildcards(-1)
+        # Among several receives, which message went to which is the backend's secret.
+        resolved = posting.call._replace(peer=source, unchecked=posting.number != self._last_recv)
+        return self.post(self.prepare(resolved, posting.prepared.group_name))
+
+    def block_on(self, posting: Posting, wait: Callable[..., Result], *args: Any) -> Result:
+        if threading.get_ident() != self._main_thread:
+            return wait(*args)
+        self._page.set_waiting(posting.number)
+        try:
+            return wait(*args)
+        finally:
+            self._page.set_waiting(0)
+
+    def wait_timed(self, wait: Callable[[], Result]) -> Result:
+        """For a wait that ends by itself, and so is never a part of a deadlock."""
+        __tracebackhide__ = True
+        with self._lock:
+            self._page.add_timed_waits(1)
+        try:
+            return wait()
+        finally:
+            with self._lock:
+                self._page.add_timed_waits(-1)
+
+    def _owed_waits(self) -> list[Call]:
+        return [each.call for each in list(self.unwaited.values()) if each.is_direct]
+
+    def _given_up(self) -> tuple[int, ...]:
+        if not self._deadlines:
+            return ()
+        now = time.monotonic()
+        return tuple(channel for channel, end in list(self._deadlines.items()) if end <= now)
+
+    def _compare(self, posting: Posting, rank: int) -> None:
+        assert self.options is not None
+        place = rank, posting.channel, posting.position
+        ours, theirs = posting.call, self._peers.call_at(*place)
+        if theirs is None and not ours.unchecked and self._peers.has_forgotten(*place):
+            self.skip_checks(_FORGOTTEN, ours.line)
+        subject = theirs and disagreement(ours, self.rank, theirs, rank, self.options.same_line)
+        if theirs and subject == SHAPE_ONLY:
+            try:
+                _warn_of_shapes(*((ours, theirs) if self.rank < rank else (theirs, ours)))
+            except Warning:  # the filters made it an error
+                self.retract(posting)
+                raise
+        elif subject:
+            self.link.tell(Disagreed(posting.channel, posting.position, ours, subject))
+            raise PeerLeft
+
+
+def _warn_of_shapes(first: Call, second: Call) -> None:
+    filename, line = first.line or ("<unknown>", 0)
+    warnings.warn_explicit(
+        f"ranks gave {first.name} tensors of different shapes with the same number of elements: "
+        f"{' and '.join(sorted((first.payload(), second.payload())))}. They are matched in memory "
+        "order. If that is intended, flatten them first.",
+        CollectiveWarning,
+        filename,
+        line,
+    )

@@ -1,0 +1,218 @@
+"""Following a call from its launch until its caller has waited for it."""
+
+import collections
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT, register
+from harness._util.patching import wrap
+from harness.collectives.in_rank import nccl
+from harness.collectives.in_rank.tracker import Posting, Tracker
+
+_work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
+_FUNCTIONAL_WAITS = [
+    getattr(torch.ops._c10d_functional, name).default
+    for name in ("wait_tensor", "wait_tensors")
+    if hasattr(torch.ops._c10d_functional, name)  # torch 2.15 added the second
+]
+
+
+class Works:
+    """Lives in a rank, and sees every wait that Python makes on a ``Work``."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._hooks_functional_waits = False
+        self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
+        self._holding_tensors: collections.deque[dist.Work] = collections.deque()
+        wrap(dist.ProcessGroup, "_start_coalescing")(self._start_batch)
+        wrap(dist.ProcessGroup, "_end_coalescing")(self._end_batch)
+        wrap(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
+        wrap(dist.Work, "wait")(self._wait)
+        wrap(dist.Work, "is_completed")(self._is_completed)
+        wrap(dist.Work, "get_future")(self._get_future)
+        # Only so that a rank which blocks in it has a frame of ours on top of its stack.
+        wrap(torch._C.Future, "wait")(lambda original, future: original(future))
+
+    def begin_epoch(self) -> None:
+        self._batches.clear()
+        self._holding_tensors.clear()
+
+    def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
+        """Takes what the op returned, which ends in its work, and gives what the caller gets."""
+        if posting.is_stream_ordered:
+            self._follow_on_stream(posting, _work_in(result), from_python)
+            return result
+        if not from_python:
+            self._tracker.note_unseen_wait(posting)
+        # C++ waits out of sight, so holding its works would only keep their tensors alive.
+        if not (from_python or posting.call.is_point_to_point or posting.evidence):
+            return result
+        if (work := _work_in(result)) is None:
+            self._end_without_work(posting)
+        elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
+            self._tracker.unwaited[work] = posting
+        else:  # C++ must not see the work as done until the evidence is taken
+            boxed = _work_from_future(posting.future).boxed()
+            return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
+        return result
+
+    def let_go_of_tensors(self) -> None:
+        """At a test's end, so that all memory that is still in use is the user's.
+
+        NCCL keeps a call's tensors until its work is waited for, and DDP never does that.
+        """
+        while self._holding_tensors:
+            self._holding_tensors.pop().wait()
+        self._batches.clear()
+        self._tracker.drop_works()
+
+    def _follow_on_stream(
+        self, posting: Posting, work: dist.Work | None, from_python: bool
+    ) -> None:
+        """No future tells when such a call is done, so its evidence is taken after a wait."""
+        if (batch := self._batches.get(posting.prepared.group_name)) is not None:
+            batch.append(posting)
+        elif work is None:
+            self._end_without_work(posting)
+        elif from_python:
+            self._tracker.unwaited[work] = posting
+        else:
+            self._follow_unseen_wait(posting, work)
+
+    def _follow_unseen_wait(self, posting: Posting, work: dist.Work) -> None:
+        options = self._tracker.options
+        if posting.evidence is not None:
+            work.wait()
+            for evidence in posting.all_evidence():
+                evidence.finish()
+        elif options is not None and options.check_leaks:
+            held = self._holding_tensors
+            while held and held[0].is_completed():
+                held.popleft().wait()
+            held.append(work)
+
+    def _end_without_work(self, posting: Posting) -> None:
+        """There is none for a call that is ordered on the current stream."""
+        if posting.evidence is not None and not posting.call.is_point_to_point:
+            posting.evidence.finish()
+        self._release_before(posting)
+
+    def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
+        result = original(group, *args)
+        self._batches[nccl.shared_name(group)] = []
+        return result
+
+    def _end_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
+        """Only now are the calls launched, as by ``batch_isend_irecv``, and with one work."""
+        postings = self._batches.pop(nccl.shared_name(group), [])
+        work = original(group, *args)
+        if work is None:
+            for evidence in filter(None, (posting.evidence for posting in postings)):
+                evidence.finish()
+        elif postings:
+            postings[0].batched = postings[1:]
+            self._tracker.unwaited[work] = postings[0]
+        return work
+
+    def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
+        """False if the work has no future, and so the evidence must be taken when it is awaited."""
+        evidence = posting.evidence
+        assert evidence is not None
+
+        def finish(done: Any) -> Any:
+            value = done.value()
+            evidence.finish()
+            return value
+
+        try:
+            posting.future = work.get_future().then(finish)
+        except RuntimeError:
+            if not self._hooks_functional_waits:
+                self._hooks_functional_waits = True
+                for op in _FUNCTIONAL_WAITS:
+                    kernel = functools.partial(self._functional_wait, op)
+                    register(op.name(), "BackendSelect", kernel, with_keys=True)
+            return False
+        return True
+
+    def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tracker = self._tracker
+        if (posting := tracker.unwaited.get(work)) is not None:
+            posting.is_direct = False  # waited for, even if that fails
+        try:
+            if (args or kwargs) and any((*args, *kwargs.values())):  # a timeout of 0 means none
+                result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
+            elif posting is None:
+                return original(work, *args, **kwargs)
+            else:
+                result = tracker.block_on(posting, original, work)
+        except Exception as error:
+            tracker.note_error(error, posting)
+            raise
+        self._release(work)
+        return result
+
+    def _monitored_barrier(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The one call that waits without a work."""
+        __tracebackhide__ = True
+        try:
+            return self._tracker.wait_timed(functools.partial(original, *args, **kwargs))
+        except Exception as error:
+            self._tracker.note_error(error)
+            raise
+
+    def _is_completed(self, original: Any, work: dist.Work) -> Any:
+        if is_completed := original(work):
+            self._release(work)
+        return is_completed
+
+    def _get_future(self, original: Any, work: dist.Work) -> Any:
+        future = original(work)
+        posting = self._tracker.unwaited.pop(work, None)
+        self._tracker.note_future()
+        if posting is None:
+            return future
+        self._tracker.note_unseen_wait(posting)
+        if posting.is_stream_ordered:
+            self._follow_unseen_wait(posting, work)
+        return future if posting.future is None else posting.future
+
+    def _functional_wait(self, op: Any, keys: Any, awaited: Tensor | list[Tensor]) -> Any:
+        result = op.redispatch(keys & BELOW_BACKEND_SELECT, awaited)
+        tensors = awaited if isinstance(awaited, list) else [awaited]
+        for work, posting in list(self._tracker.unwaited.items()):
+            evidence = posting.evidence
+            if evidence and posting.future is None and any(map(evidence.writes_to, tensors)):
+                self._release(work)
+        return result
+
+    def _release(self, work: dist.Work) -> None:
+        tracker = self._tracker
+        if (posting := tracker.unwaited.pop(work, None)) is None:
+            return
+        if posting.prepared.is_wildcard and tracker.is_on:
+            resolved = tracker.resolve_wildcard(posting, work._source_rank())
+            if posting.evidence is not None:
+                posting.evidence.place = resolved.channel, resolved.position
+                posting.evidence.call = resolved.call
+        for evidence in posting.all_evidence():
+            evidence.release()
+        self._release_before(posting)
+
+    def _release_before(self, posting: Posting) -> None:
+        if posting.call.name == "barrier":  # which ends only after the group's earlier collectives
+            for earlier, each in list(self._tracker.unwaited.items()):
+                is_covered = each.channel == posting.channel and each.position < posting.position
+                if is_covered and earlier.is_completed():
+                    self._release(earlier)
+
+
+def _work_in(result: Any) -> dist.Work | None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else dist.Work.unbox(boxed)

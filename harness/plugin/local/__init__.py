@@ -1,0 +1,1 @@
+"""The plugin's code that runs in the pytest process."""

@@ -1,0 +1,37 @@
+"""The driver's side of objects that ranks use from afar, such as ``request.config``."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from harness.errors import PicklingError
+from harness.plugin.common.messages import UseObject
+from harness.plugin.common.plans import Lent
+from harness.wire.parcels import Parcel, pack
+
+
+class Lender:
+    def __init__(self) -> None:
+        self._objects: dict[int, Any] = {}
+
+    def lend(self, target: object) -> Lent:
+        self._objects[id(target)] = target
+        return Lent(id(target))
+
+    def original(self, number: int) -> Any:
+        return self._objects[number]
+
+    def serve(self, rank: int, use: UseObject) -> Parcel | Lent | None:
+        number, name, call = use.number, use.name, use.arguments
+        value = getattr(self._objects[number], name)
+        if call is not None:
+            args, kwargs = call.open()
+            value = value(*args, **kwargs)
+        elif inspect.isroutine(value):
+            return None
+        if name != "user_properties":  # appending to a copy would be lost
+            try:
+                return pack(list(value) if isinstance(value, Iterator) else value, name)
+            except PicklingError:
+                pass
+        return self.lend(value)
