@@ -20,7 +20,12 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 RUN_ID = "sharding-harness"
 ENTRY_POINTS = "sharding_harness.devices"
 DEFAULT = "cpu"
-_BUILT_IN = {"cpu": "harness.cpu:Cpu", "sim": "harness.sim:Sim", "cuda": "harness.cuda:Cuda"}
+_BUILT_IN = {
+    "cpu": "harness.cpu:Cpu",
+    "sim": "harness.sim:Sim",
+    "simcuda": "harness.sim:SimCuda",
+    "cuda": "harness.cuda:Cuda",
+}
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
 Launch = Callable[..., object]

@@ -1,4 +1,4 @@
-"""The kind of device ``sim``: plain tensors on ``sim:<index>``, with values computed on the CPU.
+"""The kinds of device ``sim`` and ``simcuda``: plain tensors whose values the CPU computes.
 
 Installing it makes sim the process's accelerator for good, so only sim ranks do. This package leans
 on torch's private APIs throughout; tests/sim fails plainly when one moves.
@@ -28,23 +28,25 @@ class Sim(DeviceKind):
         return backends.SIMULATED_NCCL if real in (backends.GLOO, backends.NCCL) else real
 
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
-        from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+        from harness.sim import machine
 
-        from harness.sim import backward, machine, module, parts
-
-        machine.set_up(index, seat.local_size)
-        guard = backward.DeviceGuard()
-        _setup_privateuseone_for_python_backend(self.device_type, module, device_guard=guard)
+        machine.set_up(index, seat.local_size, self.device_type)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
-            for part in parts.PARTS:
-                part.install()
+            self._install()
         super().set_up(index, seat, has_group)
 
-    def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
-        from harness.sim import distributed
+    def _install(self) -> None:
+        from harness.sim import naming, parts
 
-        return {"backend": distributed.backend_for(backend)}
+        naming.as_sim()
+        for part in parts.AS_SIM:
+            part.install()
+
+    def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
+        from harness.sim import gloo_groups
+
+        return {"backend": gloo_groups.backend_for(backend)}
 
     def collective_launcher(self) -> Launch:
         from harness.sim import distributed
@@ -70,3 +72,21 @@ class Sim(DeviceKind):
         from harness.sim import backward
 
         return frame.f_code is not backward.DeviceGuard.type_.__code__
+
+
+class SimCuda(Sim):
+    """The same simulator, answering as CUDA and NCCL."""
+
+    name = "simcuda"
+    device_type = "cuda"
+    backend = "nccl"
+
+    def _install(self) -> None:
+        from harness.sim import naming, parts
+
+        naming.as_cuda()
+        for part in parts.AS_CUDA:
+            part.install()
+
+    def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
+        return {"backend": backend}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness._compat.dispatcher import has_kernel, library, op_named, op_names, register
+from harness.sim import machine
 
 _KEY = "AutocastPrivateUse1"
 _WITHOUT_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
@@ -44,7 +45,7 @@ Policy = Callable[[tuple[Any, ...], dict[str, Any]], torch.dtype | None]
 def _is_eligible(value: object) -> bool:
     return (
         isinstance(value, Tensor)
-        and value.device.type == "sim"
+        and value.device.type == machine.TYPE
         and value.is_floating_point()
         and value.dtype is not torch.float64
     )
@@ -56,7 +57,7 @@ def _float32_unless_told(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch
 
 def _widest(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype:
     dtypes = {each.dtype for each in tree_leaves((args, kwargs)) if _is_eligible(each)}
-    return torch.float32 if torch.float32 in dtypes else torch.get_autocast_dtype("sim")
+    return torch.float32 if torch.float32 in dtypes else torch.get_autocast_dtype(machine.TYPE)
 
 
 def _refuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -67,7 +68,7 @@ def _refuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 
 POLICIES: dict[str, Policy] = {
-    **dict.fromkeys(_LOWER_PRECISION.split(), lambda *_: torch.get_autocast_dtype("sim")),
+    **dict.fromkeys(_LOWER_PRECISION.split(), lambda *_: torch.get_autocast_dtype(machine.TYPE)),
     **dict.fromkeys(_FLOAT32.split(), lambda *_: torch.float32),
     **dict.fromkeys(_FLOAT32_UNLESS_TOLD.split(), _float32_unless_told),
     **dict.fromkeys(_WIDEST.split(), _widest),

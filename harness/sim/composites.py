@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness._compat.dispatcher import register
-from harness.sim import kernels
+from harness.sim import kernels, machine
 
 aten = torch.ops.aten
 
@@ -88,7 +88,7 @@ def _histc(tensor: Tensor, *args: Any) -> Any:
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     """``x.data = y`` works between the CPU and CUDA, and FSDP's offloading relies on that."""
     kinds = {first.device.type, second.device.type}
-    if first.layout is second.layout and kinds <= {"cpu", "sim"}:
+    if first.layout is second.layout and kinds <= {"cpu", machine.TYPE}:
         return True
     return bool(aten._has_compatible_shallow_copy_type.default.decompose(first, second))
 

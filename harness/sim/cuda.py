@@ -39,6 +39,9 @@ _AUTOCAST_STATE = (
 
 
 def _by_caller(real: Callable[..., Any], simulated: Callable[..., Any]) -> Callable[..., Any]:
+    if machine.TYPE == "cuda":  # then torch, too, must take the simulator for CUDA
+        return simulated
+
     def answer(*args: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         return (real if caller.partition(".")[0] == "torch" else simulated)(*args)
@@ -56,7 +59,7 @@ def _to(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-    moved: Tensor = tensor.to(torch.device("sim", machine.index_of(device)), **options)
+    moved: Tensor = tensor.to(torch.device(machine.TYPE, machine.index_of(device)), **options)
     return moved
 
 
@@ -70,7 +73,7 @@ def _redirect_tensors() -> None:
         register(name, "CompositeImplicitAutograd", functools.partial(_to, original))
     Tensor.cuda = _cuda  # type: ignore[method-assign,assignment]
     really_is_cuda = torch._C.TensorBase.is_cuda.__get__  # type: ignore[attr-defined]
-    is_cuda = _by_caller(really_is_cuda, lambda tensor: tensor.device.type == "sim")
+    is_cuda = _by_caller(really_is_cuda, lambda tensor: tensor.device.type == machine.TYPE)
     Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
 
 
@@ -93,14 +96,14 @@ def _redirect_autocast() -> None:
     convert_argument(torch.amp.GradScaler, "__init__", "device", machine.rename)
     for decorator in ("custom_fwd", "custom_bwd"):
         convert_argument(torch.amp, decorator, "device_type", machine.rename)
-    vars(torch)["get_autocast_gpu_dtype"] = lambda: torch.get_autocast_dtype("sim")
+    vars(torch)["get_autocast_gpu_dtype"] = lambda: torch.get_autocast_dtype(machine.TYPE)
     for name in _AUTOCAST_STATE:
 
         @wrap(torch, name, traceable=True)
         def state(original: Any, /, *args: Any) -> Any:
             # Without a device type these mean CUDA.
             if not (args and isinstance(args[0], str)):
-                args = ("sim", *args)
+                args = (machine.TYPE, *args)
             return original(machine.rename(args[0]), *args[1:])
 
 

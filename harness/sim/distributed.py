@@ -1,7 +1,4 @@
-"""Collectives on sim. gloo moves the bytes, and a group is as strict about devices as NCCL.
-
-A group for accelerators only has the backend ``sim:gloo``.
-"""
+"""Collectives on sim. gloo moves the bytes, and a group is as strict about devices as NCCL."""
 
 import functools
 from typing import Any
@@ -22,21 +19,6 @@ _TAGGED_OPS = ("send", "recv_", "recv_any_source_")  # NCCL ignores the tag, the
 _SPARSE_SIM = torch._C._dispatch_key_parse("SparsePrivateUse1")
 
 
-def backend_for(requested: str) -> str:
-    """The backend of a sim rank's default group: only a ``cpu:`` part admits CPU tensors."""
-    return _translate(requested if ":" in requested else f"sim:{requested}")
-
-
-def _translate(backend: str) -> str:
-    if backend == "nccl":
-        return "sim:gloo"
-    if ":" not in backend:
-        return backend
-    pairs = dict(part.split(":", 1) for part in backend.split(",") if ":" in part)
-    accelerator = pairs.get("sim", pairs.get("cuda", "gloo")).replace("nccl", "gloo")
-    return ",".join([*([f"cpu:{pairs['cpu']}"] if "cpu" in pairs else []), f"sim:{accelerator}"])
-
-
 def _map_tensors(convert: Any, value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
@@ -45,7 +27,7 @@ def _map_tensors(convert: Any, value: Any) -> Any:
     return value
 
 
-def _is_sim_only(group: Any) -> bool:
+def is_sim_only(group: Any) -> bool:
     return isinstance(group, dist.ProcessGroup) and CPU not in group._device_types
 
 
@@ -83,7 +65,7 @@ def launch(name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
         result = reductions.launch(name, on_gloo, lowered) if is_reduction else on_gloo(*lowered)
         return _map_tensors(lambda host: originals[id(host)], result)
     group = next(each for each in args if isinstance(each, torch.ScriptObject))
-    if keys.has(torch._C.DispatchKey.CPU) and _is_sim_only(dist.ProcessGroup.unbox(group)):
+    if keys.has(torch._C.DispatchKey.CPU) and is_sim_only(dist.ProcessGroup.unbox(group)):
         raise RuntimeError(
             f"No backend type associated with device type cpu: {name} got a CPU tensor, and this "
             "group is for accelerators only, like NCCL's. Move the tensor to this rank's device, "
@@ -113,18 +95,6 @@ def _install_results() -> None:
 
 
 def _install_groups() -> None:
-    dist.Backend.backend_capability["gloo"].append("sim")
-    dist.Backend.default_device_backend_map["sim"] = "gloo"
-    name_backend = dist.Backend.__new__
-    dist.Backend.__new__ = lambda cls, name: _translate(name_backend(cls, name))  # type: ignore[method-assign]
-
-    @wrap(c10d, "_new_process_group_helper")
-    def new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        group, store = original(*args, **kwargs)
-        if _is_sim_only(group) and group._get_backend(machine.own_device()).name() == "gloo":
-            group._set_default_backend(group.BackendType.GLOO)  # torch may leave it unset
-        return group, store
-
     def barrier(
         original: Any,
         group: Any = None,
@@ -133,7 +103,7 @@ def _install_groups() -> None:
         **rest: Any,
     ) -> Any:
         """Name the device, as a bound NCCL group would, or torch warns that it is guessing."""
-        if _is_sim_only(group or dist.group.WORLD):
+        if is_sim_only(group or dist.group.WORLD):
             device_ids = device_ids or [machine.own_device().index]
         return original(group, async_op, device_ids, **rest)
 
@@ -142,7 +112,7 @@ def _install_groups() -> None:
 
     @wrap(ShardedTensor, "_get_preferred_device")
     def preferred_device(original: Any, tensor: ShardedTensor) -> Any:
-        return machine.own_device() if _is_sim_only(tensor._process_group) else original(tensor)
+        return machine.own_device() if is_sim_only(tensor._process_group) else original(tensor)
 
 
 def install() -> None:

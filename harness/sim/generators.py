@@ -97,7 +97,7 @@ def _rebuild(device: torch.device, state: Tensor) -> SimGenerator:
 
 @functools.cache
 def default_generator(index: int) -> SimGenerator:
-    return SimGenerator.on(torch.device("sim", index))
+    return SimGenerator.on(torch.device(machine.TYPE, index))
 
 
 def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -109,7 +109,9 @@ def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dic
         if isinstance(value, _NativeGenerator):
             generator, args[position] = value, None
     if generator is None:
-        generator = default_generator(machine.index_of(device if device.type == "sim" else None))
+        generator = default_generator(
+            machine.index_of(device if device.type == machine.TYPE else None)
+        )
     elif (generator := _by_address.get(generator._cdata)) is None:
         raise RuntimeError(
             "Expected a 'sim' device type for generator but found 'cpu'. Make it with "
@@ -127,7 +129,7 @@ def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dic
 class _GeneratorFactory(type):
     def __call__(cls, device: Any = "cpu") -> Any:
         target = machine.resolve(torch.device(device))
-        return SimGenerator.on(target) if target.type == "sim" else _NativeGenerator(device)
+        return SimGenerator.on(target) if target.type == machine.TYPE else _NativeGenerator(device)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _NativeGenerator)

@@ -101,7 +101,7 @@ class Kernel:
         if self._takes_device:
             if (asked := kwargs.get("device")) is not None:
                 device = machine.resolve(asked)
-            host_kwargs["device"] = CPU if device is None or device.type == "sim" else device
+            host_kwargs["device"] = CPU if device is None or device.type == machine.TYPE else device
             if kwargs.get("pin_memory") and host_kwargs["device"] != device:
                 raise RuntimeError(f"Only dense CPU tensors can be pinned. At {machine.where()}.")
             for hint in ("pin_memory", "non_blocking"):
@@ -126,7 +126,7 @@ class Kernel:
             ) from None
         for host, tensor in call.written.values():
             (memory if tensor.layout is torch.strided else sparse).follow_host(tensor, host)
-        if device is None or device.type != "sim":
+        if device is None or device.type != machine.TYPE:
             return result
         if self._short in _UNINITIALISED and result.layout is torch.strided:
             memory.poison(result)

@@ -8,6 +8,7 @@ import torch
 from harness._util import callers
 
 CPU = torch.device("cpu")
+TYPE = "sim"  # what torch calls the simulated devices: "cuda" in a simcuda rank
 _count = 0
 _own_index = 0
 
@@ -20,9 +21,9 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def set_up(own_index: int, count: int) -> None:
-    global _own_index, _count
-    _own_index, _count = own_index, count
+def set_up(own_index: int, count: int, device_type: str) -> None:
+    global _own_index, _count, TYPE
+    _own_index, _count, TYPE = own_index, count, device_type
 
 
 def device_count() -> int:
@@ -30,7 +31,7 @@ def device_count() -> int:
 
 
 def own_device() -> torch.device:
-    return torch.device("sim", _own_index)
+    return torch.device(TYPE, _own_index)
 
 
 def current_index() -> int:
@@ -51,12 +52,12 @@ def index_of(device: Any = None) -> int:
         return current_index()
     if not isinstance(device, int):
         parsed = torch.device(device)
-        if parsed.type not in ("sim", "cuda"):
+        if parsed.type not in (TYPE, "cuda"):
             raise ValueError(f"Expected a sim or cuda device, but got: {device}")
         return index_of(parsed.index)
     if not 0 <= device < _count:
         raise RuntimeError(
-            f"invalid device ordinal: there is no sim:{device}. The simulated machine has one "
+            f"invalid device ordinal: there is no {TYPE}:{device}. The simulated machine has one "
             f"device for each rank, {_count} in all. Asked for at {where()}."
         )
     return device
@@ -64,17 +65,17 @@ def index_of(device: Any = None) -> int:
 
 def resolve(device: torch.device) -> torch.device:
     """``sim``, ``cuda`` and ``cuda:1`` become one sim device. Other kinds stay as they are."""
-    if device.type in ("sim", "cuda"):
-        return torch.device("sim", index_of(device.index))
+    if device.type in (TYPE, "cuda"):
+        return torch.device(TYPE, index_of(device.index))
     return device
 
 
 def rename(name: Any) -> Any:
     """Swap cuda for sim in a device or its name. Anything else passes through."""
     if isinstance(name, str) and name.partition(":")[0] == "cuda":
-        return "sim" + name.removeprefix("cuda")
+        return TYPE + name.removeprefix("cuda")
     if isinstance(name, torch.device) and name.type == "cuda":
-        return torch.device("sim", name.index)
+        return torch.device(TYPE, name.index)
     return name
 
 

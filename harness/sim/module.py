@@ -114,7 +114,7 @@ def device(device: Any) -> Iterator[None]:
 
 
 def device_of(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
-    return device(tensor.device if tensor.device.type == "sim" else None)
+    return device(tensor.device if tensor.device.type == machine.TYPE else None)
 
 
 def get_device_properties(device: Any = None) -> Any:

@@ -8,14 +8,15 @@ from harness.sim import (
     cuda,
     distributed,
     generators,
+    gloo_groups,
     host_memory,
     kernels,
     module,
+    nccl,
     sparse,
     storages,
 )
 
-PARTS = (
-    *(kernels, composites, sparse, host_memory, storages, generators, backward, autocast),
-    *(module, distributed, cuda, compiling),
-)
+_COMPUTING = (kernels, composites, sparse, host_memory, storages, generators, backward, autocast)
+AS_SIM = (*_COMPUTING, module, gloo_groups, distributed, cuda, compiling)
+AS_CUDA = (*_COMPUTING, module, nccl, distributed, cuda, compiling)

@@ -10,7 +10,7 @@ from harness.sim import machine, memory
 
 
 def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-    if device is None or (target := machine.resolve(torch.device(device))).type != "sim":
+    if device is None or (target := machine.resolve(torch.device(device))).type != machine.TYPE:
         if device is not None:
             kwargs["device"] = device
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)
@@ -20,7 +20,7 @@ def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
 
 
 def _restore(storage: Any, location: str) -> Any:
-    if location.partition(":")[0] not in ("sim", "cuda"):
+    if location.partition(":")[0] not in (machine.TYPE, "cuda"):
         return None
     target = machine.resolve(torch.device(location))
     return memory.new_storage(storage.nbytes(), target).copy_(storage)
@@ -31,18 +31,18 @@ def install() -> None:
 
     @wrap(UntypedStorage, "resize_")
     def resize(original: Any, storage: UntypedStorage, nbytes: int) -> Any:
-        if storage.device.type != "sim":
+        if storage.device.type != machine.TYPE:
             return original(storage, nbytes)
         memory.resize(storage, nbytes)
         return storage
 
     @wrap(UntypedStorage, "resizable")
     def resizable(original: Any, storage: UntypedStorage) -> Any:
-        return storage.device.type == "sim" or original(storage)
+        return storage.device.type == machine.TYPE or original(storage)
 
     @wrap(UntypedStorage, "new")
     def new(original: Any, storage: UntypedStorage) -> Any:
-        if storage.device.type != "sim":
+        if storage.device.type != machine.TYPE:
             return original(storage)
         return memory.new_storage(0, storage.device)
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.optim import Optimizer
 
-from harness._util import scratch
 from harness import seeds, spawn
+from harness._util import scratch
 from harness.checks import agreement
 from harness.checks.training import restoring
 from harness.checks.training.job import OPTION_NAMES, Job, check_steps, moved
