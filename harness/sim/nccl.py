@@ -20,6 +20,11 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         _alive.append(self)
 
 
+def group_arguments(backend: str, device: torch.device) -> dict[str, object]:
+    """The keyword arguments of a simcuda rank's ``init_process_group``."""
+    return {"backend": backend}
+
+
 def install() -> None:
     vars(torch.cuda.nccl)["version"] = lambda: (2, 27, 5)
     vars(c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
