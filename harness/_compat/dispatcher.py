@@ -34,4 +34,24 @@ def op_names(namespace: str) -> Iterator[str]:
 
 def native(name: str) -> Callable[..., Any]:
     """The op's CPU kernel, for one that reads only sizes and strides and so suits any device."""
-    return functools.partial(op_named(name)._handle.redispatch_boxed, CPU_KEYS)
+    return functools.partial(redispatcher(op_named(name)), CPU_KEYS)
+
+
+def arguments_of(op: Any) -> dict[str, str]:
+    """The type of each, by its name and in order."""
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """It takes the dispatch keys and then the op's arguments, and releases the GIL."""
+    launch: Callable[..., Any] = op._handle.redispatch_boxed
+    return launch
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def functional_waits() -> list[str]:
+    """The ops that wait for a functional collective. torch 2.15 added a second."""
+    return [name for name in op_names("_c10d_functional") if "::wait_tensor" in name]

@@ -3,27 +3,29 @@
 The answer errs one way only: a thread that is not recognised might.
 """
 
+import concurrent.futures.thread
 import linecache
+import multiprocessing.queues
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 from harness.wire.frames import Frame
 
 # Waits that have no timeout, and that only another thread of the same process can end. Each is a
-# file, a function, and its line. The first is under Event, Queue, Semaphore, Barrier
-# and Future.
-_ENDLESS_WAITS = (
-    ("threading.py", "wait", "waiter.acquire()"),
-    ("threading.py", "join", "self._wait_for_tstate_lock()"),
-    ("concurrent/futures/thread.py", "_worker", "work_item = work_queue.get(block=True)"),
+# function and its line. The first is under Event, Queue, Semaphore, Barrier and Future.
+_ENDLESS_WAITS: tuple[tuple[Callable[..., object], str], ...] = (
+    (threading.Condition.wait, "waiter.acquire()"),
+    (threading.Thread.join, "self._wait_for_tstate_lock()"),
+    (vars(concurrent.futures.thread)["_worker"], "work_item = work_queue.get(block=True)"),
 )
-# Loops that wake up by themselves, but only move a library's own data.
+# The files of loops that wake up by themselves, but only move a library's own data.
 _SERVICES = (
-    ("tqdm/_monitor.py", "run"),
-    ("multiprocessing/queues.py", "_feed"),
-    ("multiprocessing/resource_sharer.py", "_serve"),
-    ("torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
+    "tqdm/_monitor.py",
+    "multiprocessing/resource_sharer.py",
+    "torch/utils/data/_utils/pin_memory.py",
 )
+_QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 
 
 def is_idle(frames: Sequence[Frame]) -> bool:
@@ -32,20 +34,26 @@ def is_idle(frames: Sequence[Frame]) -> bool:
 
 
 def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
-    top = frames[-1]
-    if top.function == "_wait_for_tstate_lock" and len(frames) > 1:
-        top = frames[-2]  # whose line shows whether the join has a timeout
-    return any(
-        _is_in(top, file, function) and linecache.getline(top.filename, top.line).strip() == line
-        for file, function, line in _ENDLESS_WAITS
-    )
+    # A join stands one frame deeper, and only its own line shows whether it has a timeout.
+    is_below_join = len(frames) > 1 and _is_in(frames[-2], threading.Thread.join)
+    top = frames[-2] if is_below_join else frames[-1]
+    source = linecache.getline(top.filename, top.line).strip()
+    return any(_is_in(top, function) and source == line for function, line in _ENDLESS_WAITS)
 
 
 def _only_serves(frames: Sequence[Frame]) -> bool:
-    if any(frame.function == "pin_memory" for frame in frames):  # which runs the user's code
+    """Its target is such a loop, which is not inside the user's code, as a batch's pin_memory."""
+    target = next((each for each in frames if each.filename != threading.__file__), None)
+    if target is None or not (target.filename.endswith(_SERVICES) or _is_in(target, _QUEUE_FEEDER)):
         return False
-    return any(_is_in(frame, *service) for frame in frames for service in _SERVICES)
+    standard_library = os.path.dirname(threading.__file__)
+    return all(
+        each.filename == target.filename
+        or (each.filename.startswith(standard_library) and "-packages" not in each.filename)
+        for each in frames
+    )
 
 
-def _is_in(frame: Frame, file: str, function: str) -> bool:
-    return frame.function == function and frame.filename.endswith(os.sep + file)
+def _is_in(frame: Frame, function: Callable[..., object]) -> bool:
+    code = function.__code__
+    return (frame.filename, frame.function) == (code.co_filename, code.co_name)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness._compat.groups import set_breakpoint_debugger
 from harness._util import PACKAGE_ROOT
 from harness._util.callers import is_machinery
 from harness.collectives.in_rank.timeouts import NEVER
@@ -66,7 +67,7 @@ def install(runtime: Runtime) -> None:
         _Debugger(runtime, header).set_trace(sys._getframe(1))
 
     pdb.set_trace = set_trace
-    vars(dist)["_make_distributed_pdb"] = functools.partial(_Debugger, runtime)  # dist.breakpoint's
+    set_breakpoint_debugger(functools.partial(_Debugger, runtime))
     # It gives every group a timeout of an hour, unless told otherwise.
     defaults = {n: p.default for n, p in inspect.signature(dist.breakpoint).parameters.items()}
     dist.breakpoint.__defaults__ = tuple((defaults | {"timeout_s": NEVER.total_seconds()}).values())

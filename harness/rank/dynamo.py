@@ -9,8 +9,7 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
-from torch._C._dynamo import eval_frame
-
+from harness._compat.dynamo import never_compile
 from harness._util import PACKAGE_ROOT
 
 # What torch may call. The references and the conformance table are there to be compiled.
@@ -25,16 +24,11 @@ _CALLED_BY_TORCH = (
 
 
 def skip_our_frames() -> None:
-    """Have our loaded functions, and all that they call, run as written.
-
-    The mark is on the code object, so unlike ``torch.compiler.disable`` it costs a call nothing.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    with_its_callees = eval_frame._FrameExecStrategy(skip, skip)
+    """Have our loaded functions, and all that they call, run as written."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_CALLED_BY_TORCH):
             for code in _code_in(module, name):
-                eval_frame.set_code_exec_strategy(code, with_its_callees)
+                never_compile(code)
 
 
 def _code_in(owner: object, module_name: str) -> Iterator[CodeType]:

@@ -1,25 +1,25 @@
-"""Process groups in a rank: making the default one, and undoing the ones a test made.
-
-This is the one module that reads torch's private bookkeeping of groups and DTensor's caches.
-"""
+"""Process groups in a rank: making the default one, and undoing the ones a test made."""
 
 import contextlib
 import datetime
+import gc
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import constants, device_mesh
-from torch.distributed import distributed_c10d as c10d
 
-from harness import backends
+from harness import backends, devices
+from harness._compat import dynamo
+from harness._compat import groups as torch_groups
 from harness._util.patching import wrap
 from harness.collectives.in_rank.timeouts import NEVER
 
 _UNUSED_TAG = 0x7FFFFF01
+_MOST_HELD = 64  # each has threads and a socket to every peer
 _retired: list[dist.ProcessGroup] = []
 
 
@@ -57,16 +57,16 @@ def init_default(arguments: dict[str, Any], store: dist.Store, rank: int, size: 
 def lift_default_timeouts() -> None:
     """Let groups outwait a debugger, unless the user gives a timeout. NCCL's is 10 minutes."""
     defaults = (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
-    wrap(c10d, "_get_default_timeout")(lambda original, *_, **__: NEVER)
+    torch_groups.wrap_default_timeout(lambda original, *_, **__: NEVER)
 
-    @wrap(c10d, "_new_process_group_helper")
+    @torch_groups.wrap_group_creation
     def with_options(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """torch overwrites the timeout in a backend's options, and warns if that changes it."""
         __tracebackhide__ = True
         options = kwargs.get("backend_options")
-        is_default = getattr(options, "_timeout", NEVER) in defaults
-        if options is not None and is_default and kwargs.get("timeout") == NEVER:
-            options._timeout = NEVER
+        is_default = (torch_groups.timeout_in(options) or NEVER) in defaults
+        if is_default and kwargs.get("timeout") == NEVER:
+            torch_groups.set_timeout_in(options, NEVER)
         return original(*args, **kwargs)
 
     def for_a_mesh(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,22 +80,9 @@ def lift_default_timeouts() -> None:
         wrap(device_mesh, name)(for_a_mesh)
 
 
-def alive() -> list[dist.ProcessGroup]:
-    """This rank's groups, oldest first."""
-    return list(c10d._world.pg_map)
-
-
-def made_so_far() -> int:
-    """torch names a group after this count, so the ranks must agree on it."""
-    return c10d._world.group_count
-
-
 def calls_made() -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for group in alive():
-        with contextlib.suppress(RuntimeError):  # not every backend counts
-            counts[group.group_name] = cast(Any, group)._get_sequence_number_for_group()
-    return counts
+    counts = {group.group_name: torch_groups.calls_made(group) for group in torch_groups.alive()}
+    return {name: count for name, count in counts.items() if count is not None}
 
 
 def has_reusable_name(group: dist.ProcessGroup) -> bool:
@@ -109,28 +96,34 @@ def retire(groups: Iterable[dist.ProcessGroup]) -> None:
 
 
 def destroy_retired() -> None:
-    while _retired:
-        if (group := _retired.pop(0)) in c10d._world.pg_map:
-            dist.destroy_process_group(group)
+    """All but those that something still holds, as a library does that caches its groups."""
+    if not _retired:
+        return
+    alive = set(torch_groups.alive())
+    _retired[:] = [group for group in _retired if group in alive]
+    del alive
+    if any(map(_is_held, range(len(_retired)))):
+        gc.collect()  # meshes and wrapped models refer to themselves
+    for index in reversed([index for index in range(len(_retired)) if not _is_held(index)]):
+        dist.destroy_process_group(_retired.pop(index))
+
+
+def has_too_many_held() -> bool:
+    return len(_retired) > _MOST_HELD
+
+
+def _is_held(index: int) -> bool:
+    ours = 2  # in the list, and as the argument
+    return sys.getrefcount(_retired[index]) > ours + torch_groups.references_by_torch(
+        _retired[index]
+    )
 
 
 def forget_meshes() -> None:
     """Equal meshes share cache entries whatever their groups, so the caches go with the groups."""
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import _collective_utils, _redistribute, debug
-
-        debug._clear_sharding_prop_cache()
-        _redistribute._gen_transform_infos.cache_clear()
-        _redistribute.clear_redistribute_planner_cache()
-        _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is not None and frames.FRAME_COUNTER:
+    torch_groups.clear_dtensor_caches()
+    if dynamo.has_compiled():
         torch.compiler.reset()
-
-
-def forget_dtensor_seed() -> None:
-    if random_state := sys.modules.get("torch.distributed.tensor._random"):
-        vars(random_state)["_rng_tracker"] = None
 
 
 def hang_up() -> None:
@@ -138,10 +131,10 @@ def hang_up() -> None:
 
     gloo has no abort, but it closes all of a group's connections when one wait times out.
     """
-    for group in alive():
-        for device in group._device_types if group.size() > 1 else ():
+    for group in torch_groups.alive():
+        for backend in torch_groups.backends_of(group) if group.size() > 1 else ():
             with contextlib.suppress(Exception):
-                if backends.named((backend := group._get_backend(device)).name()).can_hang_up:
+                if devices.current().traits(backend.name()).can_hang_up:
                     _time_out(group, backend)
                     break
 

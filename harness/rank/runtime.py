@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from harness import devices, seeds
+from harness._compat import groups as torch_groups
 from harness.collectives import ledger
 from harness.collectives.in_rank import relay
 from harness.collectives.in_rank.intercept import Interceptor
@@ -136,7 +137,7 @@ class Runtime:
         self._mesh_owners.append(self._test)
         self.world.seed = seed
         seeds.seed_all(seeds.derive(seed, self.world.rank))
-        groups.forget_dtensor_seed()
+        torch_groups.forget_dtensor_seed()
 
     def end_test(self) -> None:
         if (test := self._test) is not None:
@@ -152,7 +153,7 @@ class Runtime:
         self.interceptor.works.let_go_of_tensors()
         if before is None or self.kind.allocated() <= before:
             return
-        groups.forget_dtensor_seed()
+        torch_groups.forget_dtensor_seed()
         groups.forget_meshes()
         if leaked := memory.growth_since(before, self.kind):
             raise AssertionError(
@@ -168,7 +169,7 @@ class Runtime:
         groups.destroy_retired()
         scope = Scope()
         self._open_scopes.append(scope)
-        groups.forget_dtensor_seed()
+        torch_groups.forget_dtensor_seed()
         try:
             yield
         finally:
@@ -202,11 +203,11 @@ class Runtime:
         owner = self._mesh_owners[-1]
         if key in owner.meshes:
             return owner.meshes[key]
-        before = groups.alive()
+        before = torch_groups.alive()
         owner.meshes[key] = build()
         for scope in self._open_scopes:
             if scope is not owner:
-                scope.exempt += [group for group in groups.alive() if group not in before]
+                scope.exempt += [group for group in torch_groups.alive() if group not in before]
         return owner.meshes[key]
 
     def warn_of_doubts(self, error: BaseException | None) -> None:
@@ -219,9 +220,14 @@ class Runtime:
         intact = dist.group.WORLD is self._default_group and self._default_group is not None
         if intact and self._default_group is not None:
             has_timeout = self.interceptor.timeout_of(self._default_group) < math.inf  # a test's
-            intact = not (has_timeout or self.tracker.may_have_broken_group)
+            intact = not (
+                has_timeout or groups.has_too_many_held() or self.tracker.may_have_broken_group
+            )
         traffic = self.tracker.traffic() if hasattr(self, "tracker") else None
-        counters = {"groups": groups.made_so_far(), **({} if traffic else groups.calls_made())}
+        counters = {
+            "groups": torch_groups.made_so_far(),
+            **({} if traffic else groups.calls_made()),
+        }
         return Health(
             self._reusable and intact and not (sys.stdout.closed or sys.stderr.closed),
             counters,

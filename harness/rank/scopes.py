@@ -1,10 +1,13 @@
 """Undoing what a test, an example or a wide fixture did to its rank."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from harness._compat import groups as torch_groups
+from harness._compat import settings
 from harness.rank import groups
 from harness.wire.mirror import Changes, Surroundings
 
@@ -13,17 +16,11 @@ def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)
 
 
-def _leave_modes(depth: int) -> None:
-    """Such as a ``with torch.device(...)`` that was entered and never left."""
-    while torch._C._len_torch_function_stack() > depth:
-        torch._C._pop_torch_function_stack()
-
-
-_TORCH_SETTINGS: list[tuple[Any, Any]] = [
+_TORCH_SETTINGS: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
     (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch._C._len_torch_function_stack, _leave_modes),
+    (settings.function_modes, settings.leave_function_modes),
 ]
 
 
@@ -34,15 +31,15 @@ class Scope:
         self.meshes: dict[object, Any] = {}  # and groups
         self.exempt: list[dist.ProcessGroup] = []  # made meanwhile, but owned by another scope
         self.made: list[dist.ProcessGroup] = []
-        self._groups_before = groups.alive()
-        self._count_before = groups.made_so_far()
+        self._groups_before = torch_groups.alive()
+        self._count_before = torch_groups.made_so_far()
         self._surroundings = Surroundings.current()
         self._settings = [get() for get, _ in _TORCH_SETTINGS]
         self._undo: tuple[Changes, list[tuple[Any, Any]], bool] | None = None
 
     def seal(self) -> None:
         known = self._groups_before + self.exempt
-        self.made = [group for group in groups.alive() if group not in known]
+        self.made = [group for group in torch_groups.alive() if group not in known]
         self._undo = (
             self._surroundings.changes_since(Surroundings.current()),
             [
@@ -51,16 +48,16 @@ class Scope:
                 if get() != before
             ],
             # Counted, because the test may have destroyed its groups itself.
-            bool(self.made) or groups.made_so_far() != self._count_before,
+            bool(self.made) or torch_groups.made_so_far() != self._count_before,
         )
 
     def close(self) -> None:
         if self._undo is None:
             self.seal()
         assert self._undo is not None
-        surroundings, settings, made_groups = self._undo
+        surroundings, changed, made_groups = self._undo
         surroundings.apply()
-        for restore, before in settings:
+        for restore, before in changed:
             restore(before)
         if made_groups:
             # The default group stays: the pool retires with it.

@@ -4,11 +4,11 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from harness import protocol
+from harness._compat import groups as torch_groups
 from harness.errors import HarnessError
-from harness.rank import debugger, groups
+from harness.rank import debugger
 from harness.rank.bodies import run_body
 from harness.rank.runtime import Runtime, performer
 from harness.wire.parcels import Parcel, pack
@@ -48,14 +48,14 @@ def _post_mortem(task: protocol.PostMortem, runtime: Runtime) -> bool:
 @performer.register
 def _check_device(task: protocol.CheckDevice, runtime: Runtime) -> None:
     runtime.synchronize()  # a kernel's error stays with its process, and is raised again here
-    if c10d._world.pg_coalesce_state:
+    if torch_groups.has_open_batch():
         raise HarnessError("a batch of collectives was left open")
-    for group in groups.alive():
+    for group in torch_groups.alive():
         if (error := _error_of(group, runtime.world.device)) != "SUCCESS":
             raise HarnessError(f"the communicator of group {group.group_name} has a {error}")
 
 
 def _error_of(group: dist.ProcessGroup, device: torch.device) -> str:
     with contextlib.suppress(AttributeError, RuntimeError):  # only NCCL keeps one to ask for
-        return str(group._get_backend(device).get_error().name)
+        return str(torch_groups.backend_for(group, device).get_error().name)
     return "SUCCESS"

@@ -207,3 +207,20 @@ def test_groups_with_hashed_names_do_not_meet_stale_addresses(suite):
                 dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
     """
     suite(source).assert_outcomes(passed=3)
+
+
+def test_a_group_that_a_library_caches_outlives_its_test(suite):
+    source = """
+        pytestmark = pytest.mark.ranks(2)
+        cache, pids = {}, set()
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_uses_the_cached_one(turn):
+            pids.add(os.getpid())
+            assert len(cache) == turn
+            dist.barrier(cache.setdefault("group", cache.get("group") or dist.new_group()))
+        def test_lets_go(): cache.clear()
+        def test_then_it_is_destroyed():
+            assert pids == {os.getpid()} and len(dist.distributed_c10d._world.pg_map) == 1
+    """
+    suite(source).assert_outcomes(passed=4)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._compat.dispatcher import arguments_of, op_named, op_names
 from harness.collectives.calls import RECV, SEND, Call
 
 
@@ -45,9 +46,8 @@ SIGNATURES = {
 
 def communicating_ops() -> dict[str, Any]:
     """This torch's ops that take a process group. Their number differs by version."""
-    names = (n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::"))
-    ops = {name: getattr(torch.ops.c10d, name).default for name in names}
-    return {name: op for name, op in ops.items() if "ProcessGroup" in str(op._schema)}
+    ops = {name.removeprefix("c10d::"): op_named(name) for name in op_names("c10d")}
+    return {name: op for name, op in ops.items() if "ProcessGroup" in str(arguments_of(op))}
 
 
 class Reader:
@@ -56,10 +56,9 @@ class Reader:
     def __init__(self, name: str, op: Any) -> None:
         signature = SIGNATURES.get(name, Signature(name, None, None))
         self.name, self._inputs, self._outputs = signature.name, signature.inputs, signature.outputs
-        at = {argument.name: index for index, argument in enumerate(op._schema.arguments)}
-        self._group = next(
-            i for i, a in enumerate(op._schema.arguments) if "ProcessGroup" in str(a.type)
-        )
+        types = arguments_of(op)
+        at = {argument: index for index, argument in enumerate(types)}
+        self._group = next(at[each] for each, kind in types.items() if "ProcessGroup" in kind)
         self._op = at.get("reduce_op")
         self._root = at.get("root_rank")
         self._peer = at.get("dst", at.get("src"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from harness._compat.autograd import storage_id, unobserved, version_of
 from harness.collectives.calls import Call
 from harness.collectives.messages import BufferChanged, CallTensors
 from harness.wire.messages import Notice
@@ -22,6 +23,8 @@ class _Watched(NamedTuple):
 
 
 class Evidence:
+    """Copies of one call's tensors, from its launch until its wait. The rank's tracker owns it."""
+
     def __init__(
         self,
         place: tuple[int, int],
@@ -47,11 +50,11 @@ class Evidence:
         Values cannot show a write that the backend then overwrites. A version counter can, but it
         is shared by all views, so it serves only memory that the call takes whole.
         """
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with unobserved():
             tensors = (*self._inputs, *self._outputs)
             in_parts = {_memory(t) for t in tensors if not _fills_its_storage(t)}
             whole = (t for t in tensors if _memory(t) not in in_parts)
-            self._watched = {id(t): _Watched(t, t._version, t.shape, t.data) for t in whole}
+            self._watched = {id(t): _Watched(t, version_of(t), t.shape, t.data) for t in whole}
         aliases = {key: each.alias for key, each in self._watched.items()}
         return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), arguments)
 
@@ -71,9 +74,9 @@ class Evidence:
     def release(self) -> None:
         """The caller has waited, and only from now on may it touch the buffers."""
         for tensor, version, shape, alias in self._watched.values():
-            if tensor._version != version and tensor.shape == shape:
+            if version_of(tensor) != version and tensor.shape == shape:
                 self._tell(BufferChanged(self.call))
-            if alias._version:  # autograd must still learn of the backend's writes
+            if version_of(alias):  # autograd must still learn of the backend's writes
                 torch.autograd.graph.increment_version(tensor)
         if self._results is None:
             self.finish()
@@ -89,8 +92,8 @@ class Evidence:
             self._tell(BufferChanged(self.call))
 
 
-def _memory(tensor: Tensor) -> Any:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+def _memory(tensor: Tensor) -> int:
+    return storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
@@ -100,7 +103,7 @@ def _fills_its_storage(tensor: Tensor) -> bool:
 
 
 def _copy(tensors: list[Tensor]) -> list[Tensor]:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with unobserved(), torch.no_grad():
         dense = (tensor.to_dense() if tensor.is_sparse else tensor for tensor in tensors)
         return [t.to("cpu", copy=True, memory_format=torch.contiguous_format) for t in dense]
 
@@ -108,6 +111,6 @@ def _copy(tensors: list[Tensor]) -> list[Tensor]:
 def _is_unchanged(tensor: Tensor, copy: Tensor) -> bool:
     if tensor.layout is torch.strided and copy.numel() and not tensor.untyped_storage().nbytes():
         return False  # freed
-    with torch._C._DisableTorchDispatch():  # by bytes, so that NaN equals NaN
+    with unobserved():  # by bytes, so that NaN equals NaN
         now, then = (each.reshape(-1).view(torch.uint8) for each in (*_copy([tensor]), copy))
         return torch.equal(now, then)

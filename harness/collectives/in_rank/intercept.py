@@ -6,7 +6,6 @@ Calls made directly on a backend object bypass it.
 
 import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -17,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from harness._compat.dispatcher import BELOW_BACKEND_SELECT
+from harness._compat import groups
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT, redispatcher, remove_kernels
 from harness._util import callers
-from harness._util.patching import wrap
 from harness.collectives.calls import NEW_GROUP, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
 from harness.collectives.in_rank.doubts import Line
@@ -33,7 +32,6 @@ from harness.options import Options
 _OPS = {
     name: (op, arguments.Reader(name, op)) for name, op in arguments.communicating_ops().items()
 }
-_NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
 # Between the user's call and the op there are only these, if the call is the user's own.
 _THIN_LAYERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "contextlib.py")
 _MAX_KNOWN = 2048
@@ -69,14 +67,12 @@ class Interceptor:
         self.works = Works(tracker)
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
-        self._timeouts: dict[str, float] = {}  # by the group's name
+        self._timeouts: dict[int, float] = {}  # by the group's name
         self._kernels: Any = None
         self._refusal = ""
-        wrap(c10d, "_new_group_with_tag")(self._new_group)
-        wrap(c10d, "_new_process_group_helper")(self._forgetting_calls)
-        for owner, name in ((c10d, "_set_pg_timeout"), (dist.ProcessGroup, "set_timeout")):
-            if hasattr(owner, name):  # it depends on the version of torch
-                wrap(owner, name)(self._forgetting_calls)
+        groups.wrap_new_group(self._new_group)
+        groups.wrap_group_creation(self._forgetting_calls)
+        groups.wrap_timeout_changes(self._forgetting_calls)
 
     def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A new group may get the name of one that was destroyed, and an old one a new timeout."""
@@ -87,9 +83,9 @@ class Interceptor:
 
     def timeout_of(self, group: dist.ProcessGroup) -> float:
         """It is kept, since asking the backend in every test would show in a test's cost."""
-        if (name := group.group_name) not in self._timeouts:
-            self._timeouts[name] = timeouts.of_group(group)
-        return self._timeouts[name]
+        if (key := id(group)) not in self._timeouts:
+            self._timeouts[key] = timeouts.of_group(group)
+        return self._timeouts[key]
 
     def begin_epoch(self, options: Options | None = None) -> None:
         # The examples of one test make the same calls, but each must give its own warnings.
@@ -124,13 +120,13 @@ class Interceptor:
         if wanted and self._kernels is None:
             self._kernels = torch.library.Library("c10d", "IMPL")
             for name, (op, reader) in _OPS.items():
-                launch = op._handle.redispatch_boxed
+                launch = redispatcher(op)
                 if self._launcher is not None:
                     launch = functools.partial(self._launcher, name, launch)
                 kernel = functools.partial(self._intercept, launch, reader)
                 self._kernels.m.impl(name, "BackendSelect", kernel, True)
         elif not wanted and self._kernels is not None:
-            self._kernels._destroy()
+            remove_kernels(self._kernels)
             self._kernels = None
 
     def _intercept(
@@ -189,7 +185,7 @@ class Interceptor:
         if self._ends_in_time(timeout):
             call = call._replace(times_out=True)
         prepared = self._tracker.prepare(call, nccl.shared_name(group))
-        is_checked = not _is_fake(group)
+        is_checked = not groups.is_fake(group)
         return _Known(
             prepared, found, from_python, is_direct, is_stream_ordered, is_checked, timeout
         )
@@ -231,27 +227,26 @@ class Interceptor:
         return self.works.follow(posting, result, from_python)
 
     def _ranks_of(self, group: dist.ProcessGroup, line: Line) -> tuple[int, ...] | None:
-        world, tracker = c10d._world, self._tracker
-        if (default := world.default_pg) is None or group not in world.pg_group_ranks:
+        tracker, ranks = self._tracker, groups.ranks_of(group)
+        if (default := dist.group.WORLD) is None or ranks is None:
             if group.size() > 1:
                 tracker.skip_checks(_UNLISTED, line)
             return None
         # With init=False, the user's code may number its ranks in its own way.
         is_ours = default.rank() == tracker.rank and default.size() == tracker.size
-        if not (is_ours or _is_fake(group)):
+        if not (is_ours or groups.is_fake(group)):
             tracker.turn_off(_RENUMBERED, line)
-        # torch keeps what new_group was given, which may be NumPy's integers or tensors.
-        return tuple(map(int, world.pg_group_ranks[group]))
+        return ranks
 
     def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tracker = self._tracker
         default, line = dist.group.WORLD, callers.user_line()
-        if not tracker.is_on or default is None or _is_fake(default):
+        if not tracker.is_on or default is None or groups.is_fake(default):
             return original(*args, **kwargs)
         if not ((everyone := self._ranks_of(default, line)) and tracker.is_on):
             return original(*args, **kwargs)
-        bound = _NEW_GROUP_SIGNATURE.bind(*args, **kwargs)
+        bound = groups.NEW_GROUP_SIGNATURE.bind(*args, **kwargs)
         given = bound.arguments
         if isinstance(given.get("ranks"), Iterator):  # which can be read only once
             given["ranks"] = list(given["ranks"])
@@ -278,11 +273,6 @@ class Interceptor:
         except RuntimeError as error:
             tracker.note_error(error, posting)
             raise
-
-
-def _is_fake(group: dist.ProcessGroup) -> bool:
-    """torch's fake backend communicates nothing, so its calls cannot disagree or hang."""
-    return bool(c10d._world.pg_map[group][0] == "fake")
 
 
 def _is_direct(frame: FrameType | None) -> bool:

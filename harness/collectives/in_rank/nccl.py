@@ -1,23 +1,22 @@
 """Where NCCL differs from gloo in what the checks can see, going by torch's source."""
 
-import contextlib
 from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor
 
 from harness import backends, devices
+from harness._compat import groups
 from harness.collectives.calls import Call
 
 
 def backend_of(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> backends.Backend:
     """The one that the group has for those tensors."""
-    with contextlib.suppress(RuntimeError):  # it has no backend for that device, and will say so
-        if tensors:
-            device, kind = tensors[0].device, devices.current()
-            name = group._get_backend(device).name()
-            return kind.traits(name) if device.type == kind.device_type else backends.named(name)
-    return backends.Backend("none")
+    if not tensors or (backend := groups.backend_for(group, tensors[0].device)) is None:
+        return backends.Backend("none")  # the group will refuse the call
+    kind = devices.current()
+    traits_of = kind.traits if tensors[0].device.type == kind.device_type else backends.named
+    return traits_of(backend.name())
 
 
 def shared_name(group: dist.ProcessGroup) -> str:

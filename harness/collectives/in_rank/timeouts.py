@@ -4,9 +4,10 @@ import contextlib
 import datetime
 import math
 import re
-from typing import Any
 
 import torch.distributed as dist
+
+from harness._compat import groups
 
 # The driver enforces the test's timeout. torch's own must not fire first.
 NEVER = datetime.timedelta(days=7)
@@ -17,8 +18,7 @@ _GAVE_UP = re.compile(r"timed out|timeout|gloo.transport|monitoredBarrier", re.I
 def of_group(group: dist.ProcessGroup) -> float:
     """The seconds after which the group's calls fail. Infinite unless the user has set it."""
     with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # a backend need not tell
-        backend: Any = group._get_backend(group._device_types[0])
-        return in_seconds(backend.options._timeout)
+        return in_seconds(groups.timeout_in(groups.backends_of(group)[0].options))
     return math.inf
 
 

@@ -4,21 +4,14 @@ import collections
 import functools
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness._compat.dispatcher import BELOW_BACKEND_SELECT, register
+from harness._compat import groups
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_waits, op_named, register
 from harness._util.patching import wrap
 from harness.collectives.in_rank import nccl
 from harness.collectives.in_rank.tracker import Posting, Tracker
-
-_work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
-_FUNCTIONAL_WAITS = [
-    getattr(torch.ops._c10d_functional, name).default
-    for name in ("wait_tensor", "wait_tensors")
-    if hasattr(torch.ops._c10d_functional, name)  # torch 2.15 added the second
-]
 
 
 class Works:
@@ -29,14 +22,13 @@ class Works:
         self._hooks_functional_waits = False
         self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
         self._holding_tensors: collections.deque[dist.Work] = collections.deque()
-        wrap(dist.ProcessGroup, "_start_coalescing")(self._start_batch)
-        wrap(dist.ProcessGroup, "_end_coalescing")(self._end_batch)
+        groups.wrap_batches(self._start_batch, self._end_batch)
         wrap(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
         wrap(dist.Work, "wait")(self._wait)
         wrap(dist.Work, "is_completed")(self._is_completed)
         wrap(dist.Work, "get_future")(self._get_future)
         # Only so that a rank which blocks in it has a frame of ours on top of its stack.
-        wrap(torch._C.Future, "wait")(lambda original, future: original(future))
+        wrap(groups.Future, "wait")(lambda original, future: original(future))
 
     def begin_epoch(self) -> None:
         self._batches.clear()
@@ -57,7 +49,7 @@ class Works:
         elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
             self._tracker.unwaited[work] = posting
         else:  # C++ must not see the work as done until the evidence is taken
-            boxed = _work_from_future(posting.future).boxed()
+            boxed = groups.work_from_future(posting.future).boxed()
             return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
         return result
 
@@ -134,9 +126,9 @@ class Works:
         except RuntimeError:
             if not self._hooks_functional_waits:
                 self._hooks_functional_waits = True
-                for op in _FUNCTIONAL_WAITS:
-                    kernel = functools.partial(self._functional_wait, op)
-                    register(op.name(), "BackendSelect", kernel, with_keys=True)
+                for name in functional_waits():
+                    kernel = functools.partial(self._functional_wait, op_named(name))
+                    register(name, "BackendSelect", kernel, with_keys=True)
             return False
         return True
 
@@ -197,7 +189,7 @@ class Works:
         if (posting := tracker.unwaited.pop(work, None)) is None:
             return
         if posting.prepared.is_wildcard and tracker.is_on:
-            resolved = tracker.resolve_wildcard(posting, work._source_rank())
+            resolved = tracker.resolve_wildcard(posting, groups.source_of(work))
             if posting.evidence is not None:
                 posting.evidence.place = resolved.channel, resolved.position
                 posting.evidence.call = resolved.call

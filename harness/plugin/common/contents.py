@@ -25,10 +25,13 @@ from types import (
     ModuleType,
     NoneType,
 )
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.plugin.common import sources
 from harness.plugin.common.reach import Origin, origin_of, own_attributes
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _BUFFERS = (bytearray, array.array, io.BytesIO, io.StringIO)
@@ -113,10 +116,7 @@ class Snapshot:
         """What shows a change in a value whose elements are not Python objects."""
         kind = type(value)
         if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
-            with torch._C.DisableTorchFunction():
-                if self._by_elements:
-                    return _checksum(value), _checksum(value.grad if value.is_leaf else None)
-                return None if value.is_inference() else value._version
+            return _mark_of_tensor(value, self._by_elements)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
             return zlib.crc32(numpy.ndarray.tobytes(value))
         if issubclass(kind, (dict, *_SEQUENCES)):
@@ -127,13 +127,22 @@ class Snapshot:
         return None
 
 
-def _checksum(tensor: Any) -> object:
+def _mark_of_tensor(tensor: "Tensor", by_elements: bool) -> object:
+    from harness._compat.autograd import unobserved, version_of
+
+    with unobserved():
+        version = None if tensor.is_inference() else version_of(tensor)
+        gradient = tensor.grad if tensor.is_leaf else None
+        return (version, _checksum(tensor), _checksum(gradient)) if by_elements else version
+
+
+def _checksum(tensor: "Tensor | None") -> object:
     import torch
 
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if tensor is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return None
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return str(tensor.device), tensor._version
+        return str(tensor.device)
     storage = tensor.untyped_storage()
     elements = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return tensor.shape, zlib.crc32(elements)

@@ -37,20 +37,24 @@ def _suspects(value: Any) -> Iterator[plans.Loss]:
     if torch and kind in (torch.Tensor, torch.nn.Parameter):
         if value.grad_fn is not None:
             yield plans.Loss(next(keys), value, "the autograd graph of a tensor", if_gradient=True)
-        if value._backward_hooks or value._post_accumulate_grad_hooks:
+        if _has_hooks(value):
             yield plans.Loss(next(keys), value, "the hooks of a tensor")
         if value.device.type not in ("cpu", "meta"):
             yield plans.Loss(next(keys), value, f"the device of a tensor on {value.device}")
-    elif torch and issubclass(kind, torch.optim.Optimizer):
-        hooks = [table for name, table in vars(value).items() if name.endswith("_hooks")]
-        if any(hooks):
-            yield plans.Loss(next(keys), value, "the hooks of an optimizer")
+    elif torch and issubclass(kind, torch.optim.Optimizer) and _has_hooks(value):
+        yield plans.Loss(next(keys), value, "the hooks of an optimizer")
     if _chooses_its_state(kind):
         for name, member in own_attributes(value).items():
             # What is private, or can be made again from the class, is taken for a cache.
             if member is not None and not name.startswith("_") and not hasattr(kind, name):
                 what = f"the attribute {name!r} of a {kind.__name__}"
                 yield plans.Loss(next(keys), value, what, if_missing=name)
+
+
+def _has_hooks(value: Any) -> bool:
+    from harness._compat.autograd import has_hooks  # only now is torch known to be imported
+
+    return has_hooks(value)
 
 
 @functools.lru_cache(4096)

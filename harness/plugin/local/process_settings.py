@@ -1,16 +1,9 @@
 """The settings that torch and NumPy keep for a process or a thread, out of Python's sight."""
 
-import contextvars
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-_CONFIG_MODULES = (
-    "torch._dynamo.config",
-    "torch._functorch.config",
-    "torch._inductor.config",
-    "torch.compiler.config",
-)
 SEED = "torch's seed"
 
 
@@ -32,19 +25,14 @@ def changed(before: dict[str, object], after: dict[str, object]) -> list[str]:
 def _of_torch() -> Iterator[tuple[str, object]]:
     import torch
 
+    from harness._compat import settings
+
     backends: Any = torch.backends  # its modules make their attributes as they are read
-    module = torch.nn.modules.module
     yield SEED, torch.initial_seed()
     yield "torch's default dtype", torch.get_default_dtype()
     yield "torch's grad mode", (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
     yield "torch's anomaly detection", torch.is_anomaly_enabled()
     yield "torch's number of threads", torch.get_num_threads()
-    yield "torch's default device or function modes", torch._C._len_torch_function_stack()
-    yield "torch's dispatch modes", torch._C._len_torch_dispatch_stack()
-    yield (
-        "torch's hooks for saved tensors",
-        torch._C._autograd._top_saved_tensors_default_hooks(True),
-    )
     yield "torch's warn-always mode", torch.is_warn_always_enabled()
     yield "torch's flushing of denormals", sys.float_info.min / 2 == 0
     for kind in ("cpu", "cuda"):
@@ -52,13 +40,7 @@ def _of_torch() -> Iterator[tuple[str, object]]:
             f"autocast on {kind}",
             (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)),
         )
-    yield (
-        "torch's deterministic algorithms",
-        (
-            torch.get_deterministic_debug_mode(),
-            torch._C._get_deterministic_fill_uninitialized_memory(),
-        ),
-    )
+    yield "torch's deterministic algorithms", torch.get_deterministic_debug_mode()
     yield (
         "torch's float32 precision",  # the older getters raise once the newer setters are used
         [
@@ -88,15 +70,4 @@ def _of_torch() -> Iterator[tuple[str, object]]:
             torch.__future__.get_swap_module_params_on_conversion(),
         ),
     )
-    hooks = (table for name, table in vars(module).items() if name.startswith("_global_"))
-    yield "torch's global module hooks", [list(table) for table in hooks if isinstance(table, dict)]
-    for name in _CONFIG_MODULES:
-        if config := sys.modules.get(name):
-            yield name, [_value_of(entry) for entry in config._config.values()]
-
-
-def _value_of(entry: Any) -> object:
-    """As torch's config would give it, which for hundreds of entries takes too long."""
-    override = entry.user_override
-    override = override.get() if isinstance(override, contextvars.ContextVar) else override
-    return entry.default if type(override) is object else override
+    yield from settings.read()

@@ -28,9 +28,15 @@ def _add_rest(reach: Reach, generator: "GeneratorType[object, object, object] | 
         reach.add_code(names, frame.f_globals, held)
         shares_variables = not names.read.isdisjoint(frame.f_code.co_cellvars)
         for each in gc.get_referents(generator):
-            if isinstance(each, MethodType | BuiltinFunctionType) and each.__name__ == "__exit__":
-                reach.add(each, each.__self__)  # of a with block that is still open
+            if _is_open_with_block(each):
+                reach.add(each, each.__self__)
                 _add_rest(reach, getattr(each.__self__, "gen", None))
             elif isinstance(each, CellType) and shares_variables:
                 reach.add(each)
         generator = generator.gi_yieldfrom  # type: ignore[assignment]
+
+
+def _is_open_with_block(held: object) -> bool:
+    """Until the block ends, the frame holds the bound method that will end it."""
+    is_bound = isinstance(held, MethodType | BuiltinFunctionType)
+    return is_bound and held == getattr(held.__self__, "__exit__", None)  # type: ignore[attr-defined]

@@ -1,0 +1,30 @@
+"""What autograd keeps on a tensor, and reading a tensor past its subclass and the active modes."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode or subclass of the user's sees the block's ops."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def version_of(tensor: Tensor) -> int:
+    """It counts the writes to the tensor and its views. An inference tensor has none."""
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_hooks(owner: Tensor | Optimizer) -> bool:
+    if isinstance(owner, Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    return any(table for name, table in vars(owner).items() if name.endswith("_hooks"))

@@ -1,0 +1,133 @@
+"""torch's private bookkeeping of process groups, and the private parts of groups and works."""
+
+import contextlib
+import datetime
+import inspect
+import sys
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from harness._util.patching import wrap
+
+Wrapper = Callable[..., Any]  # gets the original first
+
+NEW_GROUP_SIGNATURE = inspect.signature(c10d._new_group_with_tag)
+Future = torch._C.Future
+work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
+
+
+def alive() -> list[dist.ProcessGroup]:
+    """This rank's groups, oldest first."""
+    return list(c10d._world.pg_map)
+
+
+def made_so_far() -> int:
+    """torch names a group after this count, so the ranks must agree on it."""
+    return c10d._world.group_count
+
+
+def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...] | None:
+    """None for a group that was made by hand or has been destroyed."""
+    ranks = c10d._world.pg_group_ranks.get(group)
+    # torch keeps what new_group was given, which may be NumPy's integers or tensors.
+    return None if ranks is None else tuple(map(int, ranks))
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    """torch's fake backend communicates nothing, so its calls cannot disagree or hang."""
+    return bool(c10d._world.pg_map[group][0] == "fake")
+
+
+def has_open_batch() -> bool:
+    return bool(c10d._world.pg_coalesce_state)
+
+
+def references_by_torch(group: dist.ProcessGroup) -> int:
+    """How often torch's own tables hold it."""
+    world = c10d._world
+    tables: tuple[Container[dist.ProcessGroup], ...] = (
+        *(world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config),
+        *(world.pg_to_tag, *world.tags_to_pg.values()),
+    )
+    return sum(group in table for table in tables)
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """None if the group has none for that device. Each backend has a class of its own."""
+    with contextlib.suppress(RuntimeError):
+        return group._get_backend(device)
+    return None
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    return list(filter(None, (backend_for(group, device) for device in group._device_types)))
+
+
+def calls_made(group: dist.ProcessGroup) -> int | None:
+    with contextlib.suppress(RuntimeError):  # not every backend counts
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return None
+
+
+def timeout_in(options: object) -> datetime.timedelta | None:
+    """Of a backend's options, which need not have one."""
+    return getattr(options, "_timeout", None)
+
+
+def set_timeout_in(options: Any, timeout: datetime.timedelta) -> None:
+    options._timeout = timeout
+
+
+def source_of(work: dist.Work) -> int:
+    """The group rank that a finished recv from any source was answered by."""
+    return work._source_rank()
+
+
+def wrap_new_group(wrapper: Wrapper) -> None:
+    """Every way to ``new_group`` leads here. Its arguments are ``NEW_GROUP_SIGNATURE``'s."""
+    wrap(c10d, "_new_group_with_tag")(wrapper)
+
+
+def wrap_group_creation(wrapper: Wrapper) -> None:
+    """Where a member makes the group and its backends, the default group's too."""
+    wrap(c10d, "_new_process_group_helper")(wrapper)
+
+
+def wrap_default_timeout(wrapper: Wrapper) -> None:
+    wrap(c10d, "_get_default_timeout")(wrapper)
+
+
+def wrap_timeout_changes(wrapper: Wrapper) -> None:
+    for owner, name in ((c10d, "_set_pg_timeout"), (dist.ProcessGroup, "set_timeout")):
+        if hasattr(owner, name):  # it depends on the version of torch
+            wrap(owner, name)(wrapper)
+
+
+def wrap_batches(start: Wrapper, end: Wrapper) -> None:
+    """Around coalesced calls, as of ``batch_isend_irecv``."""
+    wrap(dist.ProcessGroup, "_start_coalescing")(start)
+    wrap(dist.ProcessGroup, "_end_coalescing")(end)
+
+
+def set_breakpoint_debugger(make: Callable[[], object]) -> None:
+    """The pdb that ``dist.breakpoint`` opens."""
+    vars(dist)["_make_distributed_pdb"] = make
+
+
+def clear_dtensor_caches() -> None:
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import _collective_utils, _redistribute, debug
+
+        debug._clear_sharding_prop_cache()
+        _redistribute._gen_transform_infos.cache_clear()
+        _redistribute.clear_redistribute_planner_cache()
+        _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+
+
+def forget_dtensor_seed() -> None:
+    if random_state := sys.modules.get("torch.distributed.tensor._random"):
+        vars(random_state)["_rng_tracker"] = None
