@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from harness import reference as references
+from harness._compat.eager import Future, default_store
+from harness._compat.functional import unwrapped, waited
 from harness._util.text import indent, shorten
 from harness.checks import agreement
 from harness.checks.differences import widen
@@ -100,7 +101,7 @@ class _Trial:
         buffers = _tensors(argument)
         with torch.set_grad_enabled(call.requires_grad or torch.is_grad_enabled()):
             result = fn(argument, **parameters.arguments(fn, call, self._member, group))
-        if isinstance(result, dist.Work | torch._C.Future):
+        if isinstance(result, dist.Work | Future):
             result.wait()
             result = None
         got = argument if result is None else result
@@ -121,7 +122,7 @@ class _Trial:
     def run_barrier(self, fn: Callable[..., Any], group: Any, token: str) -> list[str]:
         """The root comes late, and nobody may leave before it has signed in."""
         __tracebackhide__ = True
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         if self._member == self._call.root:
             time.sleep(_LATE_SECONDS)
         store.add(token, 1)
@@ -221,8 +222,7 @@ class _Trial:
     ) -> Iterator[str]:
         """``dtype`` is the one expected, if ``wanted`` was computed in double precision."""
         dtype = dtype or wanted.dtype
-        if isinstance(got, AsyncCollectiveTensor):
-            got = got.wait()
+        got = waited(got)
         if got.device != self._device:
             yield f"{label}: on {got.device}, expected {self._device}"
         got = got.detach().cpu()
@@ -263,9 +263,8 @@ def _nesting(tree: Any) -> Any:
 
 
 def _shares_memory(results: list[Tensor], buffers: list[Tensor]) -> bool:
-    plain = (t.elem if isinstance(t, AsyncCollectiveTensor) else t for t in results)
     own = [buffer.untyped_storage() for buffer in buffers]
-    return any(tensor.untyped_storage() is storage for tensor in plain for storage in own)
+    return any(unwrapped(t).untyped_storage() is storage for t in results for storage in own)
 
 
 def _magnitude(tensor: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _open: list[tuple[torch.device, MemoryUse]] = []
 def _before_resets(owner: Any, action: Callable[[], None]) -> Iterator[None]:
     reset = owner.reset_peak_memory_stats
 
-    def act_and_reset(*args: Any, **kwargs: Any) -> None:
+    def act_and_reset(*args: object, **kwargs: object) -> None:
         action()
         reset(*args, **kwargs)
 

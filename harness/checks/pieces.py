@@ -8,16 +8,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from harness import reference
+from harness._compat.functional import waited
+from harness._compat.sharded import ShardedTensor, ShardMetadata, local_tensor
 
 Region = tuple[slice, ...]
 
@@ -79,7 +79,7 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         ]
     if not isinstance(tensor, DTensor):
         return [_piece(tensor, tensor.shape, (slice(None),) * tensor.ndim)]
-    mesh, local = tensor.device_mesh, tensor._local_tensor
+    mesh, local = tensor.device_mesh, local_tensor(tensor)
     if (coordinate := mesh.get_coordinate()) is None:
         return []
     if not has_plain_placements(tensor):
@@ -96,13 +96,14 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
     ]
 
 
-def gathered(tensor: Any) -> Tensor:
+def gathered(tensor: Tensor) -> Tensor:
     """By torch's own collectives, on the ranks of a DTensor's mesh. It may be offloaded."""
-    plain: Tensor = tensor.detach()
+    plain = tensor.detach()
     if isinstance(plain, DTensor):
-        if plain._local_tensor.device.type != tensor.device_mesh.device_type:
-            tensor = tensor.to(tensor.device_mesh.device_type)
-        plain = tensor.detach().full_tensor()
+        if local_tensor(plain).device.type != plain.device_mesh.device_type:
+            plain = plain.to(plain.device_mesh.device_type)
+        assert isinstance(plain, DTensor)
+        return plain.full_tensor()
     return plain
 
 
@@ -111,7 +112,7 @@ def flat_piece(values: Tensor, shape: Sequence[int], start: int) -> Piece:
     return dataclasses.replace(piece, is_flat=True)
 
 
-def box(metadata: Any) -> Region:
+def box(metadata: ShardMetadata) -> Region:
     """The region that a ShardedTensor's ``ShardMetadata`` declares."""
     extents = zip(metadata.shard_offsets, metadata.shard_sizes, strict=True)
     return tuple(slice(offset, offset + size) for offset, size in extents)
@@ -120,8 +121,7 @@ def box(metadata: Any) -> Region:
 def _piece(local: Tensor, shape: Sequence[int], region: Region) -> Piece:
     if local.is_meta:
         raise AssertionError("a tensor on the meta device has no values to compare.")
-    if isinstance(local, AsyncCollectiveTensor):
-        local = local.wait()
+    local = waited(local)
     dense = local.detach().to_dense() if local.layout is not torch.strided else local.detach()
     values = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
     rank = dist.get_rank() if dist.is_initialized() else 0

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from harness import devices
+from harness._compat.sharded import ShardedTensor, local_tensor
+from harness._compat.tensors import is_traceable_wrapper_subclass
 from harness.checks.reachable import Found, tensors_in
 
 Device = torch.device | str | int
@@ -83,7 +83,7 @@ def _problems(
             else:
                 yield from _problems(label, shard.tensor, expected)
     elif isinstance(tensor, DTensor):
-        local, kind = tensor._local_tensor, tensor.device_mesh.device_type
+        local, kind = local_tensor(tensor), tensor.device_mesh.device_type
         # Offloading and meta initialisation leave the mesh's device on purpose.
         if local.device == expected and local.device.type not in (kind, "cpu", "meta"):
             yield path, f"{local.device}, but its mesh is on {kind}"

@@ -2,19 +2,16 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from harness._compat.modes import COPYING_OPS, OpOverload, OpWatcher, written_arguments
+from harness._compat.pytree import tree_leaves
 from harness.checks.differences import is_inexact
 
-_COPIES = ("aten::clone", "aten::_to_copy", "aten::_unsafe_view")
 
-
-class RoundingWatcher(TorchDispatchMode):
+class RoundingWatcher(OpWatcher):
     """Follows each rounding from op to op, in the process that computes the reference.
 
     An op may compute in less than it takes and returns, as under autocast. A tensor that is only
@@ -22,15 +19,11 @@ class RoundingWatcher(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.seen: set[torch.dtype] = set()  # in which any op rounded
         self.in_numbers: set[torch.dtype] = set()  # behind what left torch, as by .item()
         self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, set[torch.dtype]]
         self._by_storage = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def behind(self, tensor: Tensor) -> set[torch.dtype] | None:
         """The dtypes that ``tensor`` was rounded in. None if it was made out of sight."""
@@ -38,7 +31,13 @@ class RoundingWatcher(TorchDispatchMode):
             return set(self.seen)
         return self._by_storage.get(tensor.untyped_storage())
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = op(*args, **(kwargs or {}))
         if op.is_view:
             return result
@@ -46,8 +45,8 @@ class RoundingWatcher(TorchDispatchMode):
         inherited = self.in_numbers.union(*(self.behind(each) or () for each in inputs))
         if isinstance(result, float | complex):
             self.in_numbers = inherited | _dtypes(inputs)
-        for tensor in op_tensors((result, _written(op, args, kwargs or {}))):
-            is_copy = op.name() in _COPIES and tensor.dtype == inputs[0].dtype
+        for tensor in op_tensors((result, written_arguments(op, args, kwargs or {}))):
+            is_copy = op in COPYING_OPS and tensor.dtype == inputs[0].dtype
             own = set() if is_copy else _dtypes([tensor])
             self.seen |= own
             if tensor.layout is torch.strided:
@@ -62,11 +61,3 @@ def op_tensors(arguments: object) -> list[Tensor]:
 
 def _dtypes(tensors: Iterable[Tensor]) -> set[torch.dtype]:
     return {tensor.dtype for tensor in tensors if is_inexact(tensor)}
-
-
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
+from harness._compat.sharded import ShardedTensor
 from harness._util.text import each_side, name_ranks
 from harness.checks.pieces import BadSharding, assemble, box, pieces_of
 from harness.checks.placement import resolve_device

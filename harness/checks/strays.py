@@ -7,26 +7,21 @@ import linecache
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
+from harness._compat.modes import OpOverload, OpWatcher, unwatched
+from harness._compat.sharded import BOOKKEEPING_MODULES
+from harness._compat.tensors import FakeTensor, is_traceable_wrapper_subclass, sparse_values
 from harness._util import callers
 from harness.checks.placement import Device, resolve_device
 from harness.checks.precision import op_tensors
 from harness.rank import runtime
 
 # Modules that keep CPU or meta tensors on purpose: rank tables, random state, shape inference.
-_BOOKKEEPERS = (
-    "torch.distributed.device_mesh",
-    "torch.distributed._mesh_layout",
-    "torch.distributed.tensor._random",
-    "torch.distributed.tensor._sharding_prop",
-    "harness.sim.generators",
-)
+_BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.generators")
 # And these keep integers there: a packed sequence's batch sizes, DDP's map of used parameters.
 _COUNTERS = ("torch.nn.parallel.distributed", "torch.nn.utils.rnn")
 
@@ -48,42 +43,49 @@ def watch_devices(device: Device, *, allow: Iterable[Device] | Device = ()) -> I
         gc.collect()
     if strays := watcher.strays():
         lines = []
-        for birth, count in collections.Counter(strays).items():
+        for origin, count in collections.Counter(strays).items():
             many = "a tensor" if count == 1 else f"{count} tensors"
             lines.append(
-                f"  {callers.describe(birth.line)} made {many} on {birth.device} ({birth.op})"
+                f"  {callers.describe(origin.line)} made {many} on {origin.device} ({origin.op})"
             )
-            if birth.line is not None:
-                lines.append(f"      {linecache.getline(*birth.line).strip()}")
+            if origin.line is not None:
+                lines.append(f"      {linecache.getline(*origin.line).strip()}")
         raise AssertionError(
             f"the block put tensors on devices other than {expected}:\n" + "\n".join(lines) + "\n"
             "Pass device= where they are made. If one is meant to be there, use allow=[device]."
         )
 
 
-class _Birth(NamedTuple):
+class _Origin(NamedTuple):
+    """Where a tensor on an unexpected device was made."""
+
     line: tuple[str, int] | None
     device: torch.device
     op: str
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(OpWatcher):
+    """Notes the tensors that one ``watch_devices`` block makes elsewhere, in the block's thread."""
+
     def __init__(self, fine: set[torch.device]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._fine = fine
         rank = runtime.current()
         self._own = rank.world.device if rank else None
-        self._if_kept: weakref.WeakKeyDictionary[Any, _Birth] = weakref.WeakKeyDictionary()
-        self._regardless: list[_Birth] = []
+        self._if_kept: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]
+        self._if_kept = weakref.WeakKeyDictionary()
+        self._regardless: list[_Origin] = []
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or Dynamo would refuse to compile in the block
-
-    def strays(self) -> list[_Birth]:
+    def strays(self) -> list[_Origin]:
         return [*self._regardless, *self._if_kept.values()]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         inputs = op_tensors((args, kwargs))
         if any(is_traceable_wrapper_subclass(tensor) for tensor in inputs):
             return NotImplemented  # a DTensor, say: see the ops on its local tensors instead
@@ -93,7 +95,7 @@ class _Watcher(TorchDispatchMode):
                 self._consider(op, tensor, inputs)
         return result
 
-    def _consider(self, op: Any, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+    def _consider(self, op: OpOverload, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
         memory = _memory_of(tensor)
         # torch.tensor() and unpickling allocate out of sight, and then show their result like this.
         is_adopted = op is torch.ops.aten.lift_fresh.default or "Storage" in op.name()
@@ -102,19 +104,19 @@ class _Watcher(TorchDispatchMode):
         is_off_accelerator = tensor.device.type in ("cpu", "meta")
         if is_off_accelerator and _is_bookkeeping(tensor):
             return
-        birth = _Birth(callers.user_line(), tensor.device, op.name())
+        origin = _Origin(callers.user_line(), tensor.device, op.name())
         if is_off_accelerator or tensor.device == self._own:
-            self._if_kept.setdefault(memory, birth)
+            self._if_kept.setdefault(memory, origin)
         else:
-            self._regardless.append(birth)
+            self._regardless.append(origin)
 
 
 def _memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     """What stays alive for as long as the tensor, or any view of it, does."""
     if tensor.layout is torch.strided:
         return tensor.untyped_storage()
-    with torch._C._DisableTorchDispatch():
-        return (tensor._values() if tensor.is_sparse else tensor.values()).untyped_storage()
+    with unwatched():
+        return sparse_values(tensor).untyped_storage()
 
 
 def _is_bookkeeping(tensor: torch.Tensor) -> bool:

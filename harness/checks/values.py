@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
-from torch.testing._comparison import default_tolerances
 
 from harness import devices
+from harness._compat.functional import waited
+from harness._compat.sharded import ShardedTensor, group_of
+from harness._compat.tensors import default_tolerances
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
 from harness.checks import differences, negligible, walk
 from harness.checks.pieces import assemble, gathered, pieces_of
@@ -121,17 +121,15 @@ def _plain(leaf: Any) -> Any:
         return leaf
     if leaf.is_meta:
         raise AssertionError("a tensor on the meta device has no values to compare.")
-    if isinstance(leaf, AsyncCollectiveTensor):
-        leaf = leaf.wait()
-    return leaf.detach().cpu()
+    return waited(leaf).detach().cpu()
 
 
 def _assemble(sharded: ShardedTensor) -> torch.Tensor:
-    everyone: list[Any] = [None] * dist.get_world_size(sharded._process_group)
+    everyone: list[Any] = [None] * dist.get_world_size(group_of(sharded))
     if len(everyone) == dist.get_world_size():
         everyone = from_every_rank(pieces_of(sharded))
     else:
-        dist.all_gather_object(everyone, pieces_of(sharded), group=sharded._process_group)
+        dist.all_gather_object(everyone, pieces_of(sharded), group=group_of(sharded))
     pieces = [piece for own in everyone for piece in own]
     whole = assemble(pieces).value
     if sum(piece.values.numel() for piece in pieces) > whole.numel():

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-import importlib
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from harness._compat import functional
+from harness._compat.pytree import tree_map_only
 from harness.samples.collective_call import CollectiveCall
 from harness.samples.forms import canonical
 from harness.samples.layouts import laid_out
@@ -17,20 +18,16 @@ from harness.samples.layouts import laid_out
 NAMESPACES = {
     "dist": "torch.distributed",
     "nn": "torch.distributed.nn.functional",
-    "funcol": "torch.distributed._functional_collectives",
-    "ops": "torch.ops._c10d_functional",
-    "autograd_ops": "torch.ops._c10d_functional_autograd",
+    "funcol": functional.funcol.__name__,
+    "ops": functional.OPS.__name__,
+    "autograd_ops": functional.AUTOGRAD_OPS.__name__,
     "comm": "torch.cuda.comm",
 }
 _UNWRITTEN = 99
 
 
-def namespace(short: str) -> Any:
-    path = NAMESPACES[short]
-    if path.startswith("torch.ops."):
-        importlib.import_module(NAMESPACES["funcol"])  # which registers some of the ops
-        return getattr(torch.ops, path.rpartition(".")[2])
-    return importlib.import_module(path)
+def namespace(short: str) -> object:
+    return pkgutil.resolve_name(NAMESPACES[short])
 
 
 @dataclasses.dataclass

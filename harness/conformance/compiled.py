@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.fx.experimental._config
 from torch import Tensor
-from torch.distributed import _functional_collectives as funcol
 
+from harness._compat.functional import funcol
+from harness._compat.shapes import lookup_backend, symbolic_sizes
 from harness.checks.collective import WrongResult
 from harness.conformance.apis import Api, Site
 from harness.conformance.functional import op_arguments
@@ -19,7 +19,7 @@ Program = Callable[..., Tensor]
 class _Compiled:
     def __init__(self, program: Program, backend: str) -> None:
         self._graphs = 0
-        self._backend = torch._dynamo.lookup_backend(backend)
+        self._backend = lookup_backend(backend)
         self._function = torch.compile(program, backend=self._count, dynamic=True, fullgraph=True)
 
     def _count(self, graph: Any, inputs: Any) -> Any:
@@ -27,11 +27,7 @@ class _Compiled:
         return self._backend(graph, inputs)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        with (
-            torch._dynamo.config.patch(capture_scalar_outputs=True),
-            # Or two sizes that happen to be equal in the first call would share a symbol.
-            torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        ):
+        with symbolic_sizes():
             result = self._function(*arguments)
         if self._graphs > 1:
             raise WrongResult("new sizes made torch.compile compile it again")

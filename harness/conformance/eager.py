@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._compat.eager import coalescing
 from harness.conformance.apis import Api, Site
 from harness.samples.collective_call import CollectiveCall
 
@@ -53,7 +54,7 @@ def _all_to_all_single(f: Any, x: Tensor, site: Site) -> Any:
 def _coalescing(f: Any, x: list[Tensor], site: Site) -> Any:
     options = {**site.options, "async_op": False}
     is_in_place = site.call.name == "all_reduce_coalesced"
-    with dist._coalescing_manager(site.group, async_ops=site.call.async_op) as manager:
+    with coalescing(site.group, site.call.async_op) as manager:
         for buffers in zip(*([x] if is_in_place else [site.out, x]), strict=True):
             f(*buffers, **options)
     return _after(manager, x if is_in_place else site.out)

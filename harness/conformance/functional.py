@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as funcol
 
 from harness import reference
-from harness._compat.dispatcher import has_kernel
+from harness._compat.functional import OPS, funcol, has_derivative
 from harness.checks.collective import WrongResult
 from harness.conformance.apis import Api, Site
 from harness.samples.collective_call import CollectiveCall
@@ -47,11 +46,11 @@ def _op_with_out(f: Any, x: Tensor, site: Site) -> Any:
 
 
 def _message(f: Any, x: Tensor, site: Site) -> Any:
-    (src, dst), ops = site.call.routes[0], torch.ops._c10d_functional
+    src, dst = site.call.routes[0]
     if site.member == src:
-        _waited(ops.isend(x, dst, 0, site.group.group_name))
+        _waited(OPS.isend(x, dst, 0, site.group.group_name))
     elif site.member == dst:
-        return _waited(ops.irecv(site.out, src, 0, site.group.group_name))
+        return _waited(OPS.irecv(site.out, src, 0, site.group.group_name))
     return []
 
 
@@ -123,7 +122,7 @@ _DIFFERENTIABLE = (
     "reduce_scatter_tensor_coalesced",
     "all_to_all_single",
 )
-_BROADCAST_HAS_GRADIENT = has_kernel("_c10d_functional::broadcast", "Autograd")  # from torch 2.16
+_BROADCAST_HAS_GRADIENT = has_derivative("broadcast")  # from torch 2.16
 _ROOTED = {"reduce": "reduce", "gather": "gather_into_tensor", "scatter": "scatter"}
 # These only wrap the ops, so one pass over each kind of argument is enough.
 _THIN = ("basic", "subgroup", "uneven", "transposed", "mixed", "gradient")

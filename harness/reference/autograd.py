@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness._compat.pytree import tree_leaves, tree_map_only
 
 
 def gradients(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness import reference
+from harness._compat.eager import premul_sum
 from harness._util.text import ShownAsCode
 from harness.samples import numbers
 from harness.samples.forms import FORMS, OPS, Form, canonical
@@ -88,7 +89,7 @@ class CollectiveCall(ShownAsCode):
     def reduce_op(self) -> Any:
         """``op`` as a ``ReduceOp``."""
         if self.op == "premul_sum":
-            return dist._make_nccl_premul_sum(PREMUL_FACTOR)
+            return premul_sum(PREMUL_FACTOR)
         return getattr(dist.ReduceOp, self.op.upper())
 
     def inputs(self) -> list[Any]:

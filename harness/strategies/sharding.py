@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
-from torch.distributed._shard import sharding_spec
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
+from harness._compat.sharded import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
 from harness.samples.collective_call import Shape
 from harness.samples.spaces import choose_subgroup
 from harness.strategies.arguments import check_bounds, check_count
@@ -96,14 +96,14 @@ def _sharding_specs(draw: st.DrawFn, shape: Shape, world_size: int, kind: str) -
     places = [f"rank:{r}/cpu" if kind == "cpu" else f"rank:{r}/cuda:{r}" for r in range(world_size)]
     if not draw(st.booleans()):
         dim = draw(st.integers(0, len(shape) - 1))
-        return sharding_spec.ChunkShardingSpec(dim, list(draw(st.permutations(places))))
+        return ChunkShardingSpec(dim, list(draw(st.permutations(places))))
     spans = []
     for size in shape:
         sizes = draw(splits(size, draw(st.integers(1, min(size, 3))), min_size=1))
         spans.append(list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)))
-    return sharding_spec.EnumerableShardingSpec(
+    return EnumerableShardingSpec(
         [
-            sharding_spec.ShardMetadata(
+            ShardMetadata(
                 [offset for offset, _ in cell],
                 [size for _, size in cell],
                 draw(st.sampled_from(places)),

@@ -1,7 +1,4 @@
-"""What one rank holds of a model, under the unsharded names.
-
-This is the one module that reads the private state of FSDP and of the other wrappers.
-"""
+"""What one rank holds of a model, under the unsharded names."""
 
 import contextlib
 import dataclasses
@@ -12,25 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import fsdp
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from harness._compat import modules, wrappers
+from harness._compat.sharded import local_tensor
 from harness.checks import walk
 from harness.checks.pieces import Piece, flat_piece, pieces_of
-from harness.checks.walk import attributes
 
 Named = dict[str, list[Piece]]
 FullState = Callable[[Any], Mapping[str, Tensor]]
-
-_WRAPPERS: dict[type, str] = {
-    nn.parallel.DistributedDataParallel: "module",
-    fsdp.FullyShardedDataParallel: "_fsdp_wrapped_module",
-    ActivationWrapper: "_checkpoint_wrapped_module",
-    torch._dynamo.OptimizedModule: "_orig_mod",
-}
 
 
 class _Slot(NamedTuple):
@@ -38,14 +26,13 @@ class _Slot(NamedTuple):
 
     name: str
     owner: Tensor  # what the optimizer was given
-    # Under FSDP1: the full shape, where this rank's part starts in it, and that part of the owner.
-    flat: tuple[torch.Size, int, slice] | None = None
+    flat: wrappers.FlatShard | None = None  # under FSDP1
 
     def pieces(self, tensor: Tensor) -> list[Piece]:
         if self.flat is None:
             return pieces_of(tensor)
-        shape, start, part = self.flat
-        return [flat_piece(tensor.detach().reshape(-1)[part], shape, start)]
+        values = tensor.detach().reshape(-1)[self.flat.span]
+        return [flat_piece(values, self.flat.shape, self.flat.start)]
 
     def is_shaped_like(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.shape == self.owner.shape
@@ -127,7 +114,7 @@ class Holdings:
         return {
             prefix + name: buffer
             for prefix, module in _modules(self._model)
-            for name, buffer in module._buffers.items()
+            for name, buffer in modules.own_buffers(module).items()
             if buffer is not None
         }
 
@@ -155,7 +142,7 @@ def extra_state(model: nn.Module) -> dict[str, Tensor]:
     found = {
         prefix + leaf.path.lstrip("."): walk.as_tensor(leaf.value)
         for prefix, module in _modules(model)
-        if (saved := attributes.extra_state(module))
+        if (saved := modules.extra_state(module))
         for leaf in walk.result_leaves(types.SimpleNamespace(**saved)).values()
     }
     return {
@@ -190,9 +177,11 @@ def _in_place_of_weights(values: Mapping[Tensor, Tensor | None]) -> Iterator[Non
             if value is not weight:
                 if isinstance(weight, DTensor) and isinstance(value, DTensor):
                     value = value.redistribute(placements=weight.placements)
-                local = _local(weight).data
+                local = local_tensor(weight).data
                 saved.append((local, local.clone()))
-                local.copy_(torch.zeros_like(local) if value is None else _local(value).to_dense())
+                local.copy_(
+                    torch.zeros_like(local) if value is None else local_tensor(value).to_dense()
+                )
     try:
         yield
     finally:
@@ -206,15 +195,11 @@ def _as_numbers(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor) else value
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like ``named_modules``, less the level that each wrapper adds."""
     yield prefix, module
-    hidden = next((name for kind, name in _WRAPPERS.items() if isinstance(module, kind)), None)
-    for name, child in module._modules.items():
+    hidden = wrappers.wrapped_child(module)
+    for name, child in modules.children(module).items():
         if child is not None:
             yield from _modules(child, prefix if name == hidden else f"{prefix}{name}.")
 
@@ -222,48 +207,11 @@ def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
 def _slots(model: nn.Module) -> Iterator[_Slot]:
     prefixes = {id(module): prefix for prefix, module in _modules(model)}
     flattened: set[int] = set()
-    for unit in fsdp.FullyShardedDataParallel.fsdp_modules(model):
-        if (handle := unit._handle) is None:
-            continue
-        flat: Any = handle.flat_param
-        originals = flat._params or [None] * len(flat._shapes)
-        flattened.update(map(id, originals))
-        for where, shape, shard, original in zip(
-            flat._param_infos, flat._shapes, flat._shard_param_infos, originals, strict=True
-        ):
-            if shard.in_shard:
-                first = shard.offset_in_shard if original is None else 0
-                part = (
-                    shape,
-                    shard.intra_param_start_idx,
-                    slice(first, first + shard.numel_in_shard),
-                )
-                name = prefixes[id(where.module)] + where.param_name
-                yield _Slot(name, flat if original is None else original, part)
+    for shard in wrappers.flat_shards(model):
+        flattened.add(id(shard.owner))
+        if shard.span is not None:
+            yield _Slot(prefixes[id(shard.module)] + shard.name, shard.owner, shard)
     for prefix, module in _modules(model):
-        for name, parameter in module._parameters.items():
-            is_own = not isinstance(parameter, FlatParameter) and id(parameter) not in flattened
-            if parameter is not None and is_own:
+        for name, parameter in modules.own_parameters(module).items():
+            if not (parameter is None or wrappers.is_flat(parameter) or id(parameter) in flattened):
                 yield _Slot(prefix + name, parameter)
-
-
-def declared_dtypes(model: nn.Module) -> set[torch.dtype]:
-    """Those that FSDP's mixed precision was asked to compute or reduce in."""
-    policies = [
-        unit.mixed_precision for unit in fsdp.FullyShardedDataParallel.fsdp_modules(model)
-    ] + [state._mp_policy for state in _fsdp2_states(model)]
-    names = ("param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype")
-    return {dtype for each in policies for name in names if (dtype := getattr(each, name, None))}
-
-
-def declares_offload(model: nn.Module) -> bool:
-    units = fsdp.FullyShardedDataParallel.fsdp_modules(model)
-    groups = (state._fsdp_param_group for state in _fsdp2_states(model))
-    return any(unit.cpu_offload.offload_params for unit in units) or any(
-        group and isinstance(group.offload_policy, fsdp.CPUOffloadPolicy) for group in groups
-    )
-
-
-def _fsdp2_states(model: nn.Module) -> list[Any]:
-    modules: list[Any] = [each for each in model.modules() if isinstance(each, fsdp.FSDPModule)]
-    return [module._get_fsdp_state() for module in modules]

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness._compat.wrappers import declared_dtypes, declares_offload, inner_optimizer
 from harness.checks import agreement, walk
 from harness.checks.pieces import gathered, pieces_of
 from harness.checks.training import inputs
 from harness.checks.training.baseline import Baseline
-from harness.checks.training.holdings import Holdings, Named, declared_dtypes, declares_offload
+from harness.checks.training.holdings import Holdings, Named
 from harness.checks.training.job import (
     Job,
     MakeOptimizer,
@@ -79,13 +80,12 @@ class ShardedRun:
 
     def _unwrap_zero(self) -> MakeOptimizer | None:
         """How to make what ZeRO wraps, since ZeRO itself would communicate."""
-        if (inner := getattr(self.optimizer, "_optim_constructor", None)) is None:
+        if (inner := inner_optimizer(self.optimizer)) is None:
             return None
         places = {parameter: index for index, parameter in enumerate(self.model.parameters())}
         groups = [(dict(g), [places[p] for p in g["params"]]) for g in self.optimizer.param_groups]
-        defaults = vars(self.optimizer)["_optim_defaults"]
         return lambda parameters: inner(
-            [{**group, "params": [parameters[i] for i in own]} for group, own in groups], **defaults
+            [{**group, "params": [parameters[i] for i in own]} for group, own in groups]
         )
 
     def record_start(self) -> StepRecord:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from harness._compat.pytree import tree_map_only
 from harness.checks.differences import is_inexact
 from harness.checks.precision import RoundingWatcher
 from harness.checks.training import inputs

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from harness._compat.wrappers import declares_offload, uses_orig_params
 from harness.checks import agreement
 from harness.checks.pieces import pieces_of
 from harness.checks.reachable import tensors_in
 from harness.checks.training import restoring
-from harness.checks.training.holdings import declares_offload
 from harness.checks.training.job import OPTION_NAMES, Job, moved
 from harness.checks.training.judging import judge, warn_of_drowned
 from harness.checks.training.recording import ShardedRun
@@ -69,7 +69,7 @@ def check_state_dict(
     try:
         agreement.decided_by_first(world, lambda: restoring.compare(history[-1], loaded, 1))
     except TrainingMismatch as error:
-        if world.device.type == "cpu" and FSDP.fsdp_modules(source.model)[0]._use_orig_params:
+        if world.device.type == "cpu" and uses_orig_params(FSDP.fsdp_modules(source.model)[0]):
             add_note(error, _CPU_FAULT)
         raise
     history += target.collect([target.train(2)])

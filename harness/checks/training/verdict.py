@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from harness._compat.modules import BatchNorm
 from harness._util.text import indent, spans
 from harness.checks import differences
 from harness.checks.pieces import BadSharding, Whole, assemble
@@ -294,11 +295,7 @@ class Verdict:
             problems.append(
                 "the model draws random numbers, which ranks cannot match: turn dropout off"
             )
-        norms = (
-            m
-            for m in self._reference.model.modules()
-            if isinstance(m, nn.modules.batchnorm._BatchNorm)
-        )
+        norms = (m for m in self._reference.model.modules() if isinstance(m, BatchNorm))
         if self._index and self._job.split_batch and any(norm.training for norm in norms):
             problems.append("the model has BatchNorm, whose statistics depend on a rank's share")
         moment = f"at step {self._index}" if self._index else "before training"

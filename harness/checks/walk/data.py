@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from harness._compat.modes import unwatched
 from harness.checks.walk import attributes
 from harness.checks.walk.flattening import Leaf, leaves
 from harness.checks.walk.parts import OPAQUE, contents_of, is_numeric_array, reached, tensor_ids
@@ -33,7 +34,7 @@ def as_tensor(value: Any) -> Any:
     """A number as a tensor, and anything else as it is. The op that makes it stays unseen."""
     if not isinstance(value, int | float | complex) or (abs(value) >= 2**63 and type(value) is int):
         return value
-    with torch._C._DisableTorchDispatch():
+    with unwatched():
         return torch.from_numpy(np.array(value))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from harness._compat import modules
 from harness.checks.walk import attributes
 from harness.checks.walk.parts import (
     OPAQUE,
@@ -160,9 +161,9 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
     extra: dict[str, Any] = {}
     for prefix, each in module.named_modules(remove_duplicate=False):
         prefix += "." * bool(prefix)
-        own = (*each._parameters.items(), *each._buffers.items())
-        registered |= {prefix + name: tensor for name, tensor in own}
-        extra |= {prefix + name: part for name, part in attributes.extra_state(each).items()}
+        own = modules.own_parameters(each) | modules.own_buffers(each)
+        registered |= {prefix + name: tensor for name, tensor in own.items()}
+        extra |= {prefix + name: part for name, part in modules.extra_state(each).items()}
     # torch lists a tied tensor once. Under a wrapper that renames, its other names are unknown.
     first = {id(tensor): name for name, tensor in state.items() if registered.get(name) is tensor}
     ties = {

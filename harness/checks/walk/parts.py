@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness._compat.modules import packed_weights
 from harness.checks.walk import attributes
 
 # Keys and set members whose repr or == says all there is to say about them.
@@ -106,7 +107,7 @@ def contents_of(value: Any) -> list[Part] | None:
         return named({"shape": value.shape, "flat": value.ravel().tolist()}, Role.ENTRY)
     if isinstance(value, functools.partial):
         return named({n: getattr(value, n) for n in ("func", "args", "keywords")}, Role.ENTRY)
-    if (state := attributes.of_packed_weights(value)) is not None:
+    if (state := packed_weights(value)) is not None:
         return numbered(state, Role.ITEM)
     return None
 
