@@ -24,6 +24,12 @@ from harness.rank import runtime
 _BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.generators")
 # And these keep integers there: a packed sequence's batch sizes, DDP's map of used parameters.
 _COUNTERS = ("torch.nn.parallel.distributed", "torch.nn.utils.rnn")
+# torch.tensor() and unpickling allocate out of sight, and then show their result to one of these.
+_ADOPTING_OPS = (
+    torch.ops.aten.lift_fresh.default,
+    torch.ops.aten.set_.source_Storage,
+    torch.ops.aten.set_.source_Storage_storage_offset,
+)
 
 
 @contextlib.contextmanager
@@ -97,9 +103,7 @@ class _Watcher(OpWatcher):
 
     def _consider(self, op: OpOverload, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> None:
         memory = _memory_of(tensor)
-        # torch.tensor() and unpickling allocate out of sight, and then show their result like this.
-        is_adopted = op is torch.ops.aten.lift_fresh.default or "Storage" in op.name()
-        if not is_adopted and any(_memory_of(each) is memory for each in inputs):
+        if op not in _ADOPTING_OPS and any(_memory_of(each) is memory for each in inputs):
             return
         is_off_accelerator = tensor.device.type in ("cpu", "meta")
         if is_off_accelerator and _is_bookkeeping(tensor):
