@@ -4,28 +4,37 @@ import dataclasses
 import difflib
 import numbers
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, TypedDict
 
 from harness import backends, devices
 from harness._util.text import words
 
+if TYPE_CHECKING:
+    import torch
+
 MAX_WORLD_SIZE = 256
 DEFAULT_WORLD_SIZE = 2
 DEFAULT_TIMEOUT = 120.0
-OPTION_NAMES = (
-    "device",
-    "backend",
-    "init",
-    "timeout",
-    "fresh",
-    "verify",
-    "same_line",
-    "allow_hazards",
-    "check_leaks",
-    "share_gpu",
-)
 HAZARDS = ("strided", "aliased", "bool-sum", "gloo-only", "nan-min-max")
+
+
+class GivenOptions(TypedDict, total=False):
+    """The keywords of the marker, ``run`` and ``RankPool``. docs/writing-tests.md explains each."""
+
+    device: "str | torch.device"
+    backend: str | None
+    init: bool
+    timeout: float
+    fresh: bool
+    verify: bool | None
+    same_line: bool
+    allow_hazards: str | Collection[str]
+    check_leaks: bool
+    share_gpu: bool
+
+
+OPTION_NAMES = tuple(GivenOptions.__annotations__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +64,8 @@ class WorldSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The validated options of one test or pool. Ranks are sent them with each test."""
+
     world: WorldSpec
     timeout: float
     fresh: bool
@@ -64,7 +75,7 @@ class Options:
     check_leaks: bool
 
 
-def parse_size(size: Any) -> int:
+def parse_size(size: object) -> int:
     if isinstance(size, bool) or not isinstance(size, numbers.Integral):
         hint = ""
         if isinstance(size, str) and size.isdigit():
@@ -92,7 +103,7 @@ def parse_seconds(name: str, seconds: object) -> float:
     return float(seconds)
 
 
-def parse_options(size: object, given: Mapping[str, Any]) -> Options:
+def parse_options(size: object, given: Mapping[str, object]) -> Options:
     for name in given:
         if name not in OPTION_NAMES:
             close = difflib.get_close_matches(name, OPTION_NAMES, n=1)

@@ -32,6 +32,8 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class Start(Task):
+    """A rank's first task: set its device up, and join the default group."""
+
     seat: Seat
     spec: WorldSpec
     variables: dict[str, str]  # which the driver's environment never replaces
@@ -76,6 +78,8 @@ class Update(NamedTuple):
 
 
 class Order(NamedTuple):
+    """A task on its way to a rank."""
+
     task: Task
     update: Update | None = None
     show_locals: bool = False

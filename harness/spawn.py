@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness import seeds
 from harness.driver import fleet
@@ -16,6 +16,11 @@ from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
 from harness.protocol import CallFunction, Order
 from harness.wire.parcels import Parcel, pack
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from harness.options import GivenOptions
+
 __all__ = ["RankPool", "configure", "run"]
 
 Result = TypeVar("Result")
@@ -24,10 +29,10 @@ _ADVICE = "Build it inside the function, which runs on the ranks."
 
 def run(
     fn: Callable[..., Result],
-    *args: Any,
+    *args: object,
     world_size: int = DEFAULT_WORLD_SIZE,
-    kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
+    kwargs: Mapping[str, object] | None = None,
+    **options: "Unpack[GivenOptions]",
 ) -> list[Result]:
     """Call ``fn(world, *args, **kwargs)`` on each rank and return the results in rank order.
 
@@ -89,7 +94,9 @@ class RankPool:
     They start on entry and are replaced after a failure, so the pool stays usable.
     """
 
-    def __init__(self, world_size: int = DEFAULT_WORLD_SIZE, **options: Any) -> None:
+    def __init__(
+        self, world_size: int = DEFAULT_WORLD_SIZE, **options: "Unpack[GivenOptions]"
+    ) -> None:
         self._options: Options = parse_options(world_size, options)
         self._fleet = fleet.current()
         self._booking = Booking(self._fleet, self._options)
@@ -109,7 +116,7 @@ class RankPool:
         self.close()
 
     def run(
-        self, fn: Callable[..., Result], *args: Any, kwargs: Mapping[str, Any] | None = None
+        self, fn: Callable[..., Result], *args: object, kwargs: Mapping[str, object] | None = None
     ) -> list[Result]:
         """Call ``fn(world, *args, **kwargs)`` on each rank; return the results in rank order."""
         __tracebackhide__ = True
@@ -158,7 +165,7 @@ def configure(
     fleet.current().reconfigure(dataclasses.replace(fleet.current().settings, **changes))
 
 
-def _pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
+def _pack_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> Parcel:
     try:
         return pack((args, kwargs), "an argument")  # together, so that shared parts stay shared
     except PicklingError:

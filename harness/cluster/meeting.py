@@ -11,7 +11,7 @@ import os
 import platform
 import socket
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -22,6 +22,9 @@ from harness.cluster.node import Node
 from harness.driver.hosts import LocalHost, Machines, listen
 from harness.errors import HarnessError
 from harness.wire import messages
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 JOIN_SECONDS = 300.0
 
@@ -91,10 +94,10 @@ def join(launch: Launch) -> int:
     return agent.serve(connection, key)
 
 
-_stores: list[Any] = []  # node 0 may be its host, and the others may read it late
+_stores: "list[Store]" = []  # node 0 may be its host, and the others may read it late
 
 
-def _store() -> Any:
+def _store() -> "Store":
     import torch.distributed as dist
 
     try:

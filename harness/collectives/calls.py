@@ -11,6 +11,8 @@ SHAPE_ONLY = "shape, though not the number of elements"
 
 
 class Call(NamedTuple):
+    """What one rank passed to one collective, send or recv. The ledger holds it pickled."""
+
     name: str  # as in torch.distributed
     ranks: tuple[int, ...]  # the group's members, by global rank and in group order
     line: tuple[str, int] | None

@@ -97,6 +97,8 @@ class Peers:
 
 
 class Page:
+    """One rank's part of the ledger. Every process has an object over the same memory."""
+
     def __init__(self, memory: memoryview) -> None:
         self._words = memory[: 8 * _WORDS].cast("Q")
         self._data = memory[8 * _WORDS :]

@@ -57,7 +57,7 @@ def run(
     columns = _matching("feature", FEATURES, features)
     kinds = device_kinds.parse_kinds(devices if isinstance(devices, str) else list(devices))
     # The hazard checks would keep from the backend the very calls that it gets wrong.
-    options = {"backend": backend, "timeout": timeout, "allow_hazards": HAZARDS}
+    options: dict[str, Any] = {"backend": backend, "timeout": timeout, "allow_hazards": HAZARDS}
     worlds = [
         parse_options(size, {"device": kind, **options}).world
         for size in dict.fromkeys(world_sizes)

@@ -9,6 +9,8 @@ _DRIVER = -1
 
 
 class Clock:
+    """One supervisor's, in the driver. It runs while nobody holds it."""
+
     def __init__(self) -> None:
         self._holds: collections.Counter[int] = collections.Counter()  # by rank
         self._elapsed = 0.0

@@ -28,6 +28,8 @@ def read_command(rank: int, asked: Prompt) -> str:
 
 
 class Turns:
+    """One supervisor's queue of the ranks whose debuggers wait for a line."""
+
     def __init__(self) -> None:
         self.waiting: dict[int, Prompt] = {}
         self._owner: int | None = None

@@ -74,7 +74,7 @@ class Crew:
         if lease is not None:
             self._held.callback(lease.release)
         self._surroundings = mirror.Surroundings.current()
-        self._filters: list[Any] | None = None
+        self._filters: list[object] | None = None
         self._initializer: protocol.Task | None = None
 
     def start(self, helpers: tuple[str, ...], listener: Listener) -> None:

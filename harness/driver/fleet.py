@@ -22,6 +22,8 @@ DEFAULT_IDLE_RANKS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """How a fleet starts ranks, and how many it keeps warm."""
+
     start: str = "fork"
     preload: tuple[str, ...] = ()
     idle_ranks: int = DEFAULT_IDLE_RANKS

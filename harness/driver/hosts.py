@@ -19,6 +19,8 @@ LINES = ("lifeline", "stdout", "stderr", "channel", "stacks")
 
 
 class Host(Protocol):
+    """A machine that runs ranks, as the driver asks things of it."""
+
     interface: str  # the network interface for the ranks' traffic
 
     def start_rank(
@@ -42,6 +44,8 @@ class Host(Protocol):
 
 
 class LocalHost:
+    """The machine that this process is on."""
+
     def __init__(self, interface: str = devices.LOOPBACK) -> None:
         self.interface = interface
 

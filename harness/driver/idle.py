@@ -8,6 +8,8 @@ from harness.options import WorldSpec
 
 
 class IdleCrews:
+    """One fleet's, in the driver."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._crews: list[Crew] = []  # least recently used first

@@ -12,9 +12,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from harness.errors import DeviceUnavailable, HarnessError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 Waiting = Callable[[], AbstractContextManager[object]]
 
@@ -26,7 +29,9 @@ _held: list["Lease"] = []
 
 
 class Lease:
-    def __init__(self, folder: Path, locks: dict[str, Any]) -> None:
+    """The locks on some GPUs, held by the driver for one crew, or for several nested ones."""
+
+    def __init__(self, folder: Path, locks: "dict[str, BaseFileLock]") -> None:
         self.gpus = tuple(locks)
         self.taken_at = time.monotonic()
         self._folder, self._locks = folder, locks
@@ -108,19 +113,19 @@ def _queue(folder: Path) -> Iterator[tuple[Path, list[str]]]:
             yield ticket, json.loads(ticket.read_text())
 
 
-def _discard(ticket: Path, lock: Any) -> None:
+def _discard(ticket: Path, lock: "BaseFileLock") -> None:
     ticket.unlink(missing_ok=True)
     lock.release()
     Path(lock.lock_file).unlink(missing_ok=True)
 
 
-def _lock(path: Path) -> Any:
+def _lock(path: Path) -> "BaseFileLock":
     import filelock
 
     return filelock.FileLock(f"{path}.lock", mode=0o666, thread_local=False)
 
 
-def _take(lock: Any) -> bool:
+def _take(lock: "BaseFileLock") -> bool:
     with contextlib.suppress(TimeoutError):
         return bool(lock.acquire(blocking=False))
     return False

@@ -5,7 +5,6 @@ import functools
 import re
 import signal
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
 from harness.driver import stacks
@@ -28,8 +27,10 @@ _MAX_OTHERS = 8
 
 @dataclasses.dataclass
 class Outcome:
+    """How one rank's part of one task ended. The supervisor fills it in."""
+
     rank: int
-    result: Any = None
+    result: object = None
     failure: Failure | None = None
     death: str | None = None  # how the process ended, if it did so by itself
     stopped: bool = False  # the driver ended it

@@ -5,7 +5,6 @@ import os
 import select
 import selectors
 import socket
-from typing import Any
 
 from harness.driver import stacks
 from harness.driver.hosts import Host
@@ -17,6 +16,8 @@ STREAMS = ("stdout", "stderr")
 
 
 class RankProcess:
+    """The driver's sockets and pipes to one rank. The crew owns it."""
+
     def __init__(
         self, rank: int, selector: selectors.BaseSelector, host: Host, lines: dict[str, int]
     ) -> None:
@@ -74,7 +75,7 @@ class RankProcess:
             self._selector.unregister(self._sources.pop(source))
         return data
 
-    def read_messages(self) -> list[Any]:
+    def read_messages(self) -> list[object]:
         while data := self.read("channel"):
             self._inbox += data
             if len(data) < _CHUNK:

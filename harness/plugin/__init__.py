@@ -64,6 +64,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def world() -> Any:
+def world() -> object:
     """This rank's ``harness.World``, in a test marked with ``@pytest.mark.ranks``."""
     return fixtures.WORLD

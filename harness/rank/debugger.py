@@ -34,6 +34,8 @@ class _Terminal(io.StringIO):
 
 
 class _Debugger(pdb.Pdb):
+    """pdb in a rank. The timeout stands still while it runs a command."""
+
     def __init__(self, runtime: Runtime, header: str | None = None) -> None:
         terminal = _Terminal(runtime.link)
         super().__init__(stdin=terminal, stdout=terminal, nosigint=True)

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -27,6 +27,7 @@ from harness.rank.world import World
 from harness.wire import mirror, parcels
 from harness.wire.link import Link
 
+Made = TypeVar("Made")
 _current: "Runtime | None" = None
 
 
@@ -58,7 +59,7 @@ class Runtime:
         self.after_each_task: list[Callable[[], None]] = []
         self._shared_descriptors = shared_descriptors
         self._own_variables: dict[str, str] = {}
-        self._filters: list[Any] = []
+        self._filters: list[object] = []
         self._store: dist.Store | None = None
         self._default_group: dist.ProcessGroup | None = None
         self._test: Scope | None = None
@@ -196,19 +197,19 @@ class Runtime:
         if any(map(groups.has_reusable_name, scope.made)):
             self._reusable = False
 
-    def once_per_test(self, key: object, build: Callable[[], Any]) -> Any:
+    def once_per_test(self, key: object, build: Callable[[], Made]) -> Made:
         """A mesh or a group, kept for the test or the wider fixture that asks for it."""
         if not self._mesh_owners:
             return build()
         owner = self._mesh_owners[-1]
         if key in owner.meshes:
-            return owner.meshes[key]
+            return cast(Made, owner.meshes[key])
         before = torch_groups.alive()
         owner.meshes[key] = build()
         for scope in self._open_scopes:
             if scope is not owner:
                 scope.exempt += [group for group in torch_groups.alive() if group not in before]
-        return owner.meshes[key]
+        return cast(Made, owner.meshes[key])
 
     def warn_of_doubts(self, error: BaseException | None) -> None:
         """At the end of a task, which raised ``error``."""
@@ -244,8 +245,8 @@ class Runtime:
         category: type[Warning],
         filename: str,
         lineno: int,
-        *_: Any,
-        **__: Any,
+        *_: object,
+        **__: object,
     ) -> None:
         try:
             kind = parcels.pack(category, "a warning's category")

@@ -28,7 +28,7 @@ class Scope:
     """Records what changes between its creation and ``seal()``; ``close()`` reverts that."""
 
     def __init__(self) -> None:
-        self.meshes: dict[object, Any] = {}  # and groups
+        self.meshes: dict[object, object] = {}  # and groups
         self.exempt: list[dist.ProcessGroup] = []  # made meanwhile, but owned by another scope
         self.made: list[dist.ProcessGroup] = []
         self._groups_before = torch_groups.alive()

@@ -42,6 +42,8 @@ def main(driver_descriptor: int) -> NoReturn:
 
 
 class _Server:
+    """The fork server's loop, and the lifelines of the ranks that it has started."""
+
     def __init__(self, driver: socket.socket) -> None:
         self._driver = driver
         self._driver_pid = os.getppid()

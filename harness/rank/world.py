@@ -95,7 +95,7 @@ class World:
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device='{self.device}')"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A strategy that closes over world is drawn in the driver, and may read world.size there.
         facts = {"size": self.size, "backend": self.backend, "seed": self.seed}
         return _WorldFacts, (facts, str(self.device))
@@ -107,7 +107,7 @@ class _WorldFacts:
     def __init__(self, facts: dict[str, object], device: str) -> None:
         vars(self).update(facts, _device=device)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "device" and self._device == "cpu":
             return torch.device("cpu")
         if name in ("rank", "device", "mesh", "group", "gather", "collectives"):

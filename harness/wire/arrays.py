@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 
-def reduce_view(value: Any) -> Any:
+def reduce_view(value: Any) -> object:
     """Keep a view's strides, and the memory that it shares with its base, as tensors do."""
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) is not numpy.ndarray or value.dtype.hasobject or not value.size:
@@ -26,7 +26,7 @@ def reduce_view(value: Any) -> Any:
     return _view, (memory, layout, value.flags.writeable)
 
 
-def _view(memory: Any, layout: tuple[Any, ...], is_writeable: bool) -> Any:
+def _view(memory: Any, layout: tuple[Any, ...], is_writeable: bool) -> object:
     import numpy
 
     shape, dtype, offset, strides = layout

@@ -10,6 +10,8 @@ _MAX_CHAIN = 20
 
 
 class Failure(NamedTuple):
+    """An exception as plain data. A rank captures it, and the driver rebuilds it."""
+
     type_name: str
     message: str
     frames: list[frames.Frame]
@@ -73,15 +75,15 @@ class _Reassembled(NamedTuple):
     """Unpickles as an exception without calling its ``__init__``, whose signature may be any."""
 
     kind: type[BaseException]
-    args: tuple[Any, ...]
-    attributes: dict[str, Any]
+    args: tuple[object, ...]
+    attributes: dict[str, object]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _reassemble, tuple(self)
 
 
 def _reassemble(
-    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+    kind: type[BaseException], args: tuple[object, ...], attributes: dict[str, object]
 ) -> BaseException:
     error = kind.__new__(kind, *args)
     error.args = args

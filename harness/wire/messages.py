@@ -42,7 +42,7 @@ def receive(connection: socket.socket) -> Any:
     return pickle.loads(_receive_exactly(connection, length))
 
 
-def take_messages(buffer: bytearray) -> Iterator[Any]:
+def take_messages(buffer: bytearray) -> Iterator[object]:
     """Remove and decode the whole messages at the front of ``buffer``."""
     while len(buffer) >= _LENGTH.size:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]

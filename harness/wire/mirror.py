@@ -5,13 +5,15 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.errors import PicklingError
 from harness.wire import parcels
 
 
 class Surroundings(NamedTuple):
+    """One process's environment, working directory and ``sys.path`` at one moment."""
+
     environment: dict[str, str]
     directory: str | None  # None once it has been deleted
     path: list[str]
@@ -59,7 +61,7 @@ class Changes(NamedTuple):
             sys.path[:] = [entry for entry in sys.path if entry not in old + new] + new
 
 
-_last_environment: tuple[Any, dict[str, str]] = (None, {})
+_last_environment: tuple[object, dict[str, str]] = (None, {})
 
 
 def _read_environment() -> dict[str, str]:
@@ -81,7 +83,7 @@ def pack_filters() -> list[parcels.Parcel]:
     return packed
 
 
-def open_filters(packed: list[parcels.Parcel]) -> list[Any]:
+def open_filters(packed: list[parcels.Parcel]) -> list[object]:
     filters = []
     for parcel in packed:
         with contextlib.suppress(PicklingError):
@@ -89,6 +91,6 @@ def open_filters(packed: list[parcels.Parcel]) -> list[Any]:
     return filters
 
 
-def install_filters(filters: list[Any]) -> None:
+def install_filters(filters: list[object]) -> None:
     warnings.resetwarnings()  # also forgets which warnings were already shown once
     warnings.filters.extend(filters)  # type: ignore[attr-defined]

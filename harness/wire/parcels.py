@@ -16,13 +16,15 @@ from harness.wire.arrays import reduce_view
 from harness.wire.sentinels import reduce_sentinel
 from harness.wire.tensors import TorchReducer
 
-Reducer = Callable[[Any], Any]
+Reducer = Callable[[object], object]
 
 # Asked about every object before cloudpickle is; each returns NotImplemented to pass.
 reducers: list[Reducer] = []
 
 
 class Parcel(NamedTuple):
+    """A pickled value. Only the receiver that needs it opens it."""
+
     label: str
     data: bytes
 
@@ -59,21 +61,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduce_sentinel,
         ]
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: object) -> object:
         for reducer in self._reducers:
             if (reduced := reducer(value)) is not NotImplemented:
                 return reduced
         return super().reducer_override(value)
 
 
-def _reduce_code(value: object) -> Any:
+def _reduce_code(value: object) -> object:
     """cloudpickle drops a function's file name, and tracebacks would lose their source lines."""
     if isinstance(value, CodeType):
         return marshal.loads, (marshal.dumps(value),)
     return NotImplemented
 
 
-def _reduce_module(value: object) -> Any:
+def _reduce_module(value: object) -> object:
     """cloudpickle knows only plain modules, and ``torch.ops`` and its like are of subclasses."""
     if isinstance(value, ModuleType) and type(value) is not ModuleType:
         name = vars(value).get("__name__", "")

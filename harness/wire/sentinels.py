@@ -5,13 +5,12 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
-from typing import Any
 
 _TOO_BIG_TO_SEARCH = ("torch.", "sympy.", "numpy.", "__main__")
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__eq__")
 
 
-def reduce_sentinel(value: object, modules: Iterable[ModuleType] | None = None) -> Any:
+def reduce_sentinel(value: object, modules: Iterable[ModuleType] | None = None) -> object:
     """It travels as the name that it has in one of ``modules``, by default the imported ones."""
     if not _is_stateless(value):
         return NotImplemented

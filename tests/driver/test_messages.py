@@ -34,7 +34,7 @@ def test_the_driver_drops_no_message(send):
 def test_a_rank_drops_no_task():
     booking = Booking(fleet.current(), parse_options(1, {}))
     crew = booking.ready_crew(Listener())
-    with pytest.raises(harness.HarnessError, match="a task that it does not know.*Undone"):
+    with pytest.raises(harness.HarnessError, match=r"a task that it does not know.*Undone"):
         booking.run(Order(Undone()), Listener())
     assert not crew.is_ready()
     booking.release()

@@ -41,6 +41,8 @@ Probe = Callable[[Collection[int], Collection[int]], bool]
 
 
 class Monitor:
+    """Reads the ledger for one task, in the driver. The supervisor asks it for its findings."""
+
     def __init__(self, pages: Sequence[Page], allowed_hazards: Sequence[str]) -> None:
         self.wrong_result: Exception | None = None
         self._pages = pages

@@ -32,6 +32,8 @@ def own_page(link: Link) -> Page:
 
 
 class RelayedPeers(Peers):
+    """Lives in a rank, and asks the driver where ``Peers`` would read shared memory."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 

@@ -66,6 +66,8 @@ class Prepared:
 
 @dataclasses.dataclass(slots=True)
 class Posting:
+    """One call that this rank has posted to the ledger, until its wait. The tracker owns it."""
+
     prepared: Prepared
     channel: int
     position: int

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from harness import seeds
 from harness._util.text import shorten
@@ -12,8 +12,13 @@ from harness.plugin.common import messages
 from harness.wire import link
 from harness.wire.parcels import pack
 
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
 
-def _note_what_repr_hides(hidden: list[str], value: Any) -> Any:
+Drawn = TypeVar("Drawn")
+
+
+def _note_what_repr_hides(hidden: list[str], value: Any) -> object:
     """Two ranks' strategies can read alike, and differ in a closure or deep inside a tensor."""
     if isinstance(value, FunctionType) and not value.__globals__["__name__"].startswith(
         "hypothesis."
@@ -28,7 +33,9 @@ def _note_what_repr_hides(hidden: list[str], value: Any) -> Any:
 
 
 class RankData:
-    def draw(self, strategy: Any, label: Any = None) -> Any:
+    """Lives in a rank, and asks the pytest process for each draw."""
+
+    def draw(self, strategy: "SearchStrategy[Drawn]", label: object = None) -> Drawn:
         from hypothesis.strategies._internal.strategies import check_strategy
 
         __tracebackhide__ = True
@@ -46,7 +53,7 @@ class RankData:
         drawn = link.current().ask(messages.Draw(description, request))
         if drawn is None:
             raise PeerLeft
-        return drawn.open()
+        return cast(Drawn, drawn.open())
 
     __call__ = draw  # newer Hypothesis lets data stand for the draw function of a composite
 

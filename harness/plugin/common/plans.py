@@ -98,6 +98,8 @@ class Delivery(NamedTuple):
 
 
 class Test(NamedTuple):
+    """All that a rank needs to set one test up."""
+
     node_id: str
     node: Lent
     seed: int
@@ -169,5 +171,5 @@ class Unsent:
     __eq__ = __ne__ = __len__ = __contains__ = _refuse
     __hash__ = object.__hash__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Unsent, (self._reason,)

@@ -19,6 +19,8 @@ from harness.wire.sentinels import reduce_sentinel
 
 
 class Source(NamedTuple):
+    """A test module or conftest, as pytest found it."""
+
     path: str
     name: str
     conftests: "tuple[Source, ...]"  # outermost first
@@ -85,7 +87,7 @@ def _source_of(namespace: dict[str, Any]) -> Source | None:
     return next((source for source, each in namesakes.items() if vars(each) is namespace), None)
 
 
-def reduce(value: Any) -> Any:
+def reduce(value: Any) -> object:
     if isinstance(value, FunctionType | type):
         return _reduce_definition(value)
     if isinstance(value, ModuleType) and (source := _source_of(vars(value))):
@@ -96,7 +98,7 @@ def reduce(value: Any) -> Any:
     return reduce_sentinel(value, (each for named in _modules.values() for each in named.values()))
 
 
-def _reduce_definition(value: Any) -> Any:
+def _reduce_definition(value: Any) -> object:
     if value is outcomes.Skipped or value is outcomes.Failed:  # they claim to be builtins
         return getattr, (outcomes, value.__name__)
     name, qualified_name = value.__module__, value.__qualname__
@@ -141,7 +143,7 @@ def _look_up(home: Source | str, qualified_name: str, depth: int) -> object:
     return layers[depth]
 
 
-def _reduce_closure(function: FunctionType, source: Source | str) -> Any:
+def _reduce_closure(function: FunctionType, source: Source | str) -> object:
     cells = closure_of(function)
     state = {name: getattr(function, name) for name in _FUNCTION_STATE}
     # In two steps, because a closure may hold the function itself.

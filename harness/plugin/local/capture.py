@@ -7,6 +7,8 @@ from harness.plugin.common.messages import Logged
 
 
 class Capture:
+    """Keeps the running test's output, in the pytest process. The stage owns it."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._kept = KeptOutput()
         is_live = config.getoption("capture", "no") in ("no", "tee-sys")

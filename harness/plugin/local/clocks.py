@@ -2,24 +2,25 @@
 
 import contextlib
 from collections.abc import Generator, Iterator
-from typing import Any
 
 import pytest
 
 
 class Clocks:
+    """A pytest plugin that knows the running test's timer."""
+
     def __init__(self) -> None:
-        self._running: tuple[pytest.Item, Any] | None = None
+        self._running: tuple[pytest.Item, object] | None = None
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_set_timer(
-        self, item: pytest.Item, settings: Any
-    ) -> Generator[None, Any, Any]:
+        self, item: pytest.Item, settings: object
+    ) -> Generator[None, object, object]:
         self._running = item, settings
         return (yield)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
-    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
+    def pytest_timeout_cancel_timer(self) -> Generator[None, object, object]:
         self._running = None
         return (yield)
 

@@ -17,6 +17,8 @@ from harness.protocol import PostMortem, Prompt
 
 
 class Debugging:
+    """A pytest plugin that lends the terminal to the ranks' debuggers."""
+
     def __init__(self, config: pytest.Config, stage: Stage) -> None:
         self._config = config
         self._stage = stage

@@ -20,6 +20,8 @@ _IGNORED = {
 
 
 class Effects(NamedTuple):
+    """What one fixture's set-up has changed."""
+
     replaced: dict[Attribute, object]  # assigned or deleted, each with its earlier value
     mutated: list[Attribute]  # changed in place
     settings: list[str]

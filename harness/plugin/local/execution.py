@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from types import TracebackType
 from typing import Any
 
 import pytest
@@ -222,7 +223,7 @@ class RankTest:
         self._stage.hand_over(self.crew, packer.fixtures, self.options)
         return self._deliver(packer, wanted, [])
 
-    def _traceback_at_definition(self) -> Any:
+    def _traceback_at_definition(self) -> TracebackType | None:
         """For an error of the driver's own: the test's heading reads better than our frames."""
         code = getattr(inspect.unwrap(self.body), "__code__", None)
         if code is None:

@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import pytest
@@ -41,6 +41,8 @@ _keys = itertools.count()
 
 
 class _LivesInRanks:
+    """A placeholder, which explains itself to code in the pytest process that uses it."""
+
     name: str
 
     def __getattr__(self, attribute: str) -> NoReturn:
@@ -68,6 +70,8 @@ WORLD = _World()
 
 @dataclasses.dataclass(eq=False, repr=False)
 class RankFixture(_LivesInRanks):
+    """What pytest caches as the value of a fixture that ranks build, and how to build it."""
+
     name: str
     scope: str
     function: Any
@@ -88,7 +92,7 @@ class RankFixture(_LivesInRanks):
         yield self
 
 
-def definitions(item: pytest.Item) -> dict[str, Any]:
+def definitions(item: pytest.Item) -> Mapping[str, Sequence[pytest.FixtureDef[Any]]]:
     """Each fixture name that the item needs, with its definitions, the winning one last."""
     return getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
 

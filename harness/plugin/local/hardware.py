@@ -4,7 +4,6 @@ import collections
 import importlib.metadata
 import re
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
@@ -17,6 +16,8 @@ _SHORTAGE = re.compile(r"needs \d+ GPUs?, \d+ present.*")
 
 
 class Hardware:
+    """A pytest plugin for the header, the summary and ``--harness-no-skip``."""
+
     def __init__(self, settings: Settings, machines: Machines) -> None:
         self._settings = settings
         self._nodes = len(machines.hosts)
@@ -60,7 +61,7 @@ class Hardware:
             f"{_reason(report)}. {option} makes that a failure.",
         )
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         texts = [_reason(report) for report in terminalreporter.stats.get("skipped", ())]
         texts += [getattr(r, "wasxfail", "") for r in terminalreporter.stats.get("xfailed", ())]
         reasons = map(_SHORTAGE.search, texts)

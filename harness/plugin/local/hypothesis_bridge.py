@@ -107,6 +107,8 @@ def _adapt(settings: hypothesis.settings) -> hypothesis.settings:
 
 
 class _Runner:
+    """Runs one test's examples on its ranks, from the pytest process."""
+
     def __init__(self, test: RankTest, has_deadline: bool) -> None:
         self.has_passed = False
         self._test = test
@@ -115,7 +117,7 @@ class _Runner:
         self._has_hung = False
         self._crew_is_used = False
 
-    def run(self, drawn: dict[str, Any]) -> None:
+    def run(self, drawn: dict[str, object]) -> None:
         self._restore_crew()
         conversation = _Conversation(self._test.options.world.size)
         parcel = conversation.pack(drawn)
@@ -248,7 +250,7 @@ class _Conversation:
         except PicklingError as error:
             raise _Misuse(error) from None
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce(self, value: object) -> object:
         if isinstance(value, DataObject):
             self._data = value
             return RankData, ()

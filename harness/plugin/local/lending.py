@@ -11,6 +11,8 @@ from harness.wire.parcels import Parcel, pack
 
 
 class Lender:
+    """Keeps each lent object under a number for the session, in the pytest process."""
+
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
 

@@ -23,7 +23,7 @@ class LossFinder:
         self.suspects: list[plans.Loss] = []
         self._is_done = False
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Any) -> object:
         if isinstance(value, plans.Loss):
             self._is_done = True
         elif not self._is_done:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import pytest
 from _pytest.nodes import Node
@@ -16,6 +15,8 @@ PARAMETER = "_harness_world"
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
+    """One world that a marked test runs in."""
+
     options: Options
     marks: list[pytest.Mark] = dataclasses.field(compare=False, repr=False)
 
@@ -35,7 +36,7 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
     found = []
     marks = closest_marks(node)
     for mark in marks:
-        given: dict[str, Any] = {
+        given: dict[str, object] = {
             "timeout": settings.timeout,
             "same_line": settings.same_line,
             "allow_hazards": settings.allow_hazards,

@@ -11,6 +11,8 @@ from harness.plugin.local.execution import EXAMPLES, plain_id, seed_of
 
 
 class ReplayCommands:
+    """A pytest plugin that adds them to reports."""
+
     def __init__(self, chosen: settings.Settings) -> None:
         self._settings = chosen
 

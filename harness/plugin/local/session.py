@@ -16,6 +16,8 @@ from harness.wire import parcels
 
 
 class SessionMirror:
+    """Knows the session's test modules and conftests, in the pytest process."""
+
     def __init__(self, config: pytest.Config, lender: Lender) -> None:
         self._config = config
         self._lender = lender

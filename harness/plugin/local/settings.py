@@ -57,6 +57,8 @@ _FLAGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The ``--harness-`` options of one session, validated."""
+
     devices: tuple[str, ...] | None
     ranks: tuple[int, ...] | None
     no_skip: tuple[str, ...]

@@ -26,6 +26,8 @@ class Sighting(NamedTuple):
 
 
 class SnapshotWriter:
+    """A pytest plugin. In xdist's workers it only passes on what it hears."""
+
     def __init__(self) -> None:
         self._unreported: list[Sighting] = []
         self._first: dict[tuple[str, int], tuple[str, Sighting]] = {}

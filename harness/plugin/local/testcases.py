@@ -24,6 +24,8 @@ _RUNNER_METHODS = (
 
 
 class RankTestCase(TestCaseFunction):
+    """One method of a ``TestCase`` in one world, as pytest's item."""
+
     def _getinstance(self) -> Any:
         assert self.cls is not None
         return self.cls(self.originalname)
@@ -59,6 +61,8 @@ class RankTestCase(TestCaseFunction):
 
 
 class TestCases:
+    """A pytest plugin that collects one item for each world."""
+
     __test__ = False
 
     def __init__(self, settings: Settings) -> None:
@@ -97,7 +101,7 @@ def _in_world(item: TestCaseFunction, variant: marker.Variant) -> RankTestCase:
 
 
 @pytest.fixture(scope="class")
-def _harness_test_class(request: pytest.FixtureRequest, world: Any) -> Iterator[None]:
+def _harness_test_class(request: pytest.FixtureRequest, world: object) -> Iterator[None]:
     """For the class cleanups that a test adds, which only its rank knows of."""
     cleanups = request.cls._class_cleanups
     yield
@@ -106,7 +110,7 @@ def _harness_test_class(request: pytest.FixtureRequest, world: Any) -> Iterator[
 
 @pytest.fixture
 def _harness_test_case(
-    request: pytest.FixtureRequest, world: Any, _harness_test_class: None
+    request: pytest.FixtureRequest, world: object, _harness_test_class: None
 ) -> Iterator[None]:
     """Around a TestCase method, in each rank."""
     case: Any = request.instance

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -12,8 +12,14 @@ from harness.driver.hosts import Machines
 from harness.errors import HarnessError, NodeLost
 from harness.plugin.local import scanning, settings
 
+if TYPE_CHECKING:
+    pass
+
+if TYPE_CHECKING:
+    from harness.cluster.node import Node
+
 MACHINES = pytest.StashKey[Machines]()
-_NODES = pytest.StashKey[list[Any]]()
+_NODES: "pytest.StashKey[list[Node]]" = pytest.StashKey()
 
 
 def take_part(config: pytest.Config) -> int | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hypothesis import control, reporting, stateful
 from hypothesis.internal.conjecture.data import ConjectureData
@@ -20,7 +20,9 @@ def _notepad() -> ConjectureData:
     return ConjectureData.for_choices([])
 
 
-def run(runtime: Runtime, example: plans.Example, body: Callable[..., Any]) -> plans.Observations:
+def run(
+    runtime: Runtime, example: plans.Example, body: Callable[..., object]
+) -> plans.Observations:
     with runtime.link.untimed_imports():
         drawn = example.drawn.open()
     for value in drawn.values():

@@ -56,12 +56,12 @@ class TestContext:
 
     __test__ = False
 
-    config: Any
-    node: Any
+    config: DriverObject
+    node: DriverObject
     module: types.ModuleType
     cls: type | None
     instance: object
-    function: Callable[..., Any]
+    function: Callable[..., object]
     finalizers: NodeFinalizers
     watches: Watches
     known: dict[str, object] = dataclasses.field(default_factory=dict)  # sent values, by name
@@ -93,7 +93,7 @@ class RankRequest:
     def applymarker(self, marker: object) -> None:
         self.node.add_marker(marker)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("path", "keywords", "session", "fixturenames"):
             return getattr(self.node, name)
         raise AttributeError(f"request has no attribute {name!r} inside a rank")
@@ -126,7 +126,7 @@ class FixtureStore:
 
     def resolve(
         self, arguments: dict[str, plans.Argument], values: list[Any], request: object
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         resolved = {}
         for name, argument in arguments.items():
             if isinstance(argument, plans.Built):
@@ -176,7 +176,7 @@ class FixtureStore:
                     test.finalizers.add_last(finish)  # for what is added after its teardown
                     test.finalizers.add_last(functools.partial(self._built.pop, recipe.key, None))
 
-    def fetch(self, name: str) -> Any:
+    def fetch(self, name: str) -> object:
         """``request.getfixturevalue``."""
         if name not in self.test.known:
             delivery = self._runtime.link.ask(messages.GetFixture(name))
@@ -216,7 +216,10 @@ def _restore(owner: object, name: str, value: object) -> None:
 
 
 def _call(
-    name: str, function: Callable[..., Any], arguments: dict[str, Any], finalizers: list[Any]
+    name: str,
+    function: Callable[..., object],
+    arguments: dict[str, object],
+    finalizers: list[Finalizer],
 ) -> object:
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         pytest.fail(f"the fixture {name!r} is async, and ranks run no event loop.", pytrace=False)

@@ -8,7 +8,7 @@ import sys
 import types
 import unittest
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -109,8 +109,8 @@ class _Test:
         self._exit = contextlib.ExitStack()
         self._caplog: pytest_logging.LogCaptureHandler | None = None
         self._when = ""
-        self._arguments: dict[str, Any] = {}
-        self._rewind_generators: Any = None
+        self._arguments: dict[str, object] = {}
+        self._rewind_generators: Callable[[], None] | None = None
 
         module, cls, name, function, binding = plan.definition.open()
         is_test_case = cls is not None and issubclass(cls, unittest.TestCase)
@@ -210,7 +210,7 @@ class _Test:
             raise
         self._session.warn_of_stray_errors()
 
-    def _run_body(self, **drawn: Any) -> None:
+    def _run_body(self, **drawn: object) -> None:
         with self._runtime.on_the_device(self._plan.node_id):
             result = run_body("the test", self._context.function, **self._arguments, **drawn)
         if result is not None:
