@@ -1,5 +1,6 @@
 """Saying how a sharded value differs from the right one, and what that points to."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -23,7 +24,14 @@ def magnitudes(tensor: Tensor) -> Tensor:
 
 
 def largest(tensor: Tensor) -> float:
-    return float(magnitudes(tensor).max()) if tensor.numel() else 0.0
+    """The largest finite magnitude, or 0."""
+    if not tensor.numel():
+        return 0.0
+    if tensor.is_floating_point() and tensor.itemsize > 1:  # most need no copy in float64
+        low, high = map(float, tensor.aminmax())
+        if math.isfinite(low) and math.isfinite(high):
+            return max(abs(low), abs(high))
+    return float(magnitudes(tensor).max())
 
 
 def bulk(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Noticing a comparison that passed only because it had nothing to go by."""
 
+import cmath
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -39,8 +41,8 @@ class Passed(NamedTuple):
     """Two values that were within their tolerance."""
 
     path: str
-    actual: Tensor
-    expected: Tensor
+    actual: Tensor | complex
+    expected: Tensor | complex
     rtol: float
     atol: float
     usual_rtol: float  # of their dtype
@@ -53,27 +55,38 @@ def swallowed(passed: Sequence[Passed]) -> list[Passed]:
     Beside values of ordinary size, a tiny one is taken for rounding noise around zero, unless it
     is off by one factor throughout, which noise never is.
     """
-    if all(each.actual.equal(each.expected) for each in passed):  # the usual case, and quick
-        return []
-    sized = [each for each in passed if differences.largest(each.expected)]
-    tiny = [each for each in sized if _is_tiny(each)]
-    wrong = [each for each in tiny if _differs(each)]
+    sized = [(each, size) for each in passed if (size := largest(each.expected))]
+    tiny = [(each, size) for each, size in sized if _is_tiny(each, size)]
+    wrong = [each for each, size in tiny if _differs(each, size)]
     return wrong if len(tiny) == len(sized) else [each for each in wrong if _is_multiple(each)]
 
 
-def _is_tiny(each: Passed) -> bool:
-    size = differences.largest(each.expected)
+def largest(value: Tensor | complex) -> float:
+    if isinstance(value, Tensor):
+        return differences.largest(_dense(value))
+    return math.hypot(value.real, value.imag) if cmath.isfinite(value) else 0.0
+
+
+def _dense(value: Tensor | complex) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.complex128, device="cpu")
+    if value.is_quantized:
+        return value.dequantize()
+    return value.to_sparse().coalesce().values() if value.layout is not torch.strided else value
+
+
+def _is_tiny(each: Passed, size: float) -> bool:
     # A default that lets half the value pass would hide a reduction that averages twice.
     return each.atol + each.rtol * size >= (size if each.is_chosen else size / 2)
 
 
-def _differs(each: Passed) -> bool:
-    error = differences.largest(differences.widen(each.actual) - differences.widen(each.expected))
-    return error > max(_AGREEMENT, each.usual_rtol) * differences.largest(each.expected)
+def _differs(each: Passed, size: float) -> bool:
+    actual, expected = (differences.widen(_dense(side)) for side in (each.actual, each.expected))
+    return differences.largest(actual - expected) > max(_AGREEMENT, each.usual_rtol) * size
 
 
 def _is_multiple(each: Passed) -> bool:
-    actual, expected = map(differences.magnitudes, (each.actual, each.expected))
+    actual, expected = (differences.magnitudes(_dense(s)) for s in (each.actual, each.expected))
     if len(torch.unique(expected)) < 4 or not actual.any():  # so few may be in step by chance
         return False
     fitted = expected * (actual.sum() / expected.sum())

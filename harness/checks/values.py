@@ -13,7 +13,7 @@ from harness._compat.functional import waited
 from harness._compat.sharded import ShardedTensor, group_of
 from harness._compat.tensors import default_tolerances
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
-from harness.checks import differences, negligible, walk
+from harness.checks import negligible, walk
 from harness.checks.pieces import assemble, gathered, pieces_of
 from harness.checks.walk import attributes
 from harness.errors import ToleranceWarning
@@ -77,7 +77,7 @@ def _require_something(check: str, first: Leaves, *others: Leaves) -> None:
 
 def _warn_of_swallowed(swallowed: Iterable[negligible.Passed]) -> None:
     lines = [
-        f"{each.path} is at most {differences.largest(each.expected):.3g}, and differs under "
+        f"{each.path} is at most {negligible.largest(each.expected):.3g}, and differs under "
         f"atol={each.atol:g} and rtol={each.rtol:g}"
         for each in swallowed
     ]
@@ -208,17 +208,10 @@ class _Comparison:
             return f"{_show_both(actual, expected)}\n{indent(details)}"
         if rtol or atol:
             is_chosen = self._atol is not None or rtol >= 1
-            pair = _dense(actual), _dense(expected)
-            self.passed.append(negligible.Passed(path, *pair, rtol, atol, usual[0], is_chosen))
+            self.passed.append(
+                negligible.Passed(path, actual, expected, rtol, atol, usual[0], is_chosen)
+            )
         return ""
-
-
-def _dense(value: torch.Tensor | complex) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        return torch.tensor(value, dtype=torch.complex128, device="cpu")
-    if value.is_quantized:
-        return value.dequantize()
-    return value.to_sparse().coalesce().values() if value.layout is not torch.strided else value
 
 
 def _inequality(actual: Any, expected: Any) -> str:
