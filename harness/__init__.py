@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from harness.checks.sharding import assert_well_sharded
     from harness.checks.strays import watch_devices
     from harness.checks.training.checkpoint import check_checkpoint
+    from harness.checks.training.comparison import TrainingReport
     from harness.checks.training.parity import check_training
     from harness.checks.training.state_dicts import check_state_dict
-    from harness.checks.training.verdict import TrainingReport
     from harness.checks.values import assert_matches, assert_replicated
     from harness.collectives.recording import CollectiveLog
     from harness.fixture_decorators import on_driver, on_ranks
@@ -88,7 +88,7 @@ _HOMES = {
     "MemoryUse": "checks.memory",
     "OpReport": "checks.ops",
     "RankPool": "spawn",
-    "TrainingReport": "checks.training.verdict",
+    "TrainingReport": "checks.training.comparison",
     "World": "rank.world",
     "assert_matches": "checks.values",
     "assert_on_device": "checks.placement",

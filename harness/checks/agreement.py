@@ -1,4 +1,4 @@
-"""One verdict for all ranks, so that none is left waiting for a peer that has raised."""
+"""One outcome for all ranks, so that none is left waiting for a peer that has raised."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -20,24 +20,24 @@ def check_world(check: str, world: object) -> None:
         )
 
 
-def from_first(world: World, value: Value) -> Value:
+def from_rank_zero(world: World, value: Value) -> Value:
     """Rank 0's ``value``. Each rank has its own seed, so random inputs would differ otherwise."""
     return world.gather(value if world.rank == 0 else None)[0]  # type: ignore[return-value]
 
 
-def decided_by_first(world: World, decide: Callable[[], Value]) -> Value:
+def run_on_rank_zero(world: World, decide: Callable[[], Value]) -> Value:
     """Rank 0 calls ``decide``. All ranks return its result, or raise its exception."""
     if world.rank:
-        result, failure = from_first(world, (None, None))
+        result, failure = from_rank_zero(world, (None, None))
         if failure is not None:
             raise failure.rebuild()
         return result  # type: ignore[return-value]
     try:
         value = decide()
     except Exception as error:
-        from_first(world, (None, failures.capture(error)))
+        from_rank_zero(world, (None, failures.capture(error)))
         raise
-    from_first(world, (value, None))
+    from_rank_zero(world, (value, None))
     return value
 
 

@@ -20,7 +20,7 @@ from harness.errors import add_note
 from harness.rank.world import World
 from harness.samples import numbers, parameters
 from harness.samples.collective_call import CollectiveCall
-from harness.samples.layouts import laid_out, spilled
+from harness.samples.layouts import laid_out, written_outside
 
 Reference = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -29,12 +29,12 @@ _MOST_SHOWN = 16
 
 
 class WrongResult(AssertionError):
-    """Tells the check's own verdict from an assertion that fails in the checked function."""
+    """A difference that the check found, as opposed to an assertion in the checked function."""
 
 
 def check_collective(
     world: World,
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     call: CollectiveCall,
     *,
     in_place: bool | None = None,
@@ -62,9 +62,9 @@ def check_collective(
     token = world.gather(uuid.uuid4().hex)[0] if call.name == "barrier" else ""
     if group is None:
         return
-    trial = _Trial(world, call, reference or call.outputs)
+    check = _CallCheck(world, call, reference or call.outputs)
     try:
-        problems = trial.run_barrier(fn, group, token) if token else trial.run(fn, group, in_place)
+        problems = check.run_barrier(fn, group, token) if token else check.run(fn, group, in_place)
     except Exception as error:
         add_note(error, f"The call was {call!r}.")
         raise
@@ -72,11 +72,13 @@ def check_collective(
         name = getattr(fn, "__name__", "the function")
         raise WrongResult(
             f"{name} differs from the reference on rank {world.rank}, for {call!r}:\n"
-            + indent("\n".join([*problems, f"inputs by group rank: {_show(trial.inputs)}"]))
+            + indent("\n".join([*problems, f"inputs by group rank: {_show(check.inputs)}"]))
         )
 
 
-class _Trial:
+class _CallCheck:
+    """Makes one call on one member's rank, and lists how its results differ from the reference."""
+
     def __init__(self, world: World, call: CollectiveCall, reference: Reference) -> None:
         self.inputs = call.inputs()
         self._call = call
@@ -87,7 +89,9 @@ class _Trial:
         # NCCL multiplies by a rounded 1/size, so a mean is exact only for a power of two.
         self._rounds = not call.exact or (call.op == "avg" and size.bit_count() > 1)
 
-    def run(self, fn: Callable[..., Any], group: Any, in_place: bool | None) -> list[str]:
+    def run(
+        self, fn: Callable[..., Any], group: dist.ProcessGroup, in_place: bool | None
+    ) -> list[str]:
         __tracebackhide__ = True
         call, original = self._call, self.inputs[self._member]
         outputs = self._reference(_each_tensor(Tensor.clone, self.inputs))
@@ -113,14 +117,16 @@ class _Trial:
         if in_place is False or not is_in_place:
             for buffer, before in zip(buffers, _tensors(original), strict=True):
                 problems += self._compare("the input afterwards", buffer, before, op="")
-        if any(map(spilled, buffers)):
+        if any(map(written_outside, buffers)):
             problems.append("it overwrote memory outside its input, which is a view")
         if call.requires_grad:
             problems += self._compare_gradient(given, got, outputs)
         return problems
 
-    def run_barrier(self, fn: Callable[..., Any], group: Any, token: str) -> list[str]:
-        """The root comes late, and nobody may leave before it has signed in."""
+    def run_barrier(
+        self, fn: Callable[..., Any], group: dist.ProcessGroup, token: str
+    ) -> list[str]:
+        """The root arrives late, and no member may return before all have counted themselves."""
         __tracebackhide__ = True
         store = default_store()
         if self._member == self._call.root:
@@ -135,7 +141,7 @@ class _Trial:
     def _place(self, tensor: Tensor) -> Tensor:
         return laid_out(tensor, self._call.layout, self._device)
 
-    def _compare_output(self, got: Any, expected: Any) -> Iterator[str]:
+    def _compare_output(self, got: object, expected: object) -> Iterator[str]:
         call = self._call
         if not _is_specified(expected):
             return
@@ -156,7 +162,9 @@ class _Trial:
         op = call.op if call.form.reduces else ""
         yield from self._compare_all("output", got, expected, op, magnitudes, dtype)
 
-    def _compare_gradient(self, given: Any, got: Any, outputs: Sequence[Any]) -> Iterator[str]:
+    def _compare_gradient(
+        self, given: object, got: object, outputs: Sequence[object]
+    ) -> Iterator[str]:
         call = self._call
         seeds = [self._output_gradient(output, member) for member, output in enumerate(outputs)]
         results = _tensors(got)
@@ -171,7 +179,7 @@ class _Trial:
             [result for result, _ in pairs], [seed.to(result.dtype) for result, seed in pairs]
         )
 
-        def by_reference(convert: Callable[[Tensor], Tensor]) -> Any:
+        def by_reference(convert: Callable[[Tensor], Tensor]) -> object:
             inputs, gradients = _each_tensor(convert, (self.inputs, seeds))
             return references.gradients(self._reference, inputs, gradients)[self._member]
 
@@ -190,7 +198,7 @@ class _Trial:
         if problems and not pairs:
             yield "the output does not require a gradient, so backward never reached the input"
 
-    def _output_gradient(self, output: Any, member: int) -> Any:
+    def _output_gradient(self, output: object, member: int) -> object:
         call, shapes = self._call, [tensor.shape for tensor in _tensors(output)]
         counts = [shape.numel() for shape in shapes]
         values = numbers.addends(sum(counts), call.dtype, call.seed, member + 1, len(call.ranks))
@@ -200,10 +208,10 @@ class _Trial:
     def _compare_all(
         self,
         label: str,
-        got: Any,
-        expected: Any,
+        got: object,
+        expected: object,
         op: str,
-        magnitudes: Any,
+        magnitudes: object,
         dtype: torch.dtype | None,
     ) -> Iterator[str]:
         for index, pair in enumerate(zip(_tensors(got), _tensors(expected), strict=True)):
@@ -242,23 +250,23 @@ class _Trial:
             yield f"{label}: {_show(got)}, expected {_show(wanted)}"
 
 
-def _is_specified(output: Any) -> bool:
+def _is_specified(output: object) -> bool:
     return output is not None and output is not references.UNSPECIFIED
 
 
-def _each_tensor(convert: Callable[[Tensor], Any], tree: Any) -> Any:
+def _each_tensor(convert: Callable[[Tensor], object], tree: object) -> Any:
     if isinstance(tree, list | tuple):
         return [_each_tensor(convert, each) for each in tree]
     return convert(tree) if isinstance(tree, Tensor) else tree
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _tensors(tree: object) -> list[Tensor]:
     if isinstance(tree, list | tuple):
         return [tensor for each in tree for tensor in _tensors(each)]
     return [tree] if isinstance(tree, Tensor) else []
 
 
-def _nesting(tree: Any) -> Any:
+def _nesting(tree: object) -> object:
     return [*map(_nesting, tree)] if isinstance(tree, list | tuple) else isinstance(tree, Tensor)
 
 
@@ -271,5 +279,5 @@ def _magnitude(tensor: Tensor) -> Tensor:
     return widen(tensor).abs()
 
 
-def _show(tree: Any) -> str:
+def _show(tree: object) -> str:
     return shorten(repr(_each_tensor(Tensor.tolist, tree)), 400)

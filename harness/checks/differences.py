@@ -34,7 +34,7 @@ def largest(tensor: Tensor) -> float:
     return float(magnitudes(tensor).max())
 
 
-def bulk(tensor: Tensor) -> Tensor:
+def non_outliers(tensor: Tensor) -> Tensor:
     """The elements of ordinary size. A mask's -1e9 must not set the scale for its neighbours."""
     sizes = magnitudes(tensor)
     present = sizes[sizes > 0]
@@ -47,7 +47,7 @@ def root_mean_square(sizes: Tensor) -> float:
     return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
 
 
-def step_of(dtype: torch.dtype) -> float:
+def rounding_error(dtype: torch.dtype) -> float:
     """The relative error of one op. A long sum errs far more than once, in float32 or wider."""
     accumulator = torch.promote_types(dtype, torch.float32)
     return max(torch.finfo(dtype).eps, 64 * torch.finfo(accumulator).eps)
@@ -56,14 +56,18 @@ def step_of(dtype: torch.dtype) -> float:
 def scale_of(expected: Tensor, dtype: torch.dtype) -> Tensor:
     """What each element's rounding is relative to: itself, its neighbours, and the least normal."""
     sizes = magnitudes(expected)
-    return sizes + root_mean_square(sizes[bulk(expected)]) + 4 * torch.finfo(dtype).smallest_normal
+    return (
+        sizes
+        + root_mean_square(sizes[non_outliers(expected)])
+        + 4 * torch.finfo(dtype).smallest_normal
+    )
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def beyond(actual: Tensor, expected: Tensor, tolerance: Tensor | float) -> Tensor:
+def out_of_tolerance(actual: Tensor, expected: Tensor, tolerance: Tensor | float) -> Tensor:
     """Which elements are further apart than ``tolerance``. NaN equals NaN."""
     if not is_inexact(expected) or (actual.dtype == expected.dtype and actual.equal(expected)):
         return actual != expected
@@ -73,12 +77,13 @@ def beyond(actual: Tensor, expected: Tensor, tolerance: Tensor | float) -> Tenso
 
 
 def describe(whole: Whole, expected: Tensor, tolerance: Tensor | float, ranks: int) -> list[str]:
-    """The size of the error and its telltales, or nothing if every replica is within tolerance."""
+    """The error's size and hints at its cause, or nothing if every replica is within tolerance."""
     if whole.value.shape != expected.shape:
         return [f"its shape is {tuple(whole.value.shape)}, expected {tuple(expected.shape)}"]
+    replicas = whole.differing_replicas
     versions: dict[int | None, Tensor] = {None: whole.value}
-    versions.update(whole.dissent.items())
-    wrong = {rank: beyond(value, expected, tolerance) for rank, value in versions.items()}
+    versions.update(replicas.items())
+    wrong = {rank: out_of_tolerance(value, expected, tolerance) for rank, value in versions.items()}
     faulty = [rank for rank, elements in wrong.items() if elements.any()]
     if not faulty:
         return []
@@ -86,13 +91,13 @@ def describe(whole: Whole, expected: Tensor, tolerance: Tensor | float, ranks: i
     lines = [_size_of_error(actual, expected, elements, tolerance)]
     if faulty[0] is not None:
         lines.append(f"replicas disagree: it is wrong on {name_ranks(filter(None, faulty))} only")
-    elif any(beyond(other, actual, tolerance).any() for other in whole.dissent.values()):
+    elif any(out_of_tolerance(other, actual, tolerance).any() for other in replicas.values()):
         lines.append(
-            f"replicas disagree: the copy on {name_ranks(whole.dissent)} differs from the first, "
+            f"replicas disagree: the copy on {name_ranks(replicas)} differs from the first, "
             "as when a reduction or a broadcast is missing"
         )
     if faulty[0] is None:
-        lines += _where(whole, elements)
+        lines += _wrong_shards(whole, elements)
     return [*lines, *_patterns(widen(actual), widen(expected), tolerance, ranks)]
 
 
@@ -117,7 +122,7 @@ def _number(value: complex) -> str:
     return f"{value:.8g}" if isinstance(value, float | complex) else repr(value)
 
 
-def _where(whole: Whole, wrong: Tensor) -> Iterator[str]:
+def _wrong_shards(whole: Whole, wrong: Tensor) -> Iterator[str]:
     held = [piece for piece in whole.pieces if piece.values.numel()]
     hit = [piece for piece in held if piece.within(wrong).any()]
     if hit and len(hit) < len(held):
@@ -140,13 +145,15 @@ def _patterns(actual: Tensor, expected: Tensor, limit: Tensor | float, ranks: in
         yield f"{factor} the reference"
     elif actual.numel() > 1 and not actual.is_complex():
         ours, theirs = (tensor.flatten().sort().values for tensor in (actual, expected))
-        if not beyond(ours, theirs, float(torch.as_tensor(limit).max())).any():
+        if not out_of_tolerance(ours, theirs, float(torch.as_tensor(limit).max())).any():
             yield "it has the reference's values, in another order"
 
 
 def _factor(actual: Tensor, expected: Tensor, limit: Tensor | float, ranks: int) -> str | None:
     def fits(factor: float) -> bool:
-        return not beyond(actual, expected * factor, limit * max(1, abs(factor)) + 1e-12).any()
+        return not out_of_tolerance(
+            actual, expected * factor, limit * max(1, abs(factor)) + 1e-12
+        ).any()
 
     for count in (n for n in range(ranks, 1, -1) if ranks % n == 0):
         name = f"world size ({count})" if count == ranks else f"{count}"

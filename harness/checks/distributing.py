@@ -16,13 +16,13 @@ def distribute(full: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) 
     local = full = full.detach().contiguous()
     for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
         if isinstance(placement, Partial) and count > 1:
-            local = _term(local, placement.reduce_op, count, index)
+            local = _partial_term(local, placement.reduce_op, count, index)
     local = local[region_of(full.shape, placements, mesh.shape, coordinate)]
     local = local.clone(memory_format=torch.contiguous_format)
     return DTensor.from_local(local, mesh, placements, shape=full.shape, stride=full.stride())
 
 
-def _term(total: Tensor, op: str, count: int, index: int) -> Tensor:
+def _partial_term(total: Tensor, op: str, count: int, index: int) -> Tensor:
     """One of ``count`` terms that reduce to ``total`` exactly, in any order.
 
     The terms differ from it in size and sign, or an op that is not linear would pass.

@@ -4,8 +4,7 @@ import contextlib
 import dis
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,13 +26,16 @@ Layout = tuple[tuple[Placement, ...] | None, ...]  # one entry for each input
 _NUDGE = 1e-5  # large enough to survive a cast to float32
 
 
-class Expected:
-    """The single-process results, by label, and how far rounding may move each."""
+class ExpectedResults:
+    """An op's single-process results, by label, and how far rounding may move each.
+
+    ``check_op`` makes one on every rank, and compares each layout's results with it.
+    """
 
     def __init__(
         self,
         world: World,
-        reference: Callable[..., Any],
+        reference: Callable[..., object],
         inputs: list[Any],
         precision: torch.dtype | None,
     ) -> None:
@@ -55,7 +57,7 @@ class Expected:
         self._noise = self._sensitivity(reference)
 
     def _rounded_in(self, result: Tensor, watcher: RoundingWatcher) -> set[torch.dtype]:
-        if (followed := watcher.behind(result)) is not None:
+        if (followed := watcher.dtypes_of(result)) is not None:
             return followed
         if watcher.in_numbers and not result.ndim:
             return watcher.in_numbers
@@ -95,8 +97,8 @@ class Expected:
         return [each for each in self._values if each.startswith("output")] == [label]
 
     def run_sharded(
-        self, fn: Callable[..., Any], mesh: DeviceMesh, layout: Layout
-    ) -> tuple[dict[str, Any], str]:
+        self, fn: Callable[..., object], mesh: DeviceMesh, layout: Layout
+    ) -> tuple[dict[str, object], str]:
         """This rank's pieces of each result, and the reason if torch refused to go on."""
         __tracebackhide__ = True
         leaves = [
@@ -113,7 +115,7 @@ class Expected:
             return held, shorten(" ".join(f"{type(error).__name__}: {error}".split()), 300)
         return held, ""
 
-    def compare(self, by_rank: list[dict[str, Any]], is_whole: bool) -> list[str]:
+    def compare(self, by_rank: list[dict[str, object]], is_whole: bool) -> list[str]:
         problems = []
         for label in dict.fromkeys(itertools.chain(self._values, *by_rank)):
             held = [own[label] for own in by_rank if label in own]
@@ -145,10 +147,12 @@ class Expected:
         if differences.is_inexact(wanted):
             dtype = differences.coarsest({wanted.dtype, *self._dtypes[label]})
             scale = differences.scale_of(wanted.cpu(), dtype) + self._noise.get(label, 0)
-            tolerance = 4 * differences.step_of(dtype) * scale
+            tolerance = 4 * differences.rounding_error(dtype) * scale
         return differences.describe(whole, wanted.cpu(), tolerance, len(held))
 
-    def _run_whole(self, fn: Callable[..., Any], convert: Callable[[Tensor], Tensor]) -> Any:
+    def _run_whole(
+        self, fn: Callable[..., object], convert: Callable[[Tensor], Tensor]
+    ) -> dict[str, Any]:
         leaves = [
             convert(x.detach()).requires_grad_(x.requires_grad)
             if isinstance(x, Tensor)
@@ -158,10 +162,10 @@ class Expected:
         results = self._results(fn, leaves)
         return {k: v.detach() if isinstance(v, Tensor) else v for k, v in results}
 
-    def _sensitivity(self, reference: Callable[..., Any]) -> dict[str, Tensor]:
+    def _sensitivity(self, reference: Callable[..., object]) -> dict[str, Tensor]:
         """How far each result moves when the inputs do, which shows where terms cancel."""
 
-        def nudged(direction: int, size: float) -> Any:
+        def nudged(direction: int, size: float) -> dict[str, Any]:
             generator = torch.Generator().manual_seed(direction)
 
             def convert(x: Tensor) -> Tensor:
@@ -172,7 +176,7 @@ class Expected:
 
             return walk.copy_with(self._run_whole(reference, convert), Tensor.clone)
 
-        def moved(result: Any, label: str) -> Tensor:
+        def moved(result: dict[str, Tensor], label: str) -> Tensor:
             return differences.magnitudes((result[label] - center[label]).cpu())
 
         noise: dict[str, Tensor] = {}
@@ -189,7 +193,9 @@ class Expected:
                     noise[label] = torch.stack(smooth).amax(0) / _NUDGE
         return noise
 
-    def _results(self, fn: Callable[..., Any], leaves: list[Any]) -> Iterator[tuple[str, Any]]:
+    def _results(
+        self, fn: Callable[..., object], leaves: Sequence[object]
+    ) -> Iterator[tuple[str, object]]:
         __tracebackhide__ = True
         # Copies, since an in-place op may not touch a leaf that requires its gradient.
         arguments = [x.clone() if isinstance(x, Tensor) and x.requires_grad else x for x in leaves]
@@ -204,12 +210,12 @@ class Expected:
             if isinstance(argument, Tensor):
                 yield f"input {index} afterwards", argument
         torch.autograd.backward(outputs, [*map(_output_gradient, outputs, itertools.count())])
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor) and leaf.grad is not None:
-                yield f"gradient of input {index}", leaf.grad
+        for index, x in enumerate(leaves):
+            if isinstance(x, Tensor) and x.grad is not None:
+                yield f"gradient of input {index}", x.grad
 
 
-def _fresh(argument: Any) -> Any:
+def _fresh(argument: object) -> object:
     """A copy of an argument that holds tensors, so that no run sees what another wrote to them."""
     if not walk.tensors_of(argument):
         return argument
@@ -230,10 +236,11 @@ def _is_refusal(error: BaseException) -> bool:
     """DTensor's own ``raise``, as opposed to a local op that failed or an error of the user's."""
     if isinstance(error, NotImplementedError):
         return True
-    entry: Any = error.__traceback__
+    entry = error.__traceback__
+    assert entry is not None
     while entry.tb_next is not None:
         entry = entry.tb_next
-    code: CodeType = entry.tb_frame.f_code
+    code = entry.tb_frame.f_code
     return (
         code.co_filename.startswith(os.path.join(TORCH_ROOT, "distributed", "tensor"))
         and dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from harness._util.text import indent
 from harness.checks import agreement, differences
-from harness.checks.op_results import Expected, Layout
+from harness.checks.op_results import ExpectedResults, Layout
 from harness.errors import HarnessWarning, add_note
 from harness.rank.world import World
 
@@ -39,11 +38,11 @@ class OpReport:
 
 def check_op(
     world: World,
-    fn: Callable[..., Any],
-    *full_inputs: Any,
+    fn: Callable[..., object],
+    *full_inputs: object,
     placements: Sequence[Sequence[Placement] | None] | None = None,
     mesh: DeviceMesh | None = None,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
     precision: torch.dtype | None = None,
 ) -> OpReport:
     """Fail unless ``fn`` on DTensors gives what it gives on the full tensors. All ranks call it.
@@ -60,14 +59,16 @@ def check_op(
     if mesh.size() != world.size:
         raise ValueError(f"the mesh must cover all {world.size} ranks, as world.mesh(...) does.")
     layouts = _layouts(full_inputs, placements, mesh)
-    shared = agreement.from_first(world, [x.detach() for x in full_inputs if isinstance(x, Tensor)])
+    shared = agreement.from_rank_zero(
+        world, [x.detach() for x in full_inputs if isinstance(x, Tensor)]
+    )
     inputs = [
         shared.pop(0).to(world.device).requires_grad_(x.requires_grad)
         if isinstance(x, Tensor)
         else x
         for x in full_inputs
     ]
-    expected = Expected(world, reference or fn, inputs, precision)
+    expected = ExpectedResults(world, reference or fn, inputs, precision)
     report, wrong = OpReport([], {}), {}
     for layout in layouts:
         try:
@@ -83,7 +84,7 @@ def check_op(
             report.unsupported[layout] = refusals[0]
         else:
             report.agreed.append(layout)
-    _conclude(getattr(fn, "__name__", "the op"), report, wrong)
+    _fail_if_wrong(getattr(fn, "__name__", "the op"), report, wrong)
     if labels := expected.without_finite_values():
         warnings.warn(
             f"check_op found no finite value in the unsharded op's {', '.join(labels)}, so errors "
@@ -96,7 +97,7 @@ def check_op(
     return report
 
 
-def _conclude(name: str, report: OpReport, wrong: dict[Layout, list[str]]) -> None:
+def _fail_if_wrong(name: str, report: OpReport, wrong: dict[Layout, list[str]]) -> None:
     __tracebackhide__ = True
     if wrong:
         listed = itertools.islice(wrong.items(), _MOST_LISTED)
@@ -112,7 +113,11 @@ def _conclude(name: str, report: OpReport, wrong: dict[Layout, list[str]]) -> No
         )
 
 
-def _layouts(inputs: Sequence[Any], placements: Any, mesh: DeviceMesh) -> list[Layout]:
+def _layouts(
+    inputs: Sequence[object],
+    placements: Sequence[Sequence[Placement] | None] | None,
+    mesh: DeviceMesh,
+) -> list[Layout]:
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     if not tensors or any(isinstance(x, DTensor) for x in tensors):
         raise TypeError("check_op takes the full, plain tensors, each as an argument of its own.")
@@ -136,24 +141,27 @@ def _layouts(inputs: Sequence[Any], placements: Any, mesh: DeviceMesh) -> list[L
     return [tuple(_checked(x, own, mesh.ndim) for x, own in zip(inputs, given, strict=True))]
 
 
-def _choices(tensor: Tensor, mesh_ndim: int) -> list[Any]:
+def _choices(tensor: Tensor, mesh_ndim: int) -> Sequence[tuple[Placement, ...] | None]:
     partial = [Partial()] if differences.is_inexact(tensor) else []
     each = [Replicate(), *map(Shard, range(tensor.ndim)), *partial]
     return list(itertools.product(each, repeat=mesh_ndim))
 
 
-def _checked(value: Any, placements: Any, mesh_ndim: int) -> tuple[Placement, ...] | None:
+def _checked(
+    value: object, placements: Sequence[Placement] | None, mesh_ndim: int
+) -> tuple[Placement, ...] | None:
     if not isinstance(value, Tensor):
         return None
     dims = range(-value.ndim, value.ndim)
     if len(placements or ()) != mesh_ndim or not all(
-        type(p) in (Replicate, Partial) or (type(p) is Shard and p.dim in dims) for p in placements
+        type(p) in (Replicate, Partial) or (type(p) is Shard and p.dim in dims)
+        for p in placements or ()
     ):
         raise ValueError(
             f"{placements} does not suit a tensor of shape {tuple(value.shape)} on a {mesh_ndim}-D "
             "mesh: give one Shard, Replicate or Partial for each mesh dimension."
         )
-    return tuple(Shard(p.dim % value.ndim) if type(p) is Shard else p for p in placements)
+    return tuple(Shard(p.dim % value.ndim) if type(p) is Shard else p for p in placements or ())
 
 
 def _show(layout: Layout) -> str:

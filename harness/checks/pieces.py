@@ -1,4 +1,4 @@
-"""What each rank holds of a tensor, and the whole that those pieces make.
+"""Each rank's local piece of a sharded tensor, and assembling the whole tensor from the pieces.
 
 The whole is put together from the local values and what their placements claim, without torch's
 own gathering, so that a piece which is not what it claims cannot hide.
@@ -23,18 +23,20 @@ Region = tuple[slice, ...]
 
 
 class BadSharding(AssertionError):
-    """The pieces make no whole."""
+    """The pieces do not fit together into one tensor."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
+    """A copy of one rank's shard or replica, and its place in the whole. It can be pickled."""
+
     rank: int
     values: Tensor  # a copy, on the CPU
     device: str  # where the original is
     shape: tuple[int, ...]  # of the whole
     region: Region
     is_flat: bool = False  # the region is one slice of the flattened whole
-    # The pieces of one term tile the whole, and the terms reduce to its value.
+    # Under Partial, the pieces of one term tile the whole, and the terms reduce to its value.
     term: tuple[int, ...] = ()
     op: str = "sum"
 
@@ -43,8 +45,10 @@ class Piece:
 
 
 class Whole(NamedTuple):
+    """A full tensor, assembled from the pieces of all ranks."""
+
     value: Tensor  # where replicas differ, the lowest rank's
-    dissent: dict[int, Tensor]  # the whole as each rank that differs has it
+    differing_replicas: dict[int, Tensor]  # by rank: the whole, with that rank's pieces in it
     pieces: Sequence[Piece]
 
 
@@ -137,18 +141,18 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
                 f"rank {first.rank} has it as {first.values.dtype} of shape {first.shape}, but "
                 f"rank {piece.rank} as {piece.values.dtype} of shape {piece.shape}"
             )
-    value, dissenters = _combine(pieces)
-    # Pieces that come first win, so this is the whole as the dissenter would see it.
-    dissent = {
+    value, differing_ranks = _combine(pieces)
+    # Pieces that come first win, so this is the whole as that rank has it.
+    differing_replicas = {
         rank: _combine(sorted(pieces, key=lambda piece: piece.rank != rank))[0]
-        for rank in dissenters
+        for rank in differing_ranks
     }
-    return Whole(value, dissent, pieces)
+    return Whole(value, differing_replicas, pieces)
 
 
 def _combine(pieces: Sequence[Piece]) -> tuple[Tensor, list[int]]:
     shape, dtype = pieces[0].shape, pieces[0].values.dtype
-    terms, dissenters = [], []
+    terms, differing_ranks = [], []
     for term in sorted({piece.term for piece in pieces}):
         own = [piece for piece in pieces if piece.term == term]
         whole = torch.zeros(shape, dtype=dtype, device="cpu")
@@ -168,13 +172,13 @@ def _combine(pieces: Sequence[Piece]) -> tuple[Tensor, list[int]]:
             raise BadSharding(
                 f"no rank holds element {(~covered).nonzero()[0].tolist()} of {shape}"
             )
-        dissenters += [p.rank for p in own if not is_identical(p.within(whole), p.values)]
+        differing_ranks += [p.rank for p in own if not is_identical(p.within(whole), p.values)]
         terms.append(whole)
     if len(terms) == 1:
-        return terms[0], dissenters
+        return terms[0], differing_ranks
     wide = functools.partial(Tensor.to, dtype=torch.promote_types(dtype, torch.float32))
     exact = [*map(wide, terms)] if dtype.is_floating_point else terms
-    return reference.reduce(exact, 0, pieces[0].op)[0].to(dtype), dissenters  # type: ignore[union-attr]
+    return reference.reduce(exact, 0, pieces[0].op)[0].to(dtype), differing_ranks  # type: ignore[union-attr]
 
 
 def is_identical(ours: Tensor, theirs: Tensor) -> bool:

@@ -21,12 +21,14 @@ class RoundingWatcher(OpWatcher):
     def __init__(self) -> None:
         super().__init__()
         self.seen: set[torch.dtype] = set()  # in which any op rounded
-        self.in_numbers: set[torch.dtype] = set()  # behind what left torch, as by .item()
+        self.in_numbers: set[torch.dtype] = (
+            set()
+        )  # of the Python numbers that ops gave, as by .item()
         self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, set[torch.dtype]]
         self._by_storage = weakref.WeakKeyDictionary()
 
-    def behind(self, tensor: Tensor) -> set[torch.dtype] | None:
-        """The dtypes that ``tensor`` was rounded in. None if it was made out of sight."""
+    def dtypes_of(self, tensor: Tensor) -> set[torch.dtype] | None:
+        """The dtypes that ``tensor`` was rounded in. None if no watched op made it."""
         if tensor.layout is not torch.strided:  # it has no storage to follow
             return set(self.seen)
         return self._by_storage.get(tensor.untyped_storage())
@@ -42,7 +44,7 @@ class RoundingWatcher(OpWatcher):
         if op.is_view:
             return result
         inputs = op_tensors((args, kwargs))
-        inherited = self.in_numbers.union(*(self.behind(each) or () for each in inputs))
+        inherited = self.in_numbers.union(*(self.dtypes_of(each) or () for each in inputs))
         if isinstance(result, float | complex):
             self.in_numbers = inherited | _dtypes(inputs)
         for tensor in op_tensors((result, written_arguments(op, args, kwargs or {}))):

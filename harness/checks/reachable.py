@@ -14,6 +14,8 @@ _HOST_STATE = ("step", "mu_product", "lr", "initial_lr", "betas")
 
 
 class Found(NamedTuple):
+    """A tensor, and the path to it from the object that was searched."""
+
     path: str
     tensor: torch.Tensor
     host_by_design: bool  # torch keeps it on the CPU on purpose

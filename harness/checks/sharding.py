@@ -30,9 +30,9 @@ def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:
     )
     own = [] if isinstance(tensor, DTensor) else list(_misplaced(tensor))
     # Each copy of a submesh holds a tensor of its own.
-    team = tensor.device_mesh.mesh.tolist() if isinstance(tensor, DTensor) else None
-    everyone = from_every_rank((team, layout, own, pieces_of(tensor)))
-    ranks = [rank for rank, each in enumerate(everyone) if each[0] == team]
+    mesh_ranks = tensor.device_mesh.mesh.tolist() if isinstance(tensor, DTensor) else None
+    everyone = from_every_rank((mesh_ranks, layout, own, pieces_of(tensor)))
+    ranks = [rank for rank, each in enumerate(everyone) if each[0] == mesh_ranks]
     _, layouts, misplaced, held = zip(*(everyone[rank] for rank in ranks), strict=True)
     problems = [problem for each in misplaced for problem in each]
     pieces = [piece for each in held for piece in each]
@@ -47,9 +47,9 @@ def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:
         else:
             if not is_dtensor and sum(p.values.numel() for p in pieces) > whole.value.numel():
                 problems.append("its shards overlap")
-            elif whole.dissent:
+            elif whole.differing_replicas:
                 problems.append(
-                    f"the replica on {name_ranks(whole.dissent)} differs from the first"
+                    f"the replica on {name_ranks(whole.differing_replicas)} differs from the first"
                 )
     elif not problems and torch.Size(tensor.size()).numel():
         problems.append("no rank holds a shard")

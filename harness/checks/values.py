@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, KeysView
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,12 +13,13 @@ from harness._compat.functional import waited
 from harness._compat.sharded import ShardedTensor, group_of
 from harness._compat.tensors import default_tolerances
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
-from harness.checks import negligible, walk
-from harness.checks.pieces import assemble, gathered, pieces_of
+from harness.checks import vacuous, walk
+from harness.checks.pieces import Piece, assemble, gathered, pieces_of
 from harness.checks.walk import attributes
 from harness.errors import ToleranceWarning
 from harness.rank import runtime
 
+Value = TypeVar("Value")
 Leaves = dict[str, walk.Leaf]
 
 _MAX_LISTED = 10
@@ -41,7 +42,7 @@ def assert_matches(
     if problems := comparison.differences(ours, theirs):
         raise AssertionError(f"actual does not match expected:\n{problems}")
     _require_something("assert_matches", ours, theirs)
-    _warn_of_swallowed(negligible.swallowed(comparison.passed))
+    _warn_of_tolerance(vacuous.hidden_by_tolerance(comparison.passed))
 
 
 def assert_replicated(obj: object) -> None:
@@ -68,18 +69,18 @@ def assert_replicated(obj: object) -> None:
 def _require_something(check: str, first: Leaves, *others: Leaves) -> None:
     __tracebackhide__ = True
     shared = [leaf for key, leaf in first.items() if all(key in other for other in others)]
-    if reason := negligible.why_nothing(shared):
+    if reason := vacuous.why_nothing(shared):
         raise AssertionError(
             f"{check} was given {reason}, so it compared nothing. "
             "With nothing to compare it cannot pass. For a gradient, run backward first."
         )
 
 
-def _warn_of_swallowed(swallowed: Iterable[negligible.Passed]) -> None:
+def _warn_of_tolerance(hidden_by_tolerance: Iterable[vacuous.Passed]) -> None:
     lines = [
-        f"{each.path} is at most {negligible.largest(each.expected):.3g}, and differs under "
+        f"{each.path} is at most {vacuous.largest(each.expected):.3g}, and differs under "
         f"atol={each.atol:g} and rtol={each.rtol:g}"
-        for each in swallowed
+        for each in hidden_by_tolerance
     ]
     if lines:
         warnings.warn(
@@ -91,7 +92,7 @@ def _warn_of_swallowed(swallowed: Iterable[negligible.Passed]) -> None:
         )
 
 
-def _local(leaf: Any) -> Any:
+def _local(leaf: object) -> object:
     if isinstance(leaf, ShardedTensor):
         raise TypeError("a ShardedTensor differs by rank by design. Use assert_matches.")
     if isinstance(leaf, DTensor):
@@ -99,7 +100,7 @@ def _local(leaf: Any) -> Any:
     return _plain(leaf)
 
 
-def _whole(leaf: Any) -> Any:
+def _whole(leaf: object) -> object:
     if isinstance(leaf, DTensor):
         mesh = leaf.device_mesh
         if mesh.get_coordinate() is None:
@@ -113,7 +114,7 @@ def _whole(leaf: Any) -> Any:
     return _plain(leaf)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: object) -> object:
     leaf = walk.without_numpy(leaf)
     if isinstance(leaf, KeysView):  # which cannot be pickled
         return set(leaf)
@@ -125,7 +126,7 @@ def _plain(leaf: Any) -> Any:
 
 
 def _assemble(sharded: ShardedTensor) -> torch.Tensor:
-    everyone: list[Any] = [None] * dist.get_world_size(group_of(sharded))
+    everyone: list[list[Piece]] = [[]] * dist.get_world_size(group_of(sharded))
     if len(everyone) == dist.get_world_size():
         everyone = from_every_rank(pieces_of(sharded))
     else:
@@ -137,7 +138,7 @@ def _assemble(sharded: ShardedTensor) -> torch.Tensor:
     return whole
 
 
-def from_every_rank(value: Any) -> list[Any]:
+def from_every_rank(value: Value) -> list[Value]:
     if (rank := runtime.current()) is not None:
         return rank.world.gather(value)
     if not dist.is_initialized():
@@ -151,11 +152,11 @@ def from_every_rank(value: Any) -> list[Any]:
 
 
 class _Comparison:
-    """Compares leaves in pairs, and keeps those that passed under a tolerance."""
+    """Compares leaves in pairs for one assertion, and keeps those that passed under a tolerance."""
 
     def __init__(self, rtol: float | None, atol: float | None) -> None:
         self._rtol, self._atol = rtol, atol
-        self.passed: list[negligible.Passed] = []
+        self.passed: list[vacuous.Passed] = []
 
     def differences(self, actual: Leaves, expected: Leaves) -> str:
         problems = []
@@ -173,7 +174,9 @@ class _Comparison:
         return indent("\n".join(problems))
 
     def _difference(self, path: str, actual: Any, expected: Any) -> str:
-        numbers, sides = int | float | complex, (actual, expected)
+        numbers, sides = (int, float, complex), (actual, expected)
+        if type(actual) is type(expected) and type(actual) in (int, str):  # common, and quick
+            return _inequality(actual, expected)
         if any(
             isinstance(side, torch.Tensor) and devices.current().is_uninitialised(side)
             for side in sides
@@ -209,18 +212,18 @@ class _Comparison:
         if rtol or atol:
             is_chosen = self._atol is not None or rtol >= 1
             self.passed.append(
-                negligible.Passed(path, actual, expected, rtol, atol, usual[0], is_chosen)
+                vacuous.Passed(path, actual, expected, rtol, atol, usual[0], is_chosen)
             )
         return ""
 
 
-def _inequality(actual: Any, expected: Any) -> str:
+def _inequality(actual: object, expected: object) -> str:
     is_mixed = isinstance(actual, torch.Tensor) or isinstance(expected, torch.Tensor)
     if not is_mixed and (actual is expected or actual == expected):
         return ""
     kind: Any = type(actual)
-    is_mute = kind.__repr__ is object.__repr__ and not attributes.has_equality(actual)
-    if kind is type(expected) and is_mute:
+    is_opaque = kind.__repr__ is object.__repr__ and not attributes.has_equality(actual)
+    if kind is type(expected) and is_opaque:
         return f"a {kind.__name__} has no ==, so pass its vars() or its state_dict()"
     return _show_both(actual, expected)
 

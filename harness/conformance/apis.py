@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from harness._compat import functional
 from harness._compat.pytree import tree_map_only
@@ -31,17 +32,17 @@ def namespace(short: str) -> object:
 
 
 @dataclasses.dataclass
-class Site:
-    """One member's side of a call."""
+class LocalCall:
+    """One member's arguments and output buffers for a ``CollectiveCall``, on that rank."""
 
     call: CollectiveCall
-    group: Any
+    group: ProcessGroup
     device: torch.device
     compile_backend: str
 
     @property
     def member(self) -> int:
-        return int(self.group.rank())
+        return self.group.rank()
 
     @property
     def size(self) -> int:
@@ -56,7 +57,7 @@ class Site:
         return self.member == self.call.root
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """The keywords that the functions of ``torch.distributed`` share."""
         op = {"op": self.call.reduce_op} if self.call.form.reduces else {}
         return {"group": self.group, "async_op": self.call.async_op, **op}
@@ -81,11 +82,14 @@ class Site:
         return tree_map_only(Tensor, buffer, self.call.outputs()[self.member])
 
 
-Adapter = Callable[[Any, Any, Site], Any]  # takes torch's function, the input and the site
+Function = Callable[..., Any]  # one of torch's collectives
+Adapter = Callable[[Function, Any, LocalCall], object]  # calls it with this member's input
 
 
 @dataclasses.dataclass(frozen=True)
 class Api:
+    """One of torch's functions, how to call it, and which features apply to it."""
+
     function: str  # such as "dist.all_reduce", with a namespace from NAMESPACES
     adapter: Adapter
     variant: str = ""
@@ -109,7 +113,7 @@ class Api:
     def form_name(self) -> str:
         return canonical(self.computes or self.function.partition(".")[2].removesuffix("_autograd"))
 
-    def resolve(self) -> Any:
+    def resolve(self) -> Function | None:
         """torch's function, or None if this version lacks it."""
         short, _, name = self.function.partition(".")
         return getattr(namespace(short), name, None)

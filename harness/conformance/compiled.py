@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,23 +9,25 @@ from torch import Tensor
 from harness._compat.functional import funcol
 from harness._compat.shapes import lookup_backend, symbolic_sizes
 from harness.checks.collective import WrongResult
-from harness.conformance.apis import Api, Site
+from harness.conformance.apis import Api, Function, LocalCall
 from harness.conformance.functional import op_arguments
 
 Program = Callable[..., Tensor]
 
 
 class _Compiled:
+    """A compiled program that fails if it is compiled twice. A rank keeps it for one cell."""
+
     def __init__(self, program: Program, backend: str) -> None:
         self._graphs = 0
         self._backend = lookup_backend(backend)
         self._function = torch.compile(program, backend=self._count, dynamic=True, fullgraph=True)
 
-    def _count(self, graph: Any, inputs: Any) -> Any:
+    def _count(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> object:
         self._graphs += 1
         return self._backend(graph, inputs)
 
-    def __call__(self, *arguments: Any) -> Tensor:
+    def __call__(self, *arguments: object) -> Tensor:
         with symbolic_sizes():
             result = self._function(*arguments)
         if self._graphs > 1:
@@ -44,29 +45,29 @@ def forget() -> None:
 
 
 @functools.cache
-def _with_constants(op: Any, *constants: Any) -> Program:
+def _with_constants(op: Function, *constants: object) -> Program:
     size = torch.distributed.get_world_size  # which Dynamo folds, unlike an int that it is handed
     return lambda x: funcol.wait_tensor(
         op(x, *(size() if isinstance(each, int) else each for each in constants))
     )
 
 
-def _fixed(f: Any, x: Tensor, site: Site) -> Tensor:
-    return _compiled(_with_constants(f, *op_arguments(site)), site.compile_backend)(x)
+def _fixed(f: Function, x: Tensor, local: LocalCall) -> Tensor:
+    return _compiled(_with_constants(f, *op_arguments(local)), local.compile_backend)(x)
 
 
 @functools.cache
-def _with_symbolic_splits(all_to_all: Any) -> Program:
+def _with_symbolic_splits(all_to_all: Function) -> Program:
     return lambda x, received, sent, group: all_to_all(x, received, sent, group)
 
 
-def _symbolic(f: Any, x: Tensor, site: Site) -> Tensor:
-    return _compiled(_with_symbolic_splits(f), site.compile_backend)(x, *site.splits, site.group)
+def _symbolic(f: Function, x: Tensor, local: LocalCall) -> Tensor:
+    return _compiled(_with_symbolic_splits(f), local.compile_backend)(x, *local.splits, local.group)
 
 
 @functools.cache
-def _with_splits_from_data(all_to_all: Any) -> Program:
-    def route(x: Tensor, sent: Tensor, group: Any) -> Tensor:
+def _with_splits_from_data(all_to_all: Function) -> Program:
+    def route(x: Tensor, sent: Tensor, group: torch.distributed.ProcessGroup) -> Tensor:
         """As a mixture of experts does: exchange the counts, then the rows."""
         received = funcol.all_to_all_single(sent, None, None, group)
         return all_to_all(x, received.tolist(), sent.tolist(), group)  # type: ignore[no-any-return]
@@ -74,9 +75,9 @@ def _with_splits_from_data(all_to_all: Any) -> Program:
     return route
 
 
-def _data_dependent(f: Any, x: Tensor, site: Site) -> Tensor:
-    sent = torch.tensor(site.splits[1], device=site.device)
-    return _compiled(_with_splits_from_data(f), site.compile_backend)(x, sent, site.group)
+def _data_dependent(f: Function, x: Tensor, local: LocalCall) -> Tensor:
+    sent = torch.tensor(local.splits[1], device=local.device)
+    return _compiled(_with_splits_from_data(f), local.compile_backend)(x, sent, local.group)
 
 
 _BOTH = ("compiled", "compiled gradient")

@@ -2,98 +2,101 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from harness._compat.eager import coalescing
-from harness.conformance.apis import Api, Site
+from harness.conformance.apis import Adapter, Api, Function, LocalCall
 from harness.samples.collective_call import CollectiveCall
 
+Output = TypeVar("Output")
 
-def _after(work: Any, output: Any) -> Any:
+
+def _after(work: object, output: Output) -> Output:
     for each in work if isinstance(work, list) else [work]:
         if hasattr(each, "wait"):
             each.wait()
     return output
 
 
-def _in_place(f: Any, x: Any, site: Site) -> Any:
-    root = [site.root] if site.call.form.root else []
-    return _after(f(x, *root, **site.options), x)
+def _in_place(f: Function, x: object, local: LocalCall) -> object:
+    root = [local.root] if local.call.form.root else []
+    return _after(f(x, *root, **local.options), x)
 
 
-def _into_output(f: Any, x: Any, site: Site) -> Any:
-    return _after(f(site.out, x, **site.options), site.out)
+def _into_output(f: Function, x: object, local: LocalCall) -> object:
+    return _after(f(local.out, x, **local.options), local.out)
 
 
-def _into_stack(f: Any, x: Tensor, site: Site) -> Tensor:
-    _after(f(site.out.view(site.size, *x.shape), x, **site.options), None)
-    return site.out  # type: ignore[no-any-return]
+def _into_stack(f: Function, x: Tensor, local: LocalCall) -> object:
+    return _after(f(local.out.view(local.size, *x.shape), x, **local.options), local.out)
 
 
-def _from_stack(f: Any, x: Tensor, site: Site) -> Any:
-    return _into_output(f, x.view(site.size, *site.out.shape), site)
+def _from_stack(f: Function, x: Tensor, local: LocalCall) -> object:
+    return _into_output(f, x.view(local.size, *local.out.shape), local)
 
 
-def _gather(f: Any, x: Tensor, site: Site) -> Any:
-    return _after(f(x, site.out, site.root, **site.options), site.out if site.is_root else [])
+def _gather(f: Function, x: Tensor, local: LocalCall) -> object:
+    return _after(f(x, local.out, local.root, **local.options), local.out if local.is_root else [])
 
 
-def _scatter(f: Any, x: list[Tensor], site: Site) -> Any:
-    return _after(f(site.out, x if site.is_root else None, site.root, **site.options), site.out)
+def _scatter(f: Function, x: list[Tensor], local: LocalCall) -> object:
+    return _after(
+        f(local.out, x if local.is_root else None, local.root, **local.options), local.out
+    )
 
 
-def _all_to_all_single(f: Any, x: Tensor, site: Site) -> Any:
-    splits = site.splits if site.call.splits else ()
-    return _after(f(site.out, x, *splits, **site.options), site.out)
+def _all_to_all_single(f: Function, x: Tensor, local: LocalCall) -> object:
+    splits = local.splits if local.call.splits else ()
+    return _after(f(local.out, x, *splits, **local.options), local.out)
 
 
-def _coalescing(f: Any, x: list[Tensor], site: Site) -> Any:
-    options = {**site.options, "async_op": False}
-    is_in_place = site.call.name == "all_reduce_coalesced"
-    with coalescing(site.group, site.call.async_op) as manager:
-        for buffers in zip(*([x] if is_in_place else [site.out, x]), strict=True):
+def _coalescing(f: Function, x: list[Tensor], local: LocalCall) -> object:
+    options = {**local.options, "async_op": False}
+    is_in_place = local.call.name == "all_reduce_coalesced"
+    with coalescing(local.group, local.call.async_op) as manager:
+        for buffers in zip(*([x] if is_in_place else [local.out, x]), strict=True):
             f(*buffers, **options)
-    return _after(manager, x if is_in_place else site.out)
+    return _after(manager, x if is_in_place else local.out)
 
 
-def _message(send: str, recv: str, f: Any, x: Any, site: Site) -> Any:
-    src, dst = (site.call.ranks[end] for end in site.call.routes[0])
+def _message(send: str, recv: str, f: Function, x: Any, local: LocalCall) -> object:
+    src, dst = (local.call.ranks[end] for end in local.call.routes[0])
     if dist.get_rank() == src:
-        _after(getattr(dist, send)(x, dst, group=site.group), None)
+        _after(getattr(dist, send)(x, dst, group=local.group), None)
     elif dist.get_rank() == dst:
-        out = [None] * len(x) if site.call.form.objects else site.out
-        return _after(getattr(dist, recv)(out, src, group=site.group), out)
+        out = [None] * len(x) if local.call.form.objects else local.out
+        return _after(getattr(dist, recv)(out, src, group=local.group), out)
     return []
 
 
-def _batch(f: Any, x: list[Tensor], site: Site) -> Any:
-    unsent, unfilled, batch = iter(x), iter(site.out), []
-    for src, dst in site.call.routes:
-        if src == site.member:
-            batch.append(dist.P2POp(dist.isend, next(unsent), site.call.ranks[dst], site.group))
-        if dst == site.member:
-            batch.append(dist.P2POp(dist.irecv, next(unfilled), site.call.ranks[src], site.group))
-    return _after(f(batch), site.out)
+def _batch(f: Function, x: list[Tensor], local: LocalCall) -> object:
+    unsent, unfilled, batch = iter(x), iter(local.out), []
+    for src, dst in local.call.routes:
+        if src == local.member:
+            batch.append(dist.P2POp(dist.isend, next(unsent), local.call.ranks[dst], local.group))
+        if dst == local.member:
+            batch.append(dist.P2POp(dist.irecv, next(unfilled), local.call.ranks[src], local.group))
+    return _after(f(batch), local.out)
 
 
-def _objects(f: Any, x: Any, site: Site) -> Any:
-    name, slots = site.call.name, [None] * site.size
+def _objects(f: Function, x: Any, local: LocalCall) -> object:
+    name, slots = local.call.name, [None] * local.size
     if name == "all_gather_object":
-        return _after(f(slots, x, site.group), slots)
+        return _after(f(slots, x, local.group), slots)
     if name == "gather_object":
-        return _after(f(x, slots if site.is_root else None, site.root, site.group), slots)
+        return _after(f(x, slots if local.is_root else None, local.root, local.group), slots)
     if name == "scatter_object_list":
         slots = [None]
-        return _after(f(slots, x if site.is_root else None, site.root, site.group), slots)
-    objects = x if site.is_root else [None] * len(x)
-    return _after(f(objects, site.root, site.group), objects)
+        return _after(f(slots, x if local.is_root else None, local.root, local.group), slots)
+    objects = x if local.is_root else [None] * len(x)
+    return _after(f(objects, local.root, local.group), objects)
 
 
-def _keeps_other_buffers(call: CollectiveCall, inputs: Sequence[Any]) -> list[Any]:
+def _keeps_other_buffers(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
     """What NCCL's ``reduce`` does, and much code relies on."""
     return [
         total if member == call.root else inputs[member]
@@ -101,18 +104,18 @@ def _keeps_other_buffers(call: CollectiveCall, inputs: Sequence[Any]) -> list[An
     ]
 
 
-def _dist(name: str, adapter: Any, **rest: Any) -> Api:
+def _dist(name: str, adapter: Adapter, **rest: Any) -> Api:
     return Api(f"dist.{name}", adapter, **{"has_async": True, **rest})
 
 
-def _nn(name: str, adapter: Any) -> Api:
+def _nn(name: str, adapter: Adapter) -> Api:
     # Its all_gather cannot be told the other ranks' sizes.
     return Api(f"nn.{name}", adapter, has_gradient=True, has_uneven=name != "all_gather")
 
 
-def _nn_buffers(site: Site) -> Any:
+def _nn_buffers(local: LocalCall) -> object:
     """Autograd refuses to return a view that a function has written to."""
-    out = site.out
+    out = local.out
     return out.clone() if isinstance(out, Tensor) else [*map(torch.clone, out)]
 
 
@@ -156,8 +159,8 @@ ROWS = [
     Api("dist.send", functools.partial(_message, "send", "recv")),
     Api("dist.isend", functools.partial(_message, "isend", "irecv")),
     Api("dist.batch_isend_irecv", _batch),
-    _dist("barrier", lambda f, x, site: f(**site.options)),
-    Api("dist.monitored_barrier", lambda f, x, site: f(site.group)),
+    _dist("barrier", lambda f, x, local: f(**local.options)),
+    Api("dist.monitored_barrier", lambda f, x, local: f(local.group)),
     *(
         Api(f"dist.{name}", _objects)
         for name in (

@@ -9,23 +9,23 @@ from torch import Tensor
 from harness import reference
 from harness._compat.functional import OPS, funcol, has_derivative
 from harness.checks.collective import WrongResult
-from harness.conformance.apis import Api, Site
+from harness.conformance.apis import Api, Function, LocalCall
 from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out
 
 
-def op_arguments(site: Site) -> list[Any]:
+def op_arguments(local: LocalCall) -> list[object]:
     """What follows the input, in the order that all the ops share."""
-    call, arguments = site.call, list[Any]()
+    call, arguments = local.call, list[object]()
     if call.form.reduces:
         arguments.append(call.op)
     if call.name.startswith(("all_gather", "reduce_scatter")):
-        arguments.append(site.size)
+        arguments.append(local.size)
     if call.form.root:
         arguments.append(call.root)
     if call.name == "all_to_all_single":
-        arguments += site.splits
-    return [*arguments, site.group.group_name]
+        arguments += local.splits
+    return [*arguments, local.group.group_name]
 
 
 def _waited(result: Any) -> Any:
@@ -34,40 +34,40 @@ def _waited(result: Any) -> Any:
     return [funcol.wait_tensor(each) for each in result]
 
 
-def _op(f: Any, x: Any, site: Site) -> Any:
-    return _waited(f(x, *op_arguments(site)))
+def _op(f: Function, x: object, local: LocalCall) -> object:
+    return _waited(f(x, *op_arguments(local)))
 
 
-def _op_with_out(f: Any, x: Tensor, site: Site) -> Any:
-    result = _waited(f(x, *op_arguments(site), out=site.out))
-    if result.untyped_storage() is not site.out.untyped_storage():
+def _op_with_out(f: Function, x: Tensor, local: LocalCall) -> object:
+    result = _waited(f(x, *op_arguments(local), out=local.out))
+    if result.untyped_storage() is not local.out.untyped_storage():
         raise WrongResult("it returned another tensor than out")
-    return site.out
+    return local.out
 
 
-def _message(f: Any, x: Tensor, site: Site) -> Any:
-    src, dst = site.call.routes[0]
-    if site.member == src:
-        _waited(OPS.isend(x, dst, 0, site.group.group_name))
-    elif site.member == dst:
-        return _waited(OPS.irecv(site.out, src, 0, site.group.group_name))
+def _message(f: Function, x: Tensor, local: LocalCall) -> object:
+    src, dst = local.call.routes[0]
+    if local.member == src:
+        _waited(OPS.isend(x, dst, 0, local.group.group_name))
+    elif local.member == dst:
+        return _waited(OPS.irecv(local.out, src, 0, local.group.group_name))
     return []
 
 
-def _batch(f: Any, x: list[Tensor], site: Site) -> Any:
-    buffers = {"isend": iter(x), "irecv": iter(site.out)}
+def _batch(f: Function, x: list[Tensor], local: LocalCall) -> object:
+    buffers = {"isend": iter(x), "irecv": iter(local.out)}
     steps = [
         (kind, peer, 0, next(buffers[kind]))
-        for src, dst in site.call.routes
+        for src, dst in local.call.routes
         for kind, own, peer in (("isend", src, dst), ("irecv", dst, src))
-        if own == site.member
+        if own == local.member
     ]
-    _waited(f(*map(list, zip(*steps, strict=True)), site.group.group_name))
-    return site.out
+    _waited(f(*map(list, zip(*steps, strict=True)), local.group.group_name))
+    return local.out
 
 
-def _python(f: Any, x: Any, site: Site) -> Any:
-    call, arguments = site.call, list[Any]()
+def _python(f: Function, x: Any, local: LocalCall) -> object:
+    call, arguments = local.call, list[object]()
     if call.form.reduces:
         arguments.append(call.op)
     if call.name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
@@ -77,23 +77,23 @@ def _python(f: Any, x: Any, site: Site) -> Any:
     elif call.name == "permute_tensor":
         arguments.append([dst for _, dst in call.routes])
     elif call.name == "all_to_all_single":
-        arguments += site.splits if call.splits else (None, None)
+        arguments += local.splits if call.splits else (None, None)
     elif call.form.root:
         arguments.append(call.root)
-    return f(x, *arguments, site.group)
+    return f(x, *arguments, local.group)
 
 
-def _rooted(f: Any, x: Any, site: Site) -> Tensor:
+def _rooted(f: Function, x: Any, local: LocalCall) -> Tensor:
     """For ``reduce``, ``gather`` and ``scatter``, whose functions and ops take the same."""
-    call = site.call
+    call = local.call
     if call.name == "scatter":  # which takes the pieces as one tensor
-        x = laid_out(torch.cat(torch.atleast_1d(x)), call.layout, site.device)
+        x = laid_out(torch.cat(torch.atleast_1d(x)), call.layout, local.device)
     op = [call.op] if call.form.reduces else []
-    result: Tensor = _waited(f(x, call.root, *op, site.group.group_name))
+    result: Tensor = _waited(f(x, call.root, *op, local.group.group_name))
     return result.squeeze(0) if call.name == "scatter" and not call.shape else result
 
 
-def _zeros_off_the_root(call: CollectiveCall, inputs: Sequence[Any]) -> list[Tensor]:
+def _zeros_off_the_root(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Unlike the eager forms, these promise a value on every rank."""
     outputs = call.outputs(inputs)
     zeros = torch.zeros_like(outputs[call.root])
@@ -188,14 +188,14 @@ ROWS = [
         _GATHER,
         "all_gather_into_tensor",
         variant="last_dim",
-        adapter=lambda f, x, site: f(x, x.ndim - 1, site.group),
+        adapter=lambda f, x, local: f(x, x.ndim - 1, local.group),
         reference=_gather_last,
     ),
     _wrapper(
         _SCATTER,
         "reduce_scatter_tensor",
         variant="last_dim",
-        adapter=lambda f, x, site: f(x.movedim(0, -1), site.call.op, x.ndim - 1, site.group),
+        adapter=lambda f, x, local: f(x.movedim(0, -1), local.call.op, x.ndim - 1, local.group),
         reference=_scatter_last,
     ),
 ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from harness._util.text import shorten
 from harness.checks.collective import WrongResult, check_collective
 from harness.conformance import comm, compiled, eager, functional
-from harness.conformance.apis import Api, Site
+from harness.conformance.apis import LocalCall
 from harness.conformance.report import AGREES, UNSUPPORTED, WRONG
 from harness.errors import HarnessError
 from harness.rank.world import World
@@ -18,6 +18,8 @@ APIS = {api.name: api for api in (*eager.ROWS, *functional.ROWS, *compiled.ROWS,
 
 
 class Finding(NamedTuple):
+    """How one call went on one rank, which sends it to the driver."""
+
     status: str
     message: str = ""
 
@@ -46,11 +48,12 @@ def try_each(
 
 
 def try_one(world: World, name: str, call: CollectiveCall, compile_backend: str) -> None:
-    api: Api = APIS[name]
+    api = APIS[name]
     function = api.resolve()
+    assert function is not None
 
-    def adapted(x: Any, call: CollectiveCall, group: Any) -> Any:
-        return api.adapter(function, x, Site(call, group, world.device, compile_backend))
+    def adapted(x: object, call: CollectiveCall, group: Any) -> object:
+        return api.adapter(function, x, LocalCall(call, group, world.device, compile_backend))
 
     adapted.__name__ = name
     with warnings.catch_warnings():

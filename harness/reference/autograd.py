@@ -11,10 +11,10 @@ from harness._compat.pytree import tree_leaves, tree_map_only
 
 def gradients(
     collective: Callable[..., Sequence[Any]],
-    inputs_by_rank: Sequence[Any],
-    grad_outputs_by_rank: Sequence[Any],
-    *args: Any,
-    **kwargs: Any,
+    inputs_by_rank: Sequence[object],
+    grad_outputs_by_rank: Sequence[object],
+    *args: object,
+    **kwargs: object,
 ) -> list[Any]:
     """Each rank's input gradient, when every rank runs backward from its own output gradient.
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
+
+Op = ReduceOp | ReduceOp.RedOpType | str
 
 
 class Unspecified(enum.Enum):
@@ -30,21 +33,21 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def all_reduce(inputs_by_rank: Sequence[Tensor], op: Any = "sum") -> list[Tensor]:
+def all_reduce(inputs_by_rank: Sequence[Tensor], op: Op = "sum") -> list[Tensor]:
     """Every rank gets the reduction. ``op`` is a ``ReduceOp`` or its name."""
     total = _reduce(inputs_by_rank, op)
     return [total.clone() for _ in inputs_by_rank]
 
 
 def all_reduce_coalesced(
-    inputs_by_rank: Sequence[Sequence[Tensor]], op: Any = "sum"
+    inputs_by_rank: Sequence[Sequence[Tensor]], op: Op = "sum"
 ) -> list[list[Tensor]]:
     """``all_reduce`` of each of several tensors."""
     return _each(all_reduce, inputs_by_rank, op)
 
 
 def reduce(
-    inputs_by_rank: Sequence[Tensor], dst: int = 0, op: Any = "sum"
+    inputs_by_rank: Sequence[Tensor], dst: int = 0, op: Op = "sum"
 ) -> list[Tensor | Unspecified]:
     """``dst`` gets the reduction. gloo uses the other ranks' buffers as scratch; NCCL does not."""
     check_rank("dst", dst, inputs_by_rank)
@@ -104,13 +107,13 @@ def scatter(inputs_by_rank: Sequence[Sequence[Tensor] | None], src: int = 0) -> 
     return [piece.clone() for piece in pieces]
 
 
-def reduce_scatter(inputs_by_rank: Sequence[Sequence[Tensor]], op: Any = "sum") -> list[Tensor]:
+def reduce_scatter(inputs_by_rank: Sequence[Sequence[Tensor]], op: Op = "sum") -> list[Tensor]:
     """Rank r gets the reduction of item r of every rank's list."""
     return [_reduce(pieces, op) for pieces in all_to_all(inputs_by_rank)]
 
 
 def reduce_scatter_tensor(
-    inputs_by_rank: Sequence[Tensor], op: Any = "sum", *, dim: int = 0
+    inputs_by_rank: Sequence[Tensor], op: Op = "sum", *, dim: int = 0
 ) -> list[Tensor]:
     """Rank r gets part r, along ``dim``, of the reduction."""
     parts = _split(_reduce(inputs_by_rank, op), None, len(inputs_by_rank), dim)
@@ -118,7 +121,7 @@ def reduce_scatter_tensor(
 
 
 def reduce_scatter_tensor_coalesced(
-    inputs_by_rank: Sequence[Sequence[Tensor]], op: Any = "sum"
+    inputs_by_rank: Sequence[Sequence[Tensor]], op: Op = "sum"
 ) -> list[list[Tensor]]:
     """``reduce_scatter_tensor`` of each of several tensors."""
     return _each(reduce_scatter_tensor, inputs_by_rank, op)
@@ -147,7 +150,7 @@ def barrier(inputs_by_rank: Sequence[float]) -> list[float]:
 
 
 def _each(
-    collective: Callable[..., list[Tensor]], lists: Sequence[Sequence[Tensor]], *options: Any
+    collective: Callable[..., list[Tensor]], lists: Sequence[Sequence[Tensor]], *options: object
 ) -> list[list[Tensor]]:
     if len(lengths := {len(tensors) for tensors in lists}) != 1:
         raise ValueError(f"every rank must give equally many tensors, not {sorted(lengths)}.")

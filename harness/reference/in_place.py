@@ -1,20 +1,20 @@
 """The functional collectives that write into tensors they are given, and return those."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from harness.reference import collectives
+from harness.reference.collectives import Op
 
 
-def all_reduce_(inputs_by_rank: Sequence[Tensor], op: Any = "sum") -> list[Tensor]:
+def all_reduce_(inputs_by_rank: Sequence[Tensor], op: Op = "sum") -> list[Tensor]:
     """``all_reduce``, written into the inputs."""
     return _write(inputs_by_rank, collectives.all_reduce(inputs_by_rank, op))
 
 
 def all_reduce_coalesced_(
-    inputs_by_rank: Sequence[Sequence[Tensor]], op: Any = "sum"
+    inputs_by_rank: Sequence[Sequence[Tensor]], op: Op = "sum"
 ) -> list[list[Tensor]]:
     """``all_reduce_coalesced``, written into the inputs."""
     return list(map(_write, inputs_by_rank, collectives.all_reduce_coalesced(inputs_by_rank, op)))
@@ -34,7 +34,7 @@ def all_gather_into_tensor_out(
 
 
 def reduce_scatter_tensor_out(
-    inputs_by_rank: Sequence[Tensor], op: Any = "sum", *, out: Sequence[Tensor] | None = None
+    inputs_by_rank: Sequence[Tensor], op: Op = "sum", *, out: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
     """``reduce_scatter_tensor``, written into ``out``, which has one tensor for each rank."""
     results = collectives.reduce_scatter_tensor(inputs_by_rank, op)

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from harness.reference.collectives import check_one_per_rank, check_rank
+
+Value = TypeVar("Value")
 
 
 def send(inputs_by_rank: Sequence[Any], src: int, dst: int) -> list[Tensor | None]:
@@ -39,12 +41,12 @@ def permute_tensor(inputs_by_rank: Sequence[Tensor], src_dst: Sequence[int]) -> 
     return [inputs_by_rank[src_dst.index(rank)].clone() for rank in range(len(inputs_by_rank))]
 
 
-def all_gather_object(inputs_by_rank: Sequence[Any]) -> list[list[Any]]:
+def all_gather_object(inputs_by_rank: Sequence[Value]) -> list[list[Value]]:
     """Every rank gets the list of all objects."""
     return [copy.deepcopy(list(inputs_by_rank)) for _ in inputs_by_rank]
 
 
-def gather_object(inputs_by_rank: Sequence[Any], dst: int = 0) -> list[list[Any] | None]:
+def gather_object(inputs_by_rank: Sequence[Value], dst: int = 0) -> list[list[Value] | None]:
     """``dst`` gets the list of all objects, and the others nothing."""
     check_rank("dst", dst, inputs_by_rank)
     gathered = copy.deepcopy(list(inputs_by_rank))

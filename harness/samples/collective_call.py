@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -96,9 +96,9 @@ class CollectiveCall(ShownAsCode):
         """Each member's input, as contiguous CPU tensors, in the form that the reference takes."""
         return [self._filled(self._blank(member), member) for member in range(len(self.ranks))]
 
-    def outputs(self, inputs_by_rank: Sequence[Any] | None = None) -> list[Any]:
+    def outputs(self, inputs_by_rank: Sequence[object] | None = None) -> list[Any]:
         """Each member's output by the reference, from ``inputs()`` unless others are given."""
-        form, options = self.form, list[Any]()
+        form, options = self.form, list[object]()
         if form.root:
             options.append(self.root)
         if form.reduces:
@@ -122,11 +122,11 @@ class CollectiveCall(ShownAsCode):
         splits = self.splits or [[(*self.shape, 1)[0]] * size] * size
         return list(splits[member]), [row[member] for row in splits]
 
-    def _blank(self, member: int) -> Any:
+    def _blank(self, member: int) -> object:
         """The member's input, with a ``torch.Size`` in place of each tensor."""
         form, sent = self.form, self.split_sizes(member)[0]
 
-        def one(shape: Shape) -> Any:
+        def one(shape: Shape) -> object:
             rows = sent if self.splits else [(*shape, 1)[0]] * len(sent)
             pieces = [torch.Size((count, *shape[1:]) if shape else ()) for count in rows]
             if form.takes == "joined":
@@ -137,7 +137,7 @@ class CollectiveCall(ShownAsCode):
 
         return [*map(one, (self.shape, *self.more_shapes))] if form.coalesced else one(self.shape)
 
-    def _filled(self, blank: Any, member: int) -> Any:
+    def _filled(self, blank: Any, member: int) -> object:
         shapes = blank if isinstance(blank, list) else [] if blank is None else [blank]
         counts = [math.prod(shape) for shape in shapes]
         # Uneven inputs leave room for the largest, so that no two ranks' values overlap.
@@ -150,13 +150,13 @@ class CollectiveCall(ShownAsCode):
         return items if isinstance(blank, list) else next(iter(items), None)
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
 @functools.lru_cache(maxsize=64)
 def _values(call: CollectiveCall, count: int, member: int) -> Tensor:
-    make: Any = numbers.wide_addends if call.seed % 2 else numbers.addends
+    make: Callable[..., Tensor] = numbers.wide_addends if call.seed % 2 else numbers.addends
     make = numbers.factors if call.op == "product" else make
     values = (make if call.exact else numbers.arbitrary)(
         count, call.dtype, call.seed, member, len(call.ranks)

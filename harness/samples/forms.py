@@ -9,6 +9,8 @@ OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum
 
 
 class Form(NamedTuple):
+    """The signature of one collective: which inputs and arguments it takes."""
+
     # A rank's input: one piece, a list with a piece for each member, one tensor that joins those,
     # a list with a piece for each of its routes, or nothing.
     takes: Literal["one", "each", "joined", "routed", "nothing"]

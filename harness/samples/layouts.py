@@ -32,7 +32,7 @@ def laid_out(tensor: Tensor, layout: str, device: torch.device | str | None = No
     return view.copy_(tensor)
 
 
-def spilled(view: Tensor) -> bool:
+def written_outside(view: Tensor) -> bool:
     """Whether memory around or between the elements of a ``laid_out`` tensor has changed."""
     count = view.untyped_storage().nbytes() // view.element_size()
     if count <= view.numel():

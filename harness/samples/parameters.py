@@ -3,7 +3,9 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch.distributed import ProcessGroup
 
 from harness.samples.collective_call import CollectiveCall
 
@@ -11,6 +13,8 @@ _ROOTS = ("src", "dst", "group_src", "group_dst")
 
 
 class Abilities(NamedTuple):
+    """For each part of a call, whether a function has a parameter for it."""
+
     group: bool
     op: bool
     root: bool
@@ -18,7 +22,7 @@ class Abilities(NamedTuple):
     async_op: bool
 
 
-def abilities(function: Callable[..., Any] | None) -> Abilities:
+def abilities(function: Callable[..., object] | None) -> Abilities:
     """The parts of a call that ``function`` can be told."""
     names = ["call", "group"] if function is None else _parameters(function)
     sees_all = "call" in names
@@ -32,8 +36,8 @@ def abilities(function: Callable[..., Any] | None) -> Abilities:
 
 
 def arguments(
-    function: Callable[..., Any], call: CollectiveCall, member: int, group: Any
-) -> dict[str, Any]:
+    function: Callable[..., object], call: CollectiveCall, member: int, group: ProcessGroup
+) -> dict[str, object]:
     """The keyword arguments of ``function`` on that group rank."""
     offered = {"call": call, "group": group, "async_op": call.async_op}
     names = _parameters(function)
@@ -49,7 +53,7 @@ def arguments(
     return {name: value for name, value in offered.items() if name in names}
 
 
-def check_accepts(function: Callable[..., Any], call: CollectiveCall, world_size: int) -> None:
+def check_accepts(function: Callable[..., object], call: CollectiveCall, world_size: int) -> None:
     needs = Abilities(
         len(call.ranks) < world_size,
         call.op != "sum",
@@ -67,7 +71,7 @@ def check_accepts(function: Callable[..., Any], call: CollectiveCall, world_size
             )
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def _parameters(function: Callable[..., object]) -> list[str]:
     """Those after the input, less the ones that a ``partial`` has settled."""
     if not callable(function):
         raise TypeError(f"expected a function that takes a rank's input, not {function!r}.")

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -11,7 +11,7 @@ from harness.samples.collective_call import CollectiveCall, Shape
 from harness.samples.forms import FORMS, Form
 from harness.samples.layouts import LAYOUTS
 
-Choose = Callable[[Sequence[Any]], Any]  # the first option is the simplest
+Option = TypeVar("Option")
 
 # What both gloo and NCCL take.
 PORTABLE_DTYPES = (
@@ -27,9 +27,14 @@ _DIMS = (1, 1, 2, 2, 2, 3, 4, 0)
 _SEEDS = range(1000)
 
 
+class Choose(Protocol):
+    def __call__(self, options: Sequence[Option], /) -> Option:
+        """One of the options, of which the first is the simplest."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """Each field lists what may be chosen."""
+    """The calls of one collective that may be drawn. Each field lists the choices."""
 
     name: str
     world_size: int
@@ -83,7 +88,7 @@ class Space:
         if form.coalesced:
             count = choose((0, 1, 2, 2))
             given["more_shapes"] = tuple(self._choose_shape(choose) for _ in range(count))
-        if form.uneven and shape and choose(self.uneven):
+        if bool(form.uneven and shape) and choose(self.uneven):
             given["splits"] = self._choose_splits(choose, size)
             shape = (1, *shape[1:])
         return CollectiveCall(self.name, ranks, shape, seed=choose(_SEEDS), **given)
@@ -101,7 +106,7 @@ class Space:
             return False
         return dtype is not torch.bool or op != "sum" or self.sums_bools
 
-    def _choose_values(self, choose: Choose) -> dict[str, Any]:
+    def _choose_values(self, choose: Choose) -> dict[str, object]:
         dtype = choose(list(self.kinds))
         given = {"dtype": dtype, "op": choose(self.kinds[dtype]), "layout": choose(self.layouts)}
         if dtype.is_floating_point and dtype.itemsize > 1:

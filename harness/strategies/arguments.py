@@ -1,10 +1,14 @@
 """Checking the strategies' arguments."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
+
+from harness import devices
+
+Value = TypeVar("Value")
 
 
 def check_count(name: str, value: object, lowest: int) -> None:
@@ -20,7 +24,23 @@ def check_bounds(name: str, low: int, high: int, lowest: int = 0) -> None:
         )
 
 
-def as_strategy(name: str, value: Any, is_valid: Callable[[Any], bool], wanted: str) -> Any:
+def device_type(device: object) -> str:
+    """The type that stands for a device, or a kind of device, in any process."""
+    name = str(device).partition(":")[0].lower()
+    try:
+        kind = devices.named(name)
+    except KeyError:
+        return name
+    # Only its own ranks know the simulator's name, and they read "cuda" as their devices.
+    return "cuda" if kind.traits(kind.backend).is_simulated else kind.device_type
+
+
+def as_strategy(
+    name: str,
+    value: Value | st.SearchStrategy[Value],
+    is_valid: Callable[[object], bool],
+    wanted: str,
+) -> st.SearchStrategy[Value]:
     if isinstance(value, st.SearchStrategy):
         return value
     if not is_valid(value):
@@ -28,7 +48,9 @@ def as_strategy(name: str, value: Any, is_valid: Callable[[Any], bool], wanted: 
     return st.just(value)
 
 
-def as_choices(name: str, value: Any, is_valid: Callable[[Any], bool], wanted: str) -> Any:
+def as_choices(
+    name: str, value: Any, is_valid: Callable[[object], bool], wanted: str
+) -> tuple[Any, ...]:
     """One value or several, as a tuple."""
     is_many = isinstance(value, Iterable) and not isinstance(value, str)
     choices = tuple(value) if is_many else (value,)

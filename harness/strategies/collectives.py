@@ -19,7 +19,7 @@ def collective_calls(
     world_size: int,
     names: str | Iterable[str] | None = None,
     *,
-    accepted_by: Callable[..., Any] | None = None,
+    accepted_by: Callable[..., object] | None = None,
     dtypes: torch.dtype | Iterable[torch.dtype] = PORTABLE_DTYPES,
     ops: str | Iterable[str] | None = None,
     layouts: str | Iterable[str] = LAYOUTS,
@@ -85,7 +85,7 @@ def _up_to(is_allowed: bool) -> tuple[bool, ...]:
     return (False, True) if is_allowed else (False,)
 
 
-def _known(names: Any) -> list[str]:
+def _known(names: str | Iterable[str]) -> list[str]:
     try:
         return [*map(canonical, as_choices("names", names, bool, "the names of references"))]
     except ValueError as error:

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import wrap
 
 from harness._util.text import ShownAsCode
 from harness.rank.world import World
-from harness.strategies.arguments import as_choices
+from harness.strategies.arguments import as_choices, device_type
 
 _HYBRID = ("HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 _SIZE_THRESHOLD = 20
@@ -76,7 +76,7 @@ class FsdpConfig(ShownAsCode):
         """The wrapped model. Pass this method to ``check_training`` as ``parallelize``."""
         return fsdp.FullyShardedDataParallel(model, **self.arguments(model, world))
 
-    def _policy(self, model: nn.Module) -> Any:
+    def _policy(self, model: nn.Module) -> object:
         if self.wrap_policy not in _WRAP_POLICIES:
             raise ValueError(
                 f"unknown wrap_policy {self.wrap_policy!r}: choose from {_WRAP_POLICIES}."
@@ -135,7 +135,7 @@ def fsdp_configs(
     FSDP itself needs ``use_orig_params=True`` for a model with frozen parameters, and
     ``wrap_policies=["root"]`` for one that reads a layer's weight without calling the layer.
     """
-    can_offload = device is None or str(device).partition(":")[0] != "cpu"
+    can_offload = device is None or device_type(device) != "cpu"
     precisions = [None] * 3 + list(_PRECISIONS) if mixed_precision else [None]
     return st.builds(
         FsdpConfig,

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from hypothesis import strategies as st
@@ -12,7 +11,9 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from harness._compat.sharded import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
 from harness.samples.collective_call import Shape
 from harness.samples.spaces import choose_subgroup
-from harness.strategies.arguments import check_bounds, check_count
+from harness.strategies.arguments import check_bounds, check_count, device_type
+
+Spec = ChunkShardingSpec | EnumerableShardingSpec
 
 
 def placements(
@@ -79,7 +80,7 @@ def _subgroups(draw: st.DrawFn, world_size: int, min_size: int) -> list[int]:
 
 def sharding_specs(
     shape: Sequence[int], world_size: int, *, device: torch.device | str = "cpu"
-) -> st.SearchStrategy[Any]:
+) -> st.SearchStrategy[Spec]:
     """Chunk and enumerable specs for a ShardedTensor, each shard on its rank's kind of ``device``.
 
     Ranks come in any order, and may hold several shards or none.
@@ -87,13 +88,15 @@ def sharding_specs(
     check_count("world_size", world_size, 1)
     if not shape or not all(type(size) is int and size > 0 for size in shape):
         raise InvalidArgument(f"shape={shape!r} must have at least one size, and none below 1.")
-    return _sharding_specs(tuple(shape), world_size, str(device).partition(":")[0])
+    name = device_type(device)
+    places = [
+        f"rank:{r}/cpu" if name == "cpu" else f"rank:{r}/{name}:{r}" for r in range(world_size)
+    ]
+    return _sharding_specs(tuple(shape), places)
 
 
 @st.composite
-def _sharding_specs(draw: st.DrawFn, shape: Shape, world_size: int, kind: str) -> Any:
-    # A sim rank reads "cuda" as its own devices, and this process knows no other name for those.
-    places = [f"rank:{r}/cpu" if kind == "cpu" else f"rank:{r}/cuda:{r}" for r in range(world_size)]
+def _sharding_specs(draw: st.DrawFn, shape: Shape, places: list[str]) -> Spec:
     if not draw(st.booleans()):
         dim = draw(st.integers(0, len(shape) - 1))
         return ChunkShardingSpec(dim, list(draw(st.permutations(places))))

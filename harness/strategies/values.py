@@ -64,7 +64,7 @@ def tensors(
 @st.composite
 def _tensors(
     draw: st.DrawFn,
-    shapes: st.SearchStrategy[Shape],
+    shapes: st.SearchStrategy[Sequence[int]],
     dtypes: st.SearchStrategy[torch.dtype],
     layouts: st.SearchStrategy[str],
     exact: bool,

@@ -7,39 +7,43 @@ the reference too, and the two would agree. So the reference is tried once befor
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.checks import differences, walk
 from harness.checks.training.job import Job, forward, mean_square, moved, named_outputs
-from harness.checks.training.replay import Values, copies, placed_model
+from harness.checks.training.reference_run import Values, copies, placed_model
 from harness.rank import runtime
 from harness.rank.world import World
 
 
 class Baseline:
-    """What the unsharded model computed before ``parallelize`` ran. Only rank 0's holds any."""
+    """What the unsharded model computed before ``parallelize`` ran.
+
+    Each rank's ``ShardedRun`` has one, and only rank 0's holds values.
+    """
 
     def __init__(self, world: World, job: Job) -> None:
         self._job, self._device = job, world.device
-        self._before = [] if world.rank else self._try_out()
+        self._before = [] if world.rank else self._evaluate()
 
     def first_change(self) -> str:
         """The name of the first value that is different now, or an empty string."""
         if not self._before:
             return ""
-        now = {name: value for group in self._try_out() for name, value in group.items()}
+        now = {name: value for group in self._evaluate() for name, value in group.items()}
         for group in self._before:
             # A GPU's sums need not repeat exactly, and a gradient may be all rounding noise.
-            sizes = [differences.largest(each[differences.bulk(each)]) for each in group.values()]
+            sizes = [
+                differences.largest(each[differences.non_outliers(each)]) for each in group.values()
+            ]
             for name, old in group.items():
                 if not _is_same(now.get(name), old, max(sizes)):
                     return name
         return ""
 
-    def _try_out(self) -> list[Values]:
+    def _evaluate(self) -> list[Values]:
         """Groups of values of like scale. It never calls a step, which may count its calls."""
         rank = runtime.current()
         assert rank is not None
@@ -68,7 +72,7 @@ class Baseline:
         names = (f"gradient {name}" for name in trained)
         groups.append(copies(dict(zip(names, gradients, strict=True))))
 
-    def _call(self, model: nn.Module, batch: Any) -> Any:
+    def _call(self, model: nn.Module, batch: object) -> object:
         try:
             return forward(model, batch)
         except Exception:  # a step may take its batch apart, most often into inputs and targets
@@ -82,5 +86,7 @@ def _each_alone(prefix: str, values: Values) -> Iterable[Values]:
 def _is_same(new: Tensor | None, old: Tensor, scale: float) -> bool:
     if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
         return False
-    tolerance = 2 * differences.step_of(old.dtype) * scale if differences.is_inexact(old) else 0
-    return not differences.beyond(new, old, tolerance).any()
+    tolerance = (
+        2 * differences.rounding_error(old.dtype) * scale if differences.is_inexact(old) else 0
+    )
+    return not differences.out_of_tolerance(new, old, tolerance).any()

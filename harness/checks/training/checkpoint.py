@@ -17,10 +17,10 @@ from harness import seeds, spawn
 from harness._util import scratch
 from harness.checks import agreement
 from harness.checks.training import restoring
+from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import OPTION_NAMES, Job, check_steps, moved
-from harness.checks.training.judging import judge, warn_of_drowned
 from harness.checks.training.recording import History, ShardedRun
-from harness.checks.training.verdict import TrainingReport
+from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
 from harness.errors import HarnessError
 from harness.options import parse_options
 from harness.rank import runtime
@@ -37,7 +37,7 @@ _OPTIONS = state_dicts.StateDictOptions(flatten_optimizer_state_dict=True)
 def check_checkpoint(
     build: Callable[[], nn.Module],
     parallelize: Callable[[Any, World], nn.Module],
-    batch: Any,
+    batch: object,
     *,
     world_size: int,
     load_world_size: int,
@@ -81,11 +81,13 @@ def check_checkpoint(
         plan = _Plan(job, steps, save_after, Path(temporary), save or _save, load or _load)
         history, saving = spawn.run(plan.train_and_save, world_size=world_size, **options)[0]
         resumed = spawn.run(plan.resume, history, world_size=load_world_size, **options)[0]
-    return warn_of_drowned(resumed, also=saving.drowned)
+    return warn_of_unchecked(resumed, also=saving.unchecked_gradients)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
+    """The two halves of the check. The test's process sends it to the ranks of each world."""
+
     job: Job
     steps: int
     save_after: int
@@ -104,18 +106,18 @@ class _Plan:
         subject = "the run that saved a checkpoint and went on"
         if not self.save_after:
             subject += " (torch's get_state_dict steps an optimizer that has no state yet)"
-        return history[: self.save_after + 1], judge(run, history, subject)
+        return history[: self.save_after + 1], compare_with_reference(run, history, subject)
 
     def resume(self, world: World, history: History) -> TrainingReport:
         run = ShardedRun(world, self.job, to_load_into=True)
         self.load(run.model, run.optimizer, self.path)
         loaded = world.gather(run.record_state("after loading"), dst=0)
-        agreement.decided_by_first(
+        agreement.run_on_rank_zero(
             world, lambda: restoring.compare(history[-1], loaded, self.save_after)
         )
         records = [*map(run.train, range(self.save_after + 1, self.steps + 1))]
         resumed = [*history, *run.collect(records)]
-        return judge(run, resumed, f"the run resumed after step {self.save_after}")
+        return compare_with_reference(run, resumed, f"the run resumed after step {self.save_after}")
 
 
 def _state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The gradients of a batch's tensors, which a model passes on to whatever comes before it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ class InputGradient(NamedTuple):
     portion: float  # of the batch, that the rank got
 
 
-def differentiable(batch: Any) -> dict[str, Tensor]:
+def differentiable(batch: object) -> dict[str, Tensor]:
     """The tensors of a batch that require a gradient, named as ``input[0]``."""
     found = walk.tensor_leaves(batch)
     return {f"input{leaf.path}": leaf.value for leaf in found if leaf.value.requires_grad}
 
 
-def carried_back(whole: Any, share: Any, used: Sequence[Tensor]) -> dict[str, InputGradient]:
+def whole_batch_gradients(
+    whole: object, share: object, used: Sequence[Tensor]
+) -> dict[str, InputGradient]:
     """The gradients of ``used``, the step's copies of the tensors in ``share``, as of ``whole``.
 
     Autograd takes them back through the split, so any split will do. An input that the split

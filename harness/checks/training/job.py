@@ -16,7 +16,7 @@ from harness.checks import walk
 from harness.checks.differences import is_inexact
 from harness.rank.world import World
 
-Step = Callable[[Any, Any, Any], Any]
+Step = Callable[[Any, Any, Any], object]
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
 _LEARNING_RATE = 0.01
@@ -24,9 +24,11 @@ _LEARNING_RATE = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The arguments of ``check_training``, and the test's seed. Every rank has the same."""
+
     build: Callable[[], nn.Module]
     parallelize: Callable[[Any, World], nn.Module]
-    batch: Any
+    batch: object
     seed: int
     loss: Callable[[Any], Tensor] | None = None
     optimizer: MakeOptimizer | None = None
@@ -91,7 +93,7 @@ class Job:
             raise TypeError(f"optimizer(params) must return an optimizer, not {optimizer!r}.")
         return optimizer
 
-    def share_of(self, batch: Any, world: World) -> Any:
+    def share_of(self, batch: object, world: World) -> object:
         """This rank's part of ``batch``, a copy of the job's, which autograd can follow back."""
         if not self.split_batch:
             return batch
@@ -101,8 +103,8 @@ class Job:
             return _even_share(batch, world)
 
     def run_step(
-        self, step: Step | None, index: int, model: nn.Module, optimizer: Optimizer, batch: Any
-    ) -> tuple[Any, Any]:
+        self, step: Step | None, index: int, model: nn.Module, optimizer: Optimizer, batch: object
+    ) -> tuple[Tensor | None, object]:
         """Returns the loss and the output, where the step gave them."""
         __tracebackhide__ = True
         with self.seeded(index), torch.enable_grad():
@@ -114,7 +116,9 @@ class Job:
             raise TypeError(f"step must return its loss, (loss, output) or None, not {result!r}.")
         return loss, output
 
-    def default_step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> tuple[Any, Any]:
+    def default_step(
+        self, model: nn.Module, optimizer: Optimizer, batch: object
+    ) -> tuple[Tensor, object]:
         optimizer.zero_grad()
         output = forward(model, batch)
         loss = (self.loss or mean_square)(output)
@@ -136,7 +140,7 @@ def check_steps(steps: object) -> None:
         raise ValueError(f"steps must be a count from 1 up, not {steps!r}.")
 
 
-def _even_share(batch: Any, world: World) -> Any:
+def _even_share(batch: object, world: World) -> object:
     found = [leaf for leaf in walk.tensor_leaves(batch) if leaf.value.ndim]
     rows = {len(leaf.value) for leaf in _outermost(found)}
     if len(rows) != 1 or not min(rows) or min(rows) % world.size:
@@ -155,20 +159,20 @@ def _outermost(found: list[walk.Leaf]) -> list[walk.Leaf]:
     return [leaf for leaf in found if walk.Role.ATTRIBUTE not in leaf.roles] or found
 
 
-def forward(model: nn.Module, batch: Any) -> Any:
+def forward(model: nn.Module, batch: object) -> object:
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def moved(batch: Any, device: torch.device) -> Any:
+def moved(batch: object, device: torch.device) -> object:
     """A copy, since a model may change its input."""
     return walk.copy_with(
         batch, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad)
     )
 
 
-def named_outputs(output: Any) -> dict[str, Tensor]:
+def named_outputs(output: object) -> dict[str, Tensor]:
     """Its tensors and numbers, named as ``output['logits']``."""
     found = [
         leaf
@@ -180,24 +184,24 @@ def named_outputs(output: Any) -> dict[str, Tensor]:
     return {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
 
-def main_outputs(output: Any) -> frozenset[str]:
+def main_outputs(output: object) -> frozenset[str]:
     """The names of its tensors, less what may be a rank's own, such as its heads' cached keys."""
     return frozenset(_name(output, leaf) for leaf in _outermost(walk.tensor_leaves(output)))
 
 
-def _name(output: Any, leaf: walk.Leaf) -> str:
+def _name(output: object, leaf: walk.Leaf) -> str:
     if dataclasses.is_dataclass(output):  # named like a dict, as transformers' outputs are both
         return "output" + re.sub(r"^\.(\w+)", r"['\1']", leaf.path)
     return f"output{leaf.path}"
 
 
-def mean_square(output: Any, tilted: bool = False) -> Any:
-    """``tilted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
-    terms = []
+def mean_square(output: object, weighted: bool = False) -> Tensor:
+    """``weighted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
+    terms: list[Tensor] = []
     for leaf in _outermost([each for each in walk.tensor_leaves(output) if is_inexact(each.value)]):
         tensor = leaf.value
         tensor = tensor.float() if tensor.itemsize < 4 else tensor
-        if tilted and tensor.ndim > 1:
+        if weighted and tensor.ndim > 1:
             tensor = tensor + tensor[..., :1] - 0.5
         terms.append(tensor.abs().square().mean())
     if not terms:
@@ -211,7 +215,9 @@ def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterat
 
     depth = 0  # a subclass's step that calls its base's runs the hooks twice
 
-    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(
+        _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         nonlocal depth
         depth += 1
         if depth > 1:
@@ -220,7 +226,7 @@ def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterat
             action()
             return None
 
-        def closure_then_action() -> Any:
+        def closure_then_action() -> object:
             loss = closure()
             action()
             return loss
@@ -238,7 +244,7 @@ def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterat
         yield
 
 
-def _check_takes(name: str, function: Any, *parameters: str) -> None:
+def _check_takes(name: str, function: Callable[..., object], *parameters: str) -> None:
     try:
         with contextlib.suppress(ValueError):  # a builtin may have no signature
             inspect.signature(function).bind(*parameters)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from harness.checks import agreement
+from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import Job, MakeOptimizer, Step, check_steps, moved
-from harness.checks.training.judging import judge, warn_of_drowned
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.verdict import TrainingReport
+from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
 from harness.rank.world import World
 
 __tracebackhide__ = True
@@ -20,7 +20,7 @@ def check_training(
     world: World,
     build: Callable[[], nn.Module],
     parallelize: Callable[[Any, World], nn.Module],
-    batch: Any,
+    batch: object,
     *,
     loss: Callable[[Any], Tensor] | None = None,
     optimizer: MakeOptimizer | None = None,
@@ -60,7 +60,7 @@ def check_training(
     job = Job(
         build,
         parallelize,
-        agreement.from_first(world, moved(batch, torch.device("cpu"))),
+        agreement.from_rank_zero(world, moved(batch, torch.device("cpu"))),
         world.seed,
         loss,
         optimizer,
@@ -74,4 +74,4 @@ def check_training(
     )
     run = ShardedRun(world, job)
     history = run.collect([run.record_start(), *map(run.train, range(1, steps + 1))])
-    return warn_of_drowned(judge(run, history, "sharded training"))
+    return warn_of_unchecked(compare_with_reference(run, history, "sharded training"))

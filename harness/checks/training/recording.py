@@ -1,8 +1,7 @@
-"""Training the sharded model, and keeping a copy of what this rank holds at each phase."""
+"""Training the sharded model, and copying this rank's tensors at each phase of a step."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from harness.checks import agreement, walk
 from harness.checks.pieces import gathered, pieces_of
 from harness.checks.training import inputs
 from harness.checks.training.baseline import Baseline
-from harness.checks.training.holdings import Holdings, Named
 from harness.checks.training.job import (
     Job,
     MakeOptimizer,
@@ -22,6 +20,7 @@ from harness.checks.training.job import (
     moved,
     named_outputs,
 )
+from harness.checks.training.model_state import ModelState, NamedPieces
 from harness.checks.training.phases import BUFFER, GRADIENT, PARAMETER, STATE
 from harness.rank.world import World
 
@@ -32,14 +31,16 @@ __tracebackhide__ = True
 class StepRecord:
     """One rank's record of one step. Step 0 is the state before training."""
 
-    state: dict[str, Named]  # after the step, by phase
-    gradients: list[Named] = dataclasses.field(default_factory=list)  # at each optimizer.step()
+    state: dict[str, NamedPieces]  # after the step, by phase
+    gradients: list[NamedPieces] = dataclasses.field(
+        default_factory=list
+    )  # at each optimizer.step()
     loss: Tensor | None = None
     outputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     global_outputs: frozenset[str] = frozenset()  # DTensors, which may span the whole batch
-    batch: Any = None  # this rank's share
+    batch: object = None  # this rank's share
     dtypes: frozenset[torch.dtype] = frozenset()  # that mixed precision declares
-    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    hyperparameters: dict[str, object] = dataclasses.field(default_factory=dict)
     main_outputs: frozenset[str] = frozenset()  # not numbers, nor an inner object's attributes
     input_gradients: dict[str, inputs.InputGradient] = dataclasses.field(default_factory=dict)
 
@@ -48,7 +49,7 @@ History = list[Sequence[StepRecord]]  # by step, then by rank
 
 
 class ShardedRun:
-    """The model and its optimizer on this rank. All ranks must make the same calls on it."""
+    """The sharded model and its optimizer. A check makes one on each rank, and calls all alike."""
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class ShardedRun:
             raise TypeError(
                 f"parallelize must return the model, on world.device, not {self.model!r}."
             )
-        self._holdings = Holdings(self.model, job.full_state, buffer_names)
+        self._model_state = ModelState(self.model, job.full_state, buffer_names)
         self._dtypes = frozenset(filter(None, (*declared_dtypes(self.model), job.precision)))
         self._devices = {str(world.device), ""}
         if job.offloaded or declares_offload(self.model):
@@ -96,13 +97,15 @@ class ShardedRun:
         return list(zip(*self.world.gather(records, dst=0), strict=True))
 
     def record_state(self, moment: str) -> StepRecord:
-        return self._completed(StepRecord(self._state(), dtypes=self._dtypes), {}, moment)
+        return self._check_devices(StepRecord(self._state(), dtypes=self._dtypes), {}, moment)
 
     def train(self, index: int) -> StepRecord:
-        gradients: list[Named] = []
+        gradients: list[NamedPieces] = []
         batch = moved(self._batch, self.world.device)
         used = walk.tensors_of(batch)  # now, since the step may take its batch apart
-        with at_each_update(self.optimizer, lambda: gradients.append(self._holdings.gradients())):
+        with at_each_update(
+            self.optimizer, lambda: gradients.append(self._model_state.gradients())
+        ):
             loss, output = self.job.run_step(
                 self.job.step, index, self.model, self.optimizer, batch
             )
@@ -110,35 +113,35 @@ class ShardedRun:
         outputs = {name: pieces_of(gathered(tensor)) for name, tensor in results.items()}
         record = StepRecord(
             self._state(),
-            gradients or [self._holdings.gradients()],
+            gradients or [self._model_state.gradients()],
             None if loss is None else pieces_of(gathered(loss))[0].values.reshape(()),
             {name: pieces[0].values for name, pieces in outputs.items()},
             frozenset(name for name, tensor in results.items() if isinstance(tensor, DTensor)),
             moved(self._batch, torch.device("cpu")),
             self._dtypes,
             main_outputs=main_outputs(output),
-            input_gradients=inputs.carried_back(self._whole_batch, self._batch, used),
+            input_gradients=inputs.whole_batch_gradients(self._whole_batch, self._batch, used),
         )
         # A number has no device, and an object may keep a table on the CPU.
         placed = {name: own for name, own in outputs.items() if name in record.main_outputs}
-        return self._completed(record, placed, f"in step {index}")
+        return self._check_devices(record, placed, f"in step {index}")
 
-    def _state(self) -> dict[str, Named]:
+    def _state(self) -> dict[str, NamedPieces]:
         # full_state maps only tensors, so under it the extra state has no unsharded names.
-        extra = {} if self.job.full_state else self._holdings.extra_state()
+        extra = {} if self.job.full_state else self._model_state.extra_state()
         return {
-            PARAMETER: self._holdings.parameters(),
-            BUFFER: self._holdings.buffers() | extra,
-            STATE: self._holdings.optimizer_state(self.optimizer),
+            PARAMETER: self._model_state.parameters(),
+            BUFFER: self._model_state.buffers() | extra,
+            STATE: self._model_state.optimizer_state(self.optimizer),
         }
 
-    def _completed(self, record: StepRecord, outputs: Named, moment: str) -> StepRecord:
-        record.hyperparameters = self._holdings.hyperparameters(self.optimizer)
+    def _check_devices(self, record: StepRecord, outputs: NamedPieces, moment: str) -> StepRecord:
+        record.hyperparameters = self._model_state.hyperparameters(self.optimizer)
         phases = [("", outputs), *((GRADIENT, named) for named in record.gradients)]
         if self.job.full_state is None:
             phases += record.state.items()
         else:  # what it returns are copies, which may be anywhere
-            own = Holdings(self.model)
+            own = ModelState(self.model)
             phases[1:] = [(PARAMETER, own.parameters()), (BUFFER, own.buffers())]
             phases += [(GRADIENT, own.gradients()), (STATE, own.optimizer_state(self.optimizer))]
         strays = [

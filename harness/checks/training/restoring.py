@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from harness._util.text import indent
 from harness.checks import differences
 from harness.checks.pieces import Whole, assemble
-from harness.checks.training.holdings import by_name
+from harness.checks.training.model_state import merge_ranks
 from harness.checks.training.phases import BUFFER, STATE
 from harness.checks.training.recording import StepRecord
 from harness.errors import TrainingMismatch
@@ -34,7 +34,7 @@ def _comparisons(
     saved: Sequence[StepRecord], loaded: Sequence[StepRecord]
 ) -> Iterator[tuple[str, str, list[str]]]:
     for phase in saved[0].state:
-        before, after = (_united(records, phase) for records in (saved, loaded))
+        before, after = (_assembled(records, phase) for records in (saved, loaded))
         for name, (value, *_) in before.items():
             if name not in after:
                 yield phase, name, ["no rank holds it"]
@@ -52,6 +52,6 @@ def _comparisons(
                 yield STATE, name, [f"it is {setting}, and was {settings[name]}"]
 
 
-def _united(records: Sequence[StepRecord], phase: str) -> dict[str, Whole]:
-    held = by_name(record.state[phase] for record in records)
+def _assembled(records: Sequence[StepRecord], phase: str) -> dict[str, Whole]:
+    held = merge_ranks(record.state[phase] for record in records)
     return {name: assemble(pieces) for name, pieces in held.items()}

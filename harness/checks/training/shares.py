@@ -1,7 +1,7 @@
 """Relating a rank's output and loss, from its share of the batch, to those of the whole batch."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Share(NamedTuple):
 WHOLE = Share(0, 0, None)
 
 
-def share_of(batch: Any, local: Any) -> Share | None:
+def share_of(batch: object, local: object) -> Share | None:
     """Found by value, so that it serves any split along one dimension. None for other splits."""
     wholes, parts = tensors_of(batch), tensors_of(local)
     if [t.ndim for t in wholes] != [t.ndim for t in parts]:

@@ -1,5 +1,6 @@
 """``check_state_dict``: a round trip through FSDP1's own state dicts."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,14 +16,16 @@ from harness.checks import agreement
 from harness.checks.pieces import pieces_of
 from harness.checks.reachable import tensors_in
 from harness.checks.training import restoring
+from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import OPTION_NAMES, Job, moved
-from harness.checks.training.judging import judge, warn_of_drowned
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.verdict import TrainingReport
+from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
 from harness.errors import TrainingMismatch, add_note
 from harness.rank.world import World
 
 __tracebackhide__ = True
+
+StateDict = dict[str, Any]
 
 # torch's advice against the very things that the user has asked to have checked.
 _ADVICE = "FSDP.state_dict_type|Please use DTensor|offload_to_cpu=True and|`_get_pg_default_device`"
@@ -36,7 +39,7 @@ def check_state_dict(
     world: World,
     build: Callable[[], nn.Module],
     parallelize: Callable[[Any, World], nn.Module],
-    batch: Any,
+    batch: object,
     settings: fsdp.StateDictSettings,
     **options: Any,
 ) -> TrainingReport:
@@ -54,7 +57,7 @@ def check_state_dict(
         raise TypeError(
             f"unknown option {unknown[0]!r}: the options are {', '.join(OPTION_NAMES)}."
         )
-    batch = agreement.from_first(world, moved(batch, torch.device("cpu")))
+    batch = agreement.from_rank_zero(world, moved(batch, torch.device("cpu")))
     job = Job(build, parallelize, batch, world.seed, **options)
     source = ShardedRun(world, job)
     if not FSDP.fsdp_modules(source.model):
@@ -63,20 +66,24 @@ def check_state_dict(
     target = ShardedRun(world, job, to_load_into=True, baseline=source.baseline)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
-        weights, moments = _take(world, source, settings)
-        _give(world, target, settings, weights, moments)
+        weights, moments = _save(world, source, settings)
+        _load(world, target, settings, weights, moments)
     loaded = world.gather(target.record_state("after loading"), dst=0)
     try:
-        agreement.decided_by_first(world, lambda: restoring.compare(history[-1], loaded, 1))
+        agreement.run_on_rank_zero(world, lambda: restoring.compare(history[-1], loaded, 1))
     except TrainingMismatch as error:
         if world.device.type == "cpu" and uses_orig_params(FSDP.fsdp_modules(source.model)[0]):
             add_note(error, _CPU_FAULT)
         raise
     history += target.collect([target.train(2)])
-    return warn_of_drowned(judge(target, history, "the run that loaded the state dicts"))
+    return warn_of_unchecked(
+        compare_with_reference(target, history, "the run that loaded the state dicts")
+    )
 
 
-def _under(model: nn.Module, settings: fsdp.StateDictSettings) -> Any:
+def _under(
+    model: nn.Module, settings: fsdp.StateDictSettings
+) -> contextlib.AbstractContextManager[None]:
     return FSDP.state_dict_type(
         model,
         settings.state_dict_type,
@@ -85,7 +92,9 @@ def _under(model: nn.Module, settings: fsdp.StateDictSettings) -> Any:
     )
 
 
-def _take(world: World, run: ShardedRun, settings: fsdp.StateDictSettings) -> tuple[Any, Any]:
+def _save(
+    world: World, run: ShardedRun, settings: fsdp.StateDictSettings
+) -> tuple[StateDict, StateDict]:
     model, before = run.model, copy.deepcopy(FSDP.get_state_dict_type(run.model))
     is_local = settings.state_dict_type is fsdp.StateDictType.LOCAL_STATE_DICT
     with _under(model, settings):
@@ -106,7 +115,11 @@ def _take(world: World, run: ShardedRun, settings: fsdp.StateDictSettings) -> tu
 
 
 def _broken_promises(
-    world: World, label: str, state: Any, config: Any, homes: set[str]
+    world: World,
+    label: str,
+    state: StateDict,
+    config: fsdp.StateDictConfig | fsdp.OptimStateDictConfig,
+    homes: set[str],
 ) -> Iterator[str]:
     found = list(tensors_in(state))
     if getattr(config, "rank0_only", False) and world.rank:
@@ -124,11 +137,15 @@ def _broken_promises(
                 )
 
 
-def _give(
-    world: World, run: ShardedRun, settings: fsdp.StateDictSettings, weights: Any, moments: Any
+def _load(
+    world: World,
+    run: ShardedRun,
+    settings: fsdp.StateDictSettings,
+    weights: StateDict,
+    moments: StateDict,
 ) -> None:
     if getattr(settings.state_dict_config, "rank0_only", False):
-        weights = agreement.from_first(world, weights)
+        weights = agreement.from_rank_zero(world, weights)
     with _under(run.model, settings):
         run.model.load_state_dict(weights)
         if settings.state_dict_type is not fsdp.StateDictType.LOCAL_STATE_DICT:

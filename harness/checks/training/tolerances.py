@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.checks import differences
 from harness.checks.training.job import Job
-from harness.checks.training.replay import Course, Replay, Result
+from harness.checks.training.reference_run import ReferenceRun, ReferenceStep, StepInputs
 
 _NOISY_RUNS = 16
 # Noise excuses at most this times the square root of eps: 0.4% in float32. A model can be that
@@ -17,21 +17,23 @@ _CEILING = 12
 
 
 class NoisyRuns:
-    """The reference, shaken as rounding in another order would. Each is trained on demand."""
+    """Reference runs with rounding-sized errors, on rank 0. Each is trained only on demand."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device = job, device
-        self._runs: list[tuple[Replay, list[Result]]] = []
+        self._runs: list[tuple[ReferenceRun, list[ReferenceStep]]] = []
 
-    def results(self, courses: Sequence[Course], precision: torch.dtype) -> Iterator[Result]:
+    def results(
+        self, steps: Sequence[StepInputs], precision: torch.dtype
+    ) -> Iterator[ReferenceStep]:
         """Each run's result of the last of those steps."""
         for number in range(_NOISY_RUNS):
             if number == len(self._runs):
-                jitter = differences.step_of(precision)
-                self._runs.append((Replay(self._job, self._device, jitter, number), []))
-            replay, results = self._runs[number]
-            for course in courses[len(results) :]:
-                results.append(replay.train(len(results) + 1, course))
+                jitter = differences.rounding_error(precision)
+                self._runs.append((ReferenceRun(self._job, self._device, jitter, number), []))
+            run, results = self._runs[number]
+            for given in steps[len(results) :]:
+                results.append(run.train(len(results) + 1, given))
             yield results[-1]
 
 
@@ -42,34 +44,40 @@ def find(
     *,
     before: Tensor | None,
     noisy: Iterable[Tensor | None],
-    peers: Collection[Tensor],
+    scale_setters: Collection[Tensor],
 ) -> Tensor | float:
     """A few roundings, and the noise of as many runs as it takes to cover all ``versions``.
 
-    ``before`` is a parameter's earlier value. ``peers`` set the scale for a gradient that is zero
-    in theory, and so all noise.
+    ``before`` is a parameter's earlier value. ``scale_setters`` give a scale to a gradient that
+    is zero in theory, and so all noise.
     """
 
     def covers(tolerance: Tensor | float) -> bool:
-        return not any(differences.beyond(each, expected, tolerance).any() for each in versions)
+        return not any(
+            differences.out_of_tolerance(each, expected, tolerance).any() for each in versions
+        )
 
     if covers(0.0):
         return 0.0
-    eps, step = torch.finfo(dtype).eps, differences.step_of(dtype)
+    eps, rounding = torch.finfo(dtype).eps, differences.rounding_error(dtype)
     if before is None:
-        floor = 2 * step * differences.scale_of(expected, dtype)
+        floor = 2 * rounding * differences.scale_of(expected, dtype)
     else:  # a parameter rounds once, unlike its update
         update = differences.largest(expected - before)
-        floor = 2 * eps * differences.magnitudes(expected) + 4 * step * update
+        floor = 2 * eps * differences.magnitudes(expected) + 4 * rounding * update
     if covers(floor):
         return floor
-    scale = max([differences.largest(expected), *(differences.largest(p) / 20 for p in peers)])
-    tolerance, moves, bulk = floor, [], differences.bulk(expected)
+    scale = max(
+        [differences.largest(expected), *(differences.largest(p) / 20 for p in scale_setters)]
+    )
+    tolerance, moves, non_outliers = floor, [], differences.non_outliers(expected)
     for other in noisy:
         if other is not None and other.shape == expected.shape:
             moves.append(differences.magnitudes(differences.widen(other) - expected))
             stacked = torch.stack(moves)
-            noise = 1.5 * stacked.amax(0) + 3 * differences.root_mean_square(stacked[:, bulk])
+            noise = 1.5 * stacked.amax(0) + 3 * differences.root_mean_square(
+                stacked[:, non_outliers]
+            )
             tolerance = floor + noise.clamp(max=_CEILING * math.sqrt(eps) * scale)
             if covers(tolerance):
                 break

@@ -9,18 +9,18 @@ from harness._compat import modules
 from harness._compat.tensors import without_subclass_overrides
 
 # Meshes, groups and FSDP's handles keep bookkeeping on the CPU, and none of it is the user's.
-_MACHINERY = ("torch.distributed.", "torch._", "harness.", "_pytest.")
+_INTERNAL_PACKAGES = ("torch.distributed.", "torch._", "harness.", "_pytest.")
 
 
-def is_machinery(value: object) -> bool:
-    return type(value).__module__.startswith(_MACHINERY)
+def is_internal(value: object) -> bool:
+    return type(value).__module__.startswith(_INTERNAL_PACKAGES)
 
 
 def is_plain(value: object) -> bool:
     """Whether its attributes are all of its state, as they are not under a base class in C."""
     constructors = (vars(kind).get("__new__") for kind in type(value).__mro__[:-1])
     in_c = any(isinstance(each, types.BuiltinFunctionType) for each in constructors)
-    return not (in_c or is_machinery(value))
+    return not (in_c or is_internal(value))
 
 
 def has_equality(value: object) -> bool:
@@ -33,7 +33,7 @@ def is_nested(tensor: Tensor) -> bool:
         return tensor.is_nested
 
 
-def of_instance(value: object) -> dict[str, Any]:
+def of_instance(value: object) -> dict[str, object]:
     found = dict(getattr(value, "__dict__", {}))
     for kind in type(value).__mro__:
         if "__slots__" in vars(kind):
@@ -43,7 +43,7 @@ def of_instance(value: object) -> dict[str, Any]:
     return {str(name): each for name, each in found.items()}
 
 
-def of_class(value: object) -> dict[str, Any]:
+def of_class(value: object) -> dict[str, object]:
     """Such as a cache that all instances share. Those that the instance hides are left out."""
     kinds = (k for k in reversed(type(value).__mro__) if not k.__module__.startswith("torch."))
     hidden = getattr(value, "__dict__", {})
@@ -56,7 +56,7 @@ def of_class(value: object) -> dict[str, Any]:
     }
 
 
-def of_tensor(tensor: Tensor) -> dict[str, Any]:
+def of_tensor(tensor: Tensor) -> dict[str, object]:
     """Its gradient, and the likes of Megatron's main_grad."""
     with without_subclass_overrides():  # ShardedTensor refuses these attributes
         gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -64,7 +64,7 @@ def of_tensor(tensor: Tensor) -> dict[str, Any]:
     return {"grad": gradient} | {k: v for k, v in vars(tensor).items() if not k.startswith("_")}
 
 
-def of_module(module: nn.Module) -> dict[str, Any]:
+def of_module(module: nn.Module) -> dict[str, object]:
     found = {k: v for table in modules.TABLES for k, v in getattr(module, table).items()}
     for name, value in (of_class(module) | of_instance(module)).items():
         if name not in modules.TABLES and found.get(name) is not value:

@@ -3,7 +3,7 @@
 import copy
 import types
 from collections.abc import Callable, ItemsView, Iterator, ValuesView
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,19 +18,18 @@ from harness.checks.walk.parts import OPAQUE, contents_of, is_numeric_array, rea
 Tree = TypeVar("Tree")
 
 
-def without_numpy(value: Any) -> Any:
+def without_numpy(value: object) -> object:
     """An array as a tensor, and a NumPy number as Python's. Anything else as it is."""
     if is_numeric_array(value):
         return torch.from_numpy(np.array(value))
-    is_number = isinstance(value, np.generic) and value.dtype.kind in "biufc"
-    return value.item() if is_number else value
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufc" else value
 
 
 def result_leaves(root: object) -> dict[str, Leaf]:
     return leaves(root, without_numpy, closed=(nn.Module, Optimizer))
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(value: object) -> object:
     """A number as a tensor, and anything else as it is. The op that makes it stays unseen."""
     if not isinstance(value, int | float | complex) or (abs(value) >= 2**63 and type(value) is int):
         return value
@@ -50,7 +49,9 @@ def tensors_of(root: object) -> list[Tensor]:
 def copy_with(root: Tree, convert: Callable[[Tensor], Tensor]) -> Tree:
     """A deep copy with ``convert(tensor)`` for each tensor. What cannot be opened is shared."""
     found = [each.part.value for each in reached(root, closed=(Tensor, nn.Module, Optimizer))]
-    memo: dict[int, Any] = {id(each): convert(each) for each in found if isinstance(each, Tensor)}
+    memo: dict[int, object] = {
+        id(each): convert(each) for each in found if isinstance(each, Tensor)
+    }
     memo |= {id(each): each for each in found if id(each) not in memo and _is_shared(each)}
     for each in reversed(found):  # deepcopy refuses these
         if isinstance(each, types.MappingProxyType | ItemsView):

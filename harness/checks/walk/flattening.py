@@ -38,6 +38,8 @@ class Structure:
 
 
 class Leaf(NamedTuple):
+    """A value that is compared as one, and where it is in its object."""
+
     path: str  # as a report shows it
     value: Any
     roles: frozenset[Role] = frozenset()  # of the parts that lead to it
@@ -46,7 +48,7 @@ class Leaf(NamedTuple):
 
 def leaves(
     root: object,
-    convert: Callable[[Any], Any] = lambda value: value,
+    convert: Callable[[object], object] = lambda value: value,
     *,
     closed: tuple[type, ...] = (),
 ) -> dict[str, Leaf]:
@@ -68,26 +70,28 @@ _Flat = list[tuple[str, Leaf]]
 
 
 class _Flattener:
-    """One depth-first walk of ``leaves``. It remembers the way down, to notice cycles."""
+    """One depth-first walk of ``leaves``. It keeps the value's ancestors, to notice cycles."""
 
-    def __init__(self, convert: Callable[[Any], Any], closed: tuple[type, ...]) -> None:
+    def __init__(self, convert: Callable[[object], object], closed: tuple[type, ...]) -> None:
         self._convert, self._closed = convert, closed
-        self._way: dict[int, tuple[str, object]] = {}  # by id: its key, and the object itself
+        self._ancestors: dict[int, tuple[str, object]] = {}  # by id: its key, and the object itself
         # Each is opened once, or objects that all know each other would take factorial time.
         self._in_cycles: dict[int, tuple[str, object]] = {}
 
-    def flatten(self, value: Any, place: Leaf, key: str) -> _Flat:
-        if id(value) in self._way:
-            self._in_cycles.update([*self._way.items()][[*self._way].index(id(value)) :])
+    def flatten(self, value: object, place: Leaf, key: str) -> _Flat:
+        if id(value) in self._ancestors:
+            self._in_cycles.update(
+                [*self._ancestors.items()][[*self._ancestors].index(id(value)) :]
+            )
         if id(value) in self._in_cycles:
             first = self._in_cycles[id(value)][0].lstrip(".") or "the whole"
             return [(key, place._replace(value=Structure(f"the same object as {first}")))]
         parts = None if isinstance(value, self._closed) else self._compared_parts(value, place)
         if parts is None:
             return [(key, Leaf(place.path, self._convert(value), place.roles, place.is_optional))]
-        self._way[id(value)] = key, value
+        self._ancestors[id(value)] = key, value
         flat = self._flatten_parts(value, parts, place, key)
-        del self._way[id(value)]
+        del self._ancestors[id(value)]
         return flat
 
     def _compared_parts(self, value: Any, place: Leaf) -> list[Part] | None:
@@ -117,7 +121,7 @@ class _Flattener:
             return None
         return [Part(".__class__", Structure(type(value).__qualname__), Role.ATTRIBUTE), *own]
 
-    def _flatten_parts(self, value: Any, parts: list[Part], place: Leaf, key: str) -> _Flat:
+    def _flatten_parts(self, value: object, parts: list[Part], place: Leaf, key: str) -> _Flat:
         flat: _Flat = []
         if not parts:
             kind = "mapping" if isinstance(value, Mapping | ItemsView) else "sequence"
@@ -155,10 +159,10 @@ class _Flattener:
         return self.flatten(part.value, below, key + step)
 
 
-def _state_of(module: nn.Module) -> dict[str, Any]:
-    state: dict[str, Any] = dict((*module.named_parameters(), *module.named_buffers()))
+def _state_of(module: nn.Module) -> dict[str, object]:
+    state: dict[str, object] = dict((*module.named_parameters(), *module.named_buffers()))
     registered: dict[str, Tensor | None] = {}
-    extra: dict[str, Any] = {}
+    extra: dict[str, object] = {}
     for prefix, each in module.named_modules(remove_duplicate=False):
         prefix += "." * bool(prefix)
         own = modules.own_parameters(each) | modules.own_buffers(each)
@@ -174,7 +178,7 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
     return state | ties | extra
 
 
-def _beside_contents(value: Any, contents: list[Part]) -> list[Part]:
+def _beside_contents(value: object, contents: list[Part]) -> list[Part]:
     """A container's public attributes that hold tensors which its contents do not."""
     if isinstance(value, Tensor | nn.Module | Optimizer | LRScheduler):
         return []
@@ -188,7 +192,7 @@ def _beside_contents(value: Any, contents: list[Part]) -> list[Part]:
     return [part for part in extra if tensor_ids(part.value) - known]
 
 
-def _sort_key(flat: _Flat, break_ties: bool) -> tuple[list[Any], list[Any]]:
+def _sort_key(flat: _Flat, break_ties: bool) -> tuple[Sequence[object], Sequence[object]]:
     """An order by value that rounding seldom changes. A mapping's own order breaks its ties."""
     rounded, exact = [], []
     for key, leaf in flat:

@@ -7,7 +7,7 @@ import functools
 import logging
 import numbers
 import types
-from collections.abc import ItemsView, Iterator, Mapping, Set, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,35 +51,37 @@ class Role(enum.Enum):
     KEY = enum.auto()
     MEMBER = enum.auto()  # of a set
     ATTRIBUTE = enum.auto()  # of an object that is no container, or beside a container's contents
-    BELONGING = enum.auto()  # held, but no part of the value: a gradient, a class's attribute
+    AUXILIARY = enum.auto()  # held, but no part of the value: a gradient, a class's attribute
 
 
 class Part(NamedTuple):
+    """A value that an object holds directly: an item, an entry or an attribute."""
+
     step: str  # what it adds to the path, such as ``.weight`` or ``[0]``
     value: Any
     role: Role
     key: Any = None  # its index, key or attribute name
 
 
-def parts_of(value: Any) -> list[Part]:
+def parts_of(value: object) -> list[Part]:
     """All that ``value`` holds directly. Iterators are left unspent."""
     if isinstance(value, OPAQUE):
         return []
     if isinstance(value, Tensor):
-        return named(attributes.of_tensor(value), Role.BELONGING)
+        return named(attributes.of_tensor(value), Role.AUXILIARY)
     if isinstance(value, nn.Module):
         return [
-            Part(f"[{name}]" if name.isdigit() else f".{name}", each, Role.BELONGING, name)
+            Part(f"[{name}]" if name.isdigit() else f".{name}", each, Role.AUXILIARY, name)
             for name, each in attributes.of_module(value).items()
         ]
     contents = contents_of(value)
-    if attributes.is_machinery(value) and not dataclasses.is_dataclass(value):
+    if attributes.is_internal(value) and not dataclasses.is_dataclass(value):
         return contents or []
     fields = {part.step for part in contents or ()}
     return [
         *(contents or ()),
         *(p for p in named(attributes.of_instance(value), Role.ATTRIBUTE) if p.step not in fields),
-        *named(attributes.of_class(value), Role.BELONGING),
+        *named(attributes.of_class(value), Role.AUXILIARY),
     ]
 
 
@@ -112,15 +114,17 @@ def contents_of(value: Any) -> list[Part] | None:
     return None
 
 
-def named(values: Mapping[str, Any], role: Role) -> list[Part]:
+def named(values: Mapping[str, object], role: Role) -> list[Part]:
     return [Part(f".{name}", value, role, name) for name, value in values.items()]
 
 
-def numbered(values: Any, role: Role) -> list[Part]:
+def numbered(values: Iterable[object], role: Role) -> list[Part]:
     return [Part(f"[{index}]", value, role, index) for index, value in enumerate(values)]
 
 
-def _items(mapping: Mapping[Any, Any] | ItemsView[Any, Any]) -> ItemsView[Any, Any]:
+def _items(
+    mapping: Mapping[object, object] | ItemsView[object, object],
+) -> ItemsView[object, object]:
     return mapping if isinstance(mapping, ItemsView) else mapping.items()
 
 
@@ -153,6 +157,8 @@ def is_numeric_array(value: object) -> bool:
 
 
 class Reached(NamedTuple):
+    """A part at any depth, with the chain of objects that hold it."""
+
     path: str
     part: Part
     holder: "Reached | None"

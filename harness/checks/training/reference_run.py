@@ -1,4 +1,4 @@
-"""Training the unsharded model along the course that the sharded one took.
+"""Repeating the sharded run's steps on the unsharded model.
 
 Each step starts from the sharded run's weights, and its optimizer gets the sharded run's gradients.
 Both have been compared by then, so nothing is taken on trust, and rounding errors cannot build up
@@ -18,8 +18,8 @@ from harness._compat.pytree import tree_map_only
 from harness.checks.differences import is_inexact
 from harness.checks.precision import RoundingWatcher
 from harness.checks.training import inputs
-from harness.checks.training.holdings import extra_state
 from harness.checks.training.job import Job, at_each_update, main_outputs, moved, named_outputs
+from harness.checks.training.model_state import extra_state
 from harness.checks.training.phases import BUFFER, PARAMETER, STATE
 from harness.checks.walk import tensors_of
 
@@ -27,15 +27,17 @@ Values = dict[str, Tensor]
 
 
 @dataclasses.dataclass
-class Course:
-    """What the sharded run started a step with, and gave its optimizer."""
+class StepInputs:
+    """The weights that the sharded run began a step with, and the gradients that it applied."""
 
     start: Mapping[str, Tensor]
     gradients: Sequence[Mapping[str, Tensor]]
 
 
 @dataclasses.dataclass
-class Result:
+class ReferenceStep:
+    """What the unsharded model computed in one step, as copies on the CPU."""
+
     state: dict[str, Values]
     gradients: list[Values] = dataclasses.field(default_factory=list)
     loss: Tensor | None = None
@@ -44,10 +46,11 @@ class Result:
     input_gradients: Values = dataclasses.field(default_factory=dict)
 
 
-class Replay:
-    """With ``jitter``, every weight and every layer's output and gradient is off by that share.
+class ReferenceRun:
+    """The unsharded model and its optimizer, on rank 0. The comparison owns it.
 
-    That is what rounding in another order does to them, so such runs measure the noise.
+    With ``jitter``, every weight and every layer's output and gradient has that relative error.
+    Rounding in another order does the same to them, so such runs measure the noise.
     """
 
     def __init__(self, job: Job, device: torch.device, jitter: float = 0, seed: int = 0) -> None:
@@ -84,13 +87,13 @@ class Replay:
             ),
         }
 
-    def train(self, index: int, course: Course) -> Result:
+    def train(self, index: int, given: StepInputs) -> ReferenceStep:
         __tracebackhide__ = True
         parameters = dict(self.model.named_parameters())
         for name, tensor in (*parameters.items(), *self.model.named_buffers()):
-            if name in course.start:
-                tensor.data.copy_(course.start[name])
-        offsets = {p: self._shaken(p.data) - p.data for p in parameters.values() if self._jitter}
+            if name in given.start:
+                tensor.data.copy_(given.start[name])
+        offsets = {p: self._perturbed(p.data) - p.data for p in parameters.values() if self._jitter}
         for parameter, offset in offsets.items():
             parameter.data += offset
         gradients: list[Values] = []
@@ -100,12 +103,12 @@ class Replay:
                 parameter, offset = offsets.popitem()
                 parameter.data -= offset
             gradients.append(copies({n: p.grad for n, p in parameters.items()}))
-            for theirs in course.gradients[len(gradients) - 1 : len(gradients)]:
-                self._adopt(parameters, theirs)
+            for theirs in given.gradients[len(gradients) - 1 : len(gradients)]:
+                self._replace_gradients(parameters, theirs)
 
         step = self._job.reference_step or self._job.step or self._job.default_step
 
-        def watching_randomness(*arguments: Any) -> Any:
+        def watching_randomness(*arguments: Any) -> object:
             before = self._random_state()
             result = step(*arguments)
             self.drew_random_numbers |= not torch.equal(before, self._random_state())
@@ -125,7 +128,7 @@ class Replay:
         if not gradients:  # the step updates the weights by itself
             take_gradients()
         loss = None if loss is None else loss.detach().cpu().reshape(())
-        return Result(
+        return ReferenceStep(
             self.state(),
             gradients,
             loss,
@@ -142,33 +145,35 @@ class Replay:
             states.append(torch.get_device_module(self._device).get_rng_state(self._device))
         return torch.cat(states)
 
-    def _adopt(self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+    def _replace_gradients(
+        self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+    ) -> None:
         for name, parameter in parameters.items():
             if (own := parameter.grad) is not None and name in gradients:
                 theirs = gradients[name].to(own.device, own.dtype, copy=True)
                 if self._jitter and is_inexact(theirs):
-                    theirs = self._shaken(theirs, torch.finfo(own.dtype).eps)
+                    theirs = self._perturbed(theirs, torch.finfo(own.dtype).eps)
                 parameter.grad = theirs.sparse_mask(own.coalesce()) if own.is_sparse else theirs
 
-    def _after_layer(self, module: nn.Module, arguments: Any, output: Any) -> Any:
+    def _after_layer(self, module: nn.Module, arguments: object, output: object) -> object:
         self.dtypes.update(tensor.dtype for tensor in tensors_of(output) if is_inexact(tensor))
         if not self._jitter:
             return None
 
-        def shake(tensor: Tensor) -> Tensor:
+        def perturb(tensor: Tensor) -> Tensor:
             if tensor.requires_grad:
-                tensor = self._shaken(tensor)
-                tensor.register_hook(self._shaken)
+                tensor = self._perturbed(tensor)
+                tensor.register_hook(self._perturbed)
             return tensor
 
         # Not walk.copy_with: an object in the output, such as a cache, must stay the same one.
-        return tree_map_only(Tensor, shake, output)
+        return tree_map_only(Tensor, perturb, output)
 
-    def _shaken(self, tensor: Tensor, share: float = 0) -> Tensor:
+    def _perturbed(self, tensor: Tensor, error: float = 0) -> Tensor:
         if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
             return tensor
         draws = torch.rand(tensor.shape, generator=self._generator, device="cpu") * 2 - 1
-        change = tensor.detach().nan_to_num(0, 0, 0) * (draws * (share or self._jitter)).to(
+        change = tensor.detach().nan_to_num(0, 0, 0) * (draws * (error or self._jitter)).to(
             tensor.device
         )
         return (tensor + change).to(tensor.dtype)

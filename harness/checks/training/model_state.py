@@ -1,4 +1,4 @@
-"""What one rank holds of a model, under the unsharded names."""
+"""Collects a sharded model's parameters, gradients and optimizer state by unsharded name."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,12 @@ from harness._compat.sharded import local_tensor
 from harness.checks import walk
 from harness.checks.pieces import Piece, flat_piece, pieces_of
 
-Named = dict[str, list[Piece]]
+NamedPieces = dict[str, list[Piece]]
 FullState = Callable[[Any], Mapping[str, Tensor]]
 
 
-class _Slot(NamedTuple):
-    """Where a parameter lives, and so where its gradient and optimizer state do."""
+class _Shard(NamedTuple):
+    """This rank's shard of a parameter. Its gradient and optimizer state are laid out alike."""
 
     name: str
     owner: Tensor  # what the optimizer was given
@@ -38,7 +38,9 @@ class _Slot(NamedTuple):
         return isinstance(value, Tensor) and value.shape == self.owner.shape
 
 
-class Holdings:
+class ModelState:
+    """Copies this rank's pieces of a model's tensors. Each rank's ``ShardedRun`` owns one."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -48,35 +50,35 @@ class Holdings:
         """``buffer_names`` are the unsharded model's, to tell them apart in ``full_state``."""
         self._model = model
         self._full_state = full_state
-        self._slots = list(_slots(model))
+        self._shards = list(_shards_of(model))
         self._buffer_names = {*buffer_names, *self._own_buffers()}
 
-    def parameters(self) -> Named:
+    def parameters(self) -> NamedPieces:
         return self._like_parameters(lambda owner: owner)
 
-    def gradients(self) -> Named:
+    def gradients(self) -> NamedPieces:
         return self._like_parameters(lambda owner: owner.grad)
 
-    def buffers(self) -> Named:
+    def buffers(self) -> NamedPieces:
         own = self._own_buffers()
         if self._full_state is not None:  # it may gather some of them
             own |= {k: v for k, v in self._mapped().items() if k in self._buffer_names}
         return {name: pieces_of(buffer) for name, buffer in own.items()}
 
-    def extra_state(self) -> Named:
+    def extra_state(self) -> NamedPieces:
         """A module may save it from any device, so that is left out."""
         return {
             name: [dataclasses.replace(piece, device="") for piece in pieces_of(value)]
             for name, value in extra_state(self._model).items()
         }
 
-    def optimizer_state(self, optimizer: Optimizer) -> Named:
+    def optimizer_state(self, optimizer: Optimizer) -> NamedPieces:
         """Named as ``weight (exp_avg)``."""
         state = getattr(optimizer, "optim", optimizer).state  # ZeRO keeps its share in another
         entries = [
-            (slot, key, value)
-            for slot in self._slots
-            for key, value in state.get(slot.owner, {}).items()
+            (shard, key, value)
+            for shard in self._shards
+            for key, value in state.get(shard.owner, {}).items()
             if isinstance(value, Tensor | int | float)
         ]
 
@@ -86,26 +88,26 @@ class Holdings:
         # State with an element for each of its parameter's is sharded as the parameter is.
         elementwise = {
             key: None
-            for slot, key, value in entries
-            if slot.is_shaped_like(value) and key != "step"
+            for shard, key, value in entries
+            if shard.is_shaped_like(value) and key != "step"
         }
         moments = {key: self._like_parameters(functools.partial(read, key)) for key in elementwise}
         named = {f"{name} ({key})": own for key in moments for name, own in moments[key].items()}
         # full_state may rename, so a counter then stands for every parameter that has state.
         renamed = sorted({name for own in moments.values() for name in own})
-        for slot, key, value in entries:
+        for shard, key, value in entries:
             if key not in elementwise:
-                names = [slot.name] if self._full_state is None else renamed
+                names = [shard.name] if self._full_state is None else renamed
                 named |= {f"{name} ({key})": _pieces_of_counter(value) for name in names}
         return named
 
-    def hyperparameters(self, optimizer: Optimizer) -> dict[str, Any]:
+    def hyperparameters(self, optimizer: Optimizer) -> dict[str, object]:
         """Named as ``weight (lr)``."""
         groups = {parameter: g for g in optimizer.param_groups for parameter in g["params"]}
         return {
-            f"{slot.name} ({key})": _as_numbers(value)
-            for slot in self._slots
-            for key, value in groups.get(slot.owner, {}).items()
+            f"{shard.name} ({key})": _as_numbers(value)
+            for shard in self._shards
+            for key, value in groups.get(shard.owner, {}).items()
             if not key.startswith("param")
             and isinstance(value, Tensor | tuple | list | int | float)
         }
@@ -118,11 +120,11 @@ class Holdings:
             if buffer is not None
         }
 
-    def _like_parameters(self, read: Callable[[Tensor], Any]) -> Named:
-        values = [(slot, read(slot.owner)) for slot in self._slots]
+    def _like_parameters(self, read: Callable[[Tensor], Tensor | None]) -> NamedPieces:
+        values = [(shard, read(shard.owner)) for shard in self._shards]
         if self._full_state is None:
-            return {slot.name: slot.pieces(value) for slot, value in values if value is not None}
-        with _in_place_of_weights({slot.owner: value for slot, value in values}):
+            return {shard.name: shard.pieces(value) for shard, value in values if value is not None}
+        with _in_place_of_weights({shard.owner: value for shard, value in values}):
             mapped = self._mapped().items()
             return {name: pieces_of(v) for name, v in mapped if name not in self._buffer_names}
 
@@ -152,14 +154,16 @@ def extra_state(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def by_name(by_rank: Iterable[Named], aliases: Mapping[str, str] | None = None) -> Named:
-    """Over the ranks, so that each may hold only some names, and over a tied weight's names."""
-    united: Named = {}
+def merge_ranks(
+    by_rank: Iterable[NamedPieces], aliases: Mapping[str, str] | None = None
+) -> NamedPieces:
+    """All ranks' pieces by name. A rank may lack some names, and ``aliases`` joins tied weights."""
+    merged: NamedPieces = {}
     for named in by_rank:
         for name, own in named.items():
             stem, gap, key = name.partition(" (")
-            united.setdefault((aliases or {}).get(stem, stem) + gap + key, []).extend(own)
-    return {name: own for name, own in united.items() if own}
+            merged.setdefault((aliases or {}).get(stem, stem) + gap + key, []).extend(own)
+    return {name: own for name, own in merged.items() if own}
 
 
 def _pieces_of_counter(value: Tensor | float) -> list[Piece]:
@@ -189,7 +193,7 @@ def _in_place_of_weights(values: Mapping[Tensor, Tensor | None]) -> Iterator[Non
             local.copy_(original)
 
 
-def _as_numbers(value: Any) -> Any:
+def _as_numbers(value: object) -> object:
     if isinstance(value, tuple | list):
         return [*map(_as_numbers, value)]
     return value.tolist() if isinstance(value, Tensor) else value
@@ -204,14 +208,14 @@ def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
             yield from _modules(child, prefix if name == hidden else f"{prefix}{name}.")
 
 
-def _slots(model: nn.Module) -> Iterator[_Slot]:
+def _shards_of(model: nn.Module) -> Iterator[_Shard]:
     prefixes = {id(module): prefix for prefix, module in _modules(model)}
     flattened: set[int] = set()
     for shard in wrappers.flat_shards(model):
         flattened.add(id(shard.owner))
         if shard.span is not None:
-            yield _Slot(prefixes[id(shard.module)] + shard.name, shard.owner, shard)
+            yield _Shard(prefixes[id(shard.module)] + shard.name, shard.owner, shard)
     for prefix, module in _modules(model):
         for name, parameter in modules.own_parameters(module).items():
             if not (parameter is None or wrappers.is_flat(parameter) or id(parameter) in flattened):
-                yield _Slot(prefix + name, parameter)
+                yield _Shard(prefix + name, parameter)

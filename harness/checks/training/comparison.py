@@ -15,16 +15,16 @@ from harness._util.text import indent, spans
 from harness.checks import differences
 from harness.checks.pieces import BadSharding, Whole, assemble
 from harness.checks.training import inputs, shares, tolerances
-from harness.checks.training.holdings import Named, by_name
 from harness.checks.training.job import Job
+from harness.checks.training.model_state import NamedPieces, merge_ranks
 from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
 from harness.checks.training.recording import History, StepRecord
-from harness.checks.training.replay import Course, Replay, Result, Values
+from harness.checks.training.reference_run import ReferenceRun, ReferenceStep, StepInputs, Values
 from harness.errors import TrainingMismatch
 
 __tracebackhide__ = True
 
-Pick = Callable[[Result], Tensor | None]
+Pick = Callable[[ReferenceStep], Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,33 +36,42 @@ class TrainingReport:
     precision: torch.dtype
     """The coarsest dtype in the computation, from which the tolerances follow."""
     drowned: tuple[str, ...]
-    """The parameters whose gradients are no larger than their rounding noise, and so unchecked."""
+    """The same as ``unchecked_gradients``."""
     uncompared: tuple[str, ...]
     """The outputs, loss and input gradients with nothing to compare to, such as a share's mean."""
 
+    @property
+    def unchecked_gradients(self) -> tuple[str, ...]:
+        """The parameters whose gradients are no larger than their rounding noise."""
+        return self.drowned
 
-class Verdict:
+
+class TrainingComparison:
+    """Trains the reference and compares all ranks' records with it. It runs once, on rank 0."""
+
     def __init__(self, job: Job, device: torch.device, steps: History, subject: str) -> None:
         self._job, self._device, self._steps = job, device, steps
         self._subject = subject
-        self._reference = Replay(job, device)
+        self._reference = ReferenceRun(job, device)
         self._declared = {dtype for records in steps for each in records for dtype in each.dtypes}
         self._aliases = _aliases(self._reference.model)
-        self._courses: list[Course] = []
+        self._step_inputs: list[StepInputs] = []
         self._noisy = tolerances.NoisyRuns(job, device)
         self._compared: collections.Counter[str] = collections.Counter()
-        self._resolved: set[str] = set()  # gradients at which a factor of 2 would have shown
+        self._checked_gradients: set[str] = (
+            set()
+        )  # gradients at which a factor of 2 would have shown
         self._uncompared: dict[str, None] = {}
         self._index = 0
 
-    def reach(self) -> TrainingReport:
-        result = Result(self._reference.state())
+    def run(self) -> TrainingReport:
+        result = ReferenceStep(self._reference.state())
         start = self._compare_state(result, result)
         for records in self._steps[1:]:
             self._index += 1
             before = result
             updates = [
-                self._united(GRADIENT, (record.gradients[number] for record in records))
+                self._assembled(GRADIENT, (record.gradients[number] for record in records))
                 for number in range(min(len(record.gradients) for record in records))
             ]
             shapes = {name: value.shape for name, value in before.state[PARAMETER].items()}
@@ -70,8 +79,8 @@ class Verdict:
                 {name: w.value for name, w in update.items() if w.value.shape == shapes.get(name)}
                 for update in updates
             ]
-            self._courses.append(Course(start, usable))
-            result = self._reference.train(self._index, self._courses[-1])
+            self._step_inputs.append(StepInputs(start, usable))
+            result = self._reference.train(self._index, self._step_inputs[-1])
             self._check_reference(result, records)
             self._compare_outputs(result, records)
             is_mean = self._compare_loss(result, records)
@@ -79,16 +88,18 @@ class Verdict:
                 self._compare_gradients(result, number, update)
             self._compare_input_gradients(result, records, is_mean)
             start = self._compare_state(result, before)
-        drowned = [
-            n for n, g in result.gradients[-1].items() if g.any() and n not in self._resolved
+        unchecked = [
+            n
+            for n, g in result.gradients[-1].items()
+            if g.any() and n not in self._checked_gradients
         ]
         return TrainingReport(
-            dict(self._compared), self._precision, tuple(drowned), tuple(self._uncompared)
+            dict(self._compared), self._precision, tuple(unchecked), tuple(self._uncompared)
         )
 
     # Phases
 
-    def _check_reference(self, result: Result, records: Sequence[StepRecord]) -> None:
+    def _check_reference(self, result: ReferenceStep, records: Sequence[StepRecord]) -> None:
         gradients = [gradient for update in result.gradients for gradient in update.values()]
         if not all(gradient.isfinite().all() for gradient in gradients):
             raise AssertionError(
@@ -107,7 +118,7 @@ class Verdict:
             problem = f"the ranks called it {spans(counts)} times, expected {len(result.gradients)}"
             self._fail(STATE, "optimizer.step()", [problem])
 
-    def _compare_outputs(self, result: Result, records: Sequence[StepRecord]) -> None:
+    def _compare_outputs(self, result: ReferenceStep, records: Sequence[StepRecord]) -> None:
         if not any(record.outputs for record in records):
             self._uncompared |= dict.fromkeys(result.outputs)
         for rank, record in enumerate(records):
@@ -127,7 +138,7 @@ class Verdict:
                 share = shares.WHOLE if is_whole and name in record.global_outputs else own
 
                 def pick(
-                    each: Result, n: str = name, a: Tensor = actual, s: shares.Share = share
+                    each: ReferenceStep, n: str = name, a: Tensor = actual, s: shares.Share = share
                 ) -> Tensor | None:
                     return s.select(each.outputs[n], a.shape)
 
@@ -139,13 +150,13 @@ class Verdict:
                 ):
                     self._uncompared[name] = None
                 else:
-                    self._compare(OUTPUT, name, _alone(actual), result, pick, f"on rank {rank}")
+                    self._compare(OUTPUT, name, _unsharded(actual), result, pick, f"on rank {rank}")
 
     @functools.cached_property
     def _is_loss_reduced(self) -> bool:
         return len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:]))
 
-    def _compare_loss(self, result: Result, records: Sequence[StepRecord]) -> bool | None:
+    def _compare_loss(self, result: ReferenceStep, records: Sequence[StepRecord]) -> bool | None:
         """Returns whether the ranks' losses average or add up, where that shows."""
         holders = [record for record in records if record.loss is not None]
         if result.loss is None or not holders:
@@ -163,18 +174,20 @@ class Verdict:
             candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))
         )
         by_rank = [None if record.loss is None else float(record.loss) for record in records]
-        whole = _alone(nearest.to(wanted.dtype))
+        whole = _unsharded(nearest.to(wanted.dtype))
         self._compare(LOSS, LOSS, whole, result, lambda each: each.loss, f"by rank: {by_rank}")
         # A step may return another loss than the one that it ran backward on.
         if self._job.step or len(set(by_rank)) == 1 or candidates[0] == candidates[-1]:
             return None
         return nearest is candidates[0]
 
-    def _compare_gradients(self, result: Result, number: int, held: dict[str, Whole]) -> None:
+    def _compare_gradients(
+        self, result: ReferenceStep, number: int, held: dict[str, Whole]
+    ) -> None:
         # In the order of backward, where the first wrong one is nearest to the cause.
         for name, parameter in reversed(result.state[PARAMETER].items()):
 
-            def pick(each: Result, name: str = name, like: Tensor = parameter) -> Tensor:
+            def pick(each: ReferenceStep, name: str = name, like: Tensor = parameter) -> Tensor:
                 return each.gradients[number].get(name, torch.zeros_like(like))
 
             if name in held:
@@ -183,7 +196,7 @@ class Verdict:
                 self._fail(GRADIENT, name, ["no rank has one, and the reference does"])
 
     def _compare_input_gradients(
-        self, result: Result, records: Sequence[StepRecord], is_mean: bool | None
+        self, result: ReferenceStep, records: Sequence[StepRecord], is_mean: bool | None
     ) -> None:
         for name, expected in result.input_gradients.items():
             if not all(name in record.input_gradients for record in records):
@@ -199,7 +212,7 @@ class Verdict:
                 problem = "no rank has one, and the reference does: the input is detached"
                 self._fail(GRADIENT, name, [problem])
 
-            def pick(each: Result, name: str = name) -> Tensor:
+            def pick(each: ReferenceStep, name: str = name) -> Tensor:
                 return each.input_gradients[name]
 
             if held:
@@ -208,15 +221,17 @@ class Verdict:
 
     def _is_stage(self, record: StepRecord) -> bool:
         """Whether a rank lacks some layers, in a step that may not call them at all."""
-        held = by_name([record.state[PARAMETER]], self._aliases)
+        held = merge_ranks([record.state[PARAMETER]], self._aliases)
         names = (name for name, _ in self._reference.model.named_parameters())
         return self._job.step is not None and not all(name in held for name in names)
 
-    def _compare_state(self, result: Result, before: Result) -> Values:
+    def _compare_state(self, result: ReferenceStep, before: ReferenceStep) -> Values:
         """Returns the sharded run's parameters and buffers."""
         values = {}
         for phase in (PARAMETER, BUFFER, STATE):
-            held = self._united(phase, (record.state[phase] for record in self._steps[self._index]))
+            held = self._assembled(
+                phase, (record.state[phase] for record in self._steps[self._index])
+            )
             missing = [name for name in result.state[phase] if name not in held]
             extra = [
                 name for name in held if phase == PARAMETER and name not in result.state[phase]
@@ -225,16 +240,18 @@ class Verdict:
                 self._fail(phase, (missing or extra)[0], _describe_names(missing, extra))
             for name in result.state[phase]:
 
-                def pick(each: Result, phase: str = phase, name: str = name) -> Tensor | None:
+                def pick(
+                    each: ReferenceStep, phase: str = phase, name: str = name
+                ) -> Tensor | None:
                     return each.state[phase].get(name)
 
                 self._compare(phase, name, held[name], result, pick, previous=pick(before))
                 values[name] = held[name].value
         return values
 
-    def _united(self, phase: str, by_rank: Iterable[Named]) -> dict[str, Whole]:
+    def _assembled(self, phase: str, by_rank: Iterable[NamedPieces]) -> dict[str, Whole]:
         wholes = {}
-        for name, pieces in by_name(by_rank, self._aliases).items():
+        for name, pieces in merge_ranks(by_rank, self._aliases).items():
             try:
                 wholes[name] = assemble(pieces)
             except BadSharding as error:
@@ -248,7 +265,7 @@ class Verdict:
         phase: str,
         name: str,
         whole: Whole,
-        result: Result,
+        result: ReferenceStep,
         pick: Pick,
         context: str = "",
         previous: Tensor | None = None,
@@ -270,12 +287,12 @@ class Verdict:
                 [expected.dtype, *([] if is_weight else [self._precision])]
             )
             tolerance = tolerances.find(
-                (whole.value, *whole.dissent.values()),
+                (whole.value, *whole.differing_replicas.values()),
                 expected,
                 dtype,
                 before=previous if phase == PARAMETER else None,
-                noisy=map(pick, self._noisy.results(self._courses, self._precision)),
-                peers=_peers(phase, result).values(),
+                noisy=map(pick, self._noisy.results(self._step_inputs, self._precision)),
+                scale_setters=_scale_setters(phase, result).values(),
             )
         if problems := differences.describe(
             whole, expected, tolerance, len(self._steps[self._index])
@@ -283,8 +300,11 @@ class Verdict:
             if self._index and previous is not None and torch.equal(whole.value, previous):
                 problems.append("it has not changed since the step before")
             self._fail(phase, name, [*problems, *filter(None, [context])])
-        if phase == GRADIENT and differences.beyond(expected / 2, expected, tolerance).any():
-            self._resolved.add(name)
+        if (
+            phase == GRADIENT
+            and differences.out_of_tolerance(expected / 2, expected, tolerance).any()
+        ):
+            self._checked_gradients.add(name)
 
     @property
     def _precision(self) -> torch.dtype:
@@ -308,7 +328,7 @@ class Verdict:
         raise error from None
 
 
-def _peers(phase: str, result: Result) -> Values:
+def _scale_setters(phase: str, result: ReferenceStep) -> Values:
     if phase == GRADIENT:
         return result.gradients[0]
     return {**result.outputs, **result.state[BUFFER]} if phase in (LOSS, BUFFER) else {}
@@ -318,7 +338,7 @@ def _is_all_nan(*tensors: Tensor) -> bool:
     return all(tensor.numel() and tensor.isnan().all() for tensor in tensors)
 
 
-def _alone(value: Tensor) -> Whole:
+def _unsharded(value: Tensor) -> Whole:
     return Whole(value, {}, ())
 
 

@@ -1,4 +1,4 @@
-"""Noticing a comparison that passed only because it had nothing to go by."""
+"""Noticing a vacuous pass: there were no values, or the tolerance was as large as they are."""
 
 import cmath
 import math
@@ -49,7 +49,7 @@ class Passed(NamedTuple):
     is_chosen: bool  # the caller gave a tolerance
 
 
-def swallowed(passed: Sequence[Passed]) -> list[Passed]:
+def hidden_by_tolerance(passed: Sequence[Passed]) -> list[Passed]:
     """Those that differ, under a tolerance that is as large as all of the expected value.
 
     Beside values of ordinary size, a tiny one is taken for rounding noise around zero, unless it
