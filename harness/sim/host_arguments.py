@@ -47,6 +47,10 @@ TENSORS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("index", "_unsafe_index", *_PUTS), ("indices",)),
     **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), ("input_lengths", "target_lengths")),
     **dict.fromkeys(
+        ("_efficient_attention_backward", "_scaled_dot_product_efficient_attention_backward"),
+        ("philox_seed", "philox_offset"),
+    ),
+    **dict.fromkeys(
         ("copy", "slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"),
         ("src",),
     ),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
-from harness.sim import generators, host_arguments, machine, memory, sparse
+from harness.sim import generators, host_arguments, machine, memory, refusals, sparse
 from harness.sim.machine import CPU
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -41,6 +41,14 @@ _UNINITIALISED = frozenset(
 )
 _COPIES = ("copy_", "_foreach_copy_", "fill_")
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+# A random op leaves the generator alone when this argument is 0 or False.
+_RANDOM_SWITCHES = ("dropout_p", "train", "training")
+
+
+class OnHost(NamedTuple):
+    """A result that CUDA leaves on the CPU."""
+
+    tensor: Tensor
 
 
 class _Slot(NamedTuple):
@@ -54,20 +62,29 @@ class _Slot(NamedTuple):
 
 
 class Kernel:
-    """One op. It is analysed on first use, since a rank registers thousands and calls a few."""
+    """One op. It is analysed on first use, since a rank registers thousands and calls a few.
 
-    def __init__(self, name: str) -> None:
+    ``compute`` stands in for the op's CPU kernel, and takes the same arguments.
+    """
+
+    def __init__(self, name: str, compute: Callable[..., Any] | None = None) -> None:
         self._name = name
+        self._stand_in = compute
         self._slots: list[_Slot] | None = None
 
     def _analyse(self) -> list[_Slot]:
         op = op_named(self._name)
         self._short = short = self._name.partition("::")[2].partition(".")[0]
         arguments = op._schema.arguments
-        self._call: Callable[..., Any] = op._op
+        self._call: Callable[..., Any] = self._stand_in or op._op
         if short == "_efficientzerotensor":  # which has no memory to point at
             self._call = torch.ops.aten.zeros.default
-        self._is_random = torch.Tag.nondeterministic_seeded in op.tags
+        # Attention's backward ops have the tag too, but they only replay what forward drew.
+        self._is_random = torch.Tag.nondeterministic_seeded in op.tags and "backward" not in short
+        self._switch = next(
+            ((at, a.default_value) for at, a in enumerate(arguments) if a.name in _RANDOM_SWITCHES),
+            None,
+        )
         self._takes_device = any(a.name == "device" and a.kwarg_only for a in arguments)
         self._takes_numbers = torch._C._should_allow_numbers_as_tensors(short)
         self._slots = [
@@ -113,17 +130,14 @@ class Kernel:
 
     def _compute(self, call: "_Call", device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            if self._is_random:
+            if self._is_random and self._draws(args):
                 result = generators.run_seeded(self._call, device, args, kwargs)
             else:
                 result = self._call(*args, **kwargs)
         except NotImplementedError as error:
             if "from the 'CPU' backend" not in str(error):
                 raise
-            raise NotImplementedError(
-                f"{self._name} cannot run on sim, because torch has no CPU kernel for it. "
-                f"Called at {machine.where()}."
-            ) from None
+            raise refusals.no_cpu_kernel(self._name) from None
         for host, tensor in call.written.values():
             (memory if tensor.layout is torch.strided else sparse).follow_host(tensor, host)
         if device is None or device.type != machine.TYPE:
@@ -131,6 +145,12 @@ class Kernel:
         if self._short in _UNINITIALISED and result.layout is torch.strided:
             memory.poison(result)
         return self._lift(result, call, device)
+
+    def _draws(self, args: list[Any]) -> bool:
+        if self._switch is None:
+            return True
+        position, default = self._switch
+        return bool((args[position] if position < len(args) else default) != 0)
 
     def _lift(self, value: Any, call: "_Call", device: torch.device) -> Any:
         if isinstance(value, Tensor):
@@ -142,6 +162,8 @@ class Kernel:
                 return memory.to_sim(value, device)
             return sparse.to_sim(value, device, self._name)
         if isinstance(value, list | tuple):
+            if isinstance(value, OnHost):
+                return value.tensor
             return type(value)([self._lift(each, call, device) for each in value])
         return value
 
@@ -211,6 +233,13 @@ def kernel_for(name: str) -> Callable[..., Any]:
     if op.is_view or is_metadata_op or torch.Tag.inplace_view in op.tags:
         return native(name)
     return Kernel(name)
+
+
+def supply(stand_ins: dict[str, Callable[..., Any]]) -> None:
+    """Give the device these aten ops, as functions of CPU tensors. Older torches lack a few."""
+    for name, compute in stand_ins.items():
+        if torch._C._dispatch_has_kernel(name := f"aten::{name}"):
+            register(name, "PrivateUse1", Kernel(name, compute))
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
