@@ -16,7 +16,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [cpu-oldest, cpu-newest, sim-oldest, sim-newest, torchrec, "lint,type,docs"]
+        environment:
+          - cpu-oldest
+          - cpu-newest
+          - simcuda-oldest
+          - simcuda-newest
+          - sim-oldest
+          - sim-newest
+          - libraries,torchtitan
+          - torchrec
+          - lint,type,docs
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
       TOXENV: ${{ matrix.environment }}

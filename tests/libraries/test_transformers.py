@@ -7,13 +7,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import harness
 
-pytestmark = on_simcuda("transformers", "accelerate", "peft")
+pytestmark = on_simcuda("transformers", "accelerate")
 
 
 def with_lora(model):
-    from peft import LoraConfig, get_peft_model
+    peft = pytest.importorskip("peft", reason="run ./dev libraries")
 
-    return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
 
 
 @pytest.mark.parametrize("adapt", [lambda model: model, with_lora], ids=["whole", "lora"])
