@@ -7,7 +7,9 @@ _have_run = set()
 def twice(request, world):
     """Run a test twice on the same ranks, where its library finds what it cached the first time."""
     test = request.node.name.replace("first", "again")
-    is_whole_run = not (request.config.getoption("keyword") or request.config.getoption("dist") != "no")
+    is_whole_run = not (
+        request.config.getoption("keyword") or request.config.getoption("dist") != "no"
+    )
     if request.param == "again" and is_whole_run:
         assert test in _have_run, "the ranks were replaced after the first run"
     _have_run.add(test)

@@ -21,7 +21,11 @@ def forget_the_accelerator():
 
 @pytest.mark.parametrize(
     ("fsdp_version", "kind", "reduction"),
-    [(None, "MULTI_GPU", "all_reduce"), (1, "FSDP", "reduce_scatter"), (2, "FSDP", "reduce_scatter")],
+    [
+        (None, "MULTI_GPU", "all_reduce"),
+        (1, "FSDP", "reduce_scatter"),
+        (2, "FSDP", "reduce_scatter"),
+    ],
     ids=["ddp", "fsdp1", "fsdp2"],
 )
 def test_training(world, fsdp_version, kind, reduction):

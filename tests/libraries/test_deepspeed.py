@@ -31,7 +31,9 @@ def test_zero(world, stage):
             "stage3_param_persistence_threshold": 0,
         },
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=adam(model.parameters()), config=config)
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=adam(model.parameters()), config=config
+    )
     with world.collectives() as log:
         for _ in range(STEPS):
             engine.backward(mean_square(engine, share(world, batch)))

@@ -9,7 +9,9 @@ import harness
 
 pytestmark = on_simcuda("lightning")
 STRATEGIES = pytest.mark.parametrize(
-    ("strategy", "reduction"), [("ddp", "all_reduce"), ("fsdp", "reduce_scatter")], ids=["ddp", "fsdp"]
+    ("strategy", "reduction"),
+    [("ddp", "all_reduce"), ("fsdp", "reduce_scatter")],
+    ids=["ddp", "fsdp"],
 )
 
 

@@ -89,7 +89,9 @@ def test_its_ddp(world, is_distributed, reduction):
     with model_parallel(1) as config:
         ddp_config = distributed.DistributedDataParallelConfig(overlap_grad_reduce=True, **chosen)
         model = distributed.DistributedDataParallel(config, ddp_config, net.to(world.device))
-        adam = optimizer.OptimizerConfig(lr=0.01, adam_eps=1e-3, weight_decay=0, clip_grad=0, **chosen)
+        adam = optimizer.OptimizerConfig(
+            lr=0.01, adam_eps=1e-3, weight_decay=0, clip_grad=0, **chosen
+        )
         updater = optimizer.get_megatron_optimizer(adam, [model])
         with world.collectives() as log:
             for _ in range(STEPS):

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 from one_process import on_simcuda, share
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.tensor import distribute_tensor
 
 import harness
 
@@ -50,7 +50,9 @@ def test_llama(world, tensor_parallel, reduction):
         dump_folder="",
     )
     model.to_empty(device=world.device).init_weights(buffer_device=world.device)
-    set_model_state_dict(model, whole.state_dict(), options=StateDictOptions(full_state_dict=True))
+    with torch.no_grad():
+        for shard, full in zip(model.parameters(), whole.parameters(), strict=True):
+            shard.copy_(distribute_tensor(full.detach(), shard.device_mesh, shard.placements))
 
     is_split = tensor_parallel == 1
     with world.collectives() as log:

@@ -42,7 +42,9 @@ def test_the_trainer(world, tmp_path, adapt):
     assert log.counts["all_reduce"] >= STEPS
     harness.assert_on_device(model.parameters(), world.device)
     harness.assert_matches(model.state_dict(), expected)
-    saved = torch.load(tmp_path / f"checkpoint-{STEPS}/rng_state_{world.rank}.pth", weights_only=False)
+    saved = torch.load(
+        tmp_path / f"checkpoint-{STEPS}/rng_state_{world.rank}.pth", weights_only=False
+    )
     assert len(saved["cuda"]) == world.size
 
 
