@@ -1,7 +1,7 @@
 """The kinds of device ``sim`` and ``simcuda``: plain tensors whose values the CPU computes.
 
-Installing it makes sim the process's accelerator for good, so only sim ranks do. This package leans
-on torch's private APIs throughout; tests/sim fails plainly when one moves.
+Installing it makes the simulator the process's accelerator for good, so only its ranks do. This
+package leans on torch's private APIs throughout; tests/sim fails plainly when one moves.
 """
 
 import warnings
@@ -30,11 +30,19 @@ class Sim(DeviceKind):
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
         from harness.sim import machine
 
-        machine.set_up(index, seat.local_size, self.device_type)
+        first = self._first_index(index)
+        machine.set_up(
+            self.name, self.device_type, count=seat.local_size, own_index=index, first_index=first
+        )
+        self._index_for_tests = index if has_group else first
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
             self._install()
         super().set_up(index, seat, has_group)
+
+    def _first_index(self, own_index: int) -> int:
+        """The device on which a thread starts, and a rank that makes its own group."""
+        return own_index
 
     def _install(self) -> None:
         from harness.sim import naming, parts
@@ -55,6 +63,19 @@ class Sim(DeviceKind):
 
     def named_range(self, name: str) -> AbstractContextManager[None]:
         return nvtx_range(name)
+
+    def reset(self, device: "torch.device") -> None:
+        from harness.sim import machine, streams
+        from harness.sim.torch_cuda import statistics
+
+        streams.reset()
+        statistics.lift_limits()
+        machine.exchange_index(self._index_for_tests)
+
+    def allocated(self) -> int:
+        from harness.sim import memory
+
+        return sum(usage.allocated for usage in tuple(memory.usage.values()))
 
     def resolve(self, device: "torch.device") -> "torch.device":
         from harness.sim import machine
@@ -80,6 +101,14 @@ class SimCuda(Sim):
     name = "simcuda"
     device_type = "cuda"
     backend = "nccl"
+    has_torch_cuda = True
+
+    def traits(self, backend: str) -> backends.Backend:
+        real = backends.named(backend)
+        return backends.SIMULATED_NCCL if real is backends.NCCL else real
+
+    def _first_index(self, own_index: int) -> int:
+        return 0  # as on CUDA, so that a forgotten set_device shows
 
     def _install(self) -> None:
         from harness.sim import naming, parts
@@ -89,4 +118,6 @@ class SimCuda(Sim):
             part.install()
 
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
-        return {"backend": backend}
+        from harness.sim import nccl
+
+        return nccl.group_arguments(backend, device)

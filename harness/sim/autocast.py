@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness._compat.dispatcher import has_kernel, library, op_named, op_names, register
+from harness._util.patching import wrap
 from harness.sim import machine
 
 _KEY = "AutocastPrivateUse1"
@@ -38,6 +39,8 @@ _FLOAT32_UNLESS_TOLD = """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot
 """
+
+_STATE = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
 
 Policy = Callable[[tuple[Any, ...], dict[str, Any]], torch.dtype | None]
 
@@ -90,7 +93,20 @@ def autocast_ops() -> dict[str, str]:
     return {name: name.removeprefix("aten::").partition(".")[0] for name in names}
 
 
+def _on_the_simulator(original: Any, /, *args: Any) -> Any:
+    """Without a device type, torch's functions for autocast's state mean real CUDA."""
+    if not (args and isinstance(args[0], str)):
+        return original(machine.TYPE, *args)
+    return original(machine.TYPE if args[0] == "cuda" else args[0], *args[1:])
+
+
 def install() -> None:
+    for name in _STATE:
+        wrap(torch, name, traceable=True)(_on_the_simulator)
+    vars(torch).update(
+        get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype(machine.TYPE),
+        set_autocast_gpu_dtype=lambda dtype: torch.set_autocast_dtype(machine.TYPE, dtype),
+    )
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     for name, bare in autocast_ops().items():
         if bare in POLICIES:

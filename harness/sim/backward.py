@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from harness._util.patching import wrap
+from harness.sim import machine
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()
@@ -30,12 +31,17 @@ def install() -> None:
         wrap(owner, "_engine_run_backward")(_run_backward)
 
 
-def _run_backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _index_of_roots(roots: Any) -> int:
+    devices = (root.device for root in roots if isinstance(root, torch.Tensor))
+    return next((device.index for device in devices if device.type == machine.TYPE), -1)
+
+
+def _run_backward(original: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     # The engine has a thread for each device, and believes that sim has only one.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), machine.using(_index_of_roots(roots)):
         try:
-            return original(*args, **kwargs)
+            return original(roots, *args, **kwargs)
         except SystemError:
             if (error := vars(_rescued).pop("error", None)) is None:
                 raise

@@ -1,9 +1,10 @@
-"""Random numbers on sim. As on CUDA, a generator's state is a seed and an offset, 16 bytes.
+"""Random numbers. As on CUDA, a generator's state is a seed and an offset, 16 bytes.
 
 DTensor moves the offset to give each shard its own numbers. The stream is unrelated to the CPU's,
 so a test that expects the two to agree fails here as it would on a GPU.
 """
 
+import dataclasses
 import functools
 import os
 import struct
@@ -30,17 +31,24 @@ _DRAWING_OPS = """
 _borrowing = threading.RLock()
 
 
+@dataclasses.dataclass
+class _Position:
+    """Where a generator is in its numbers. The graph-safe methods share one between generators."""
+
+    seed: int = 67280421310721
+    offset: int = 0
+
+
 class SimGenerator(_NativeGenerator):
     """A CPU generator underneath, only so that torch's argument parsers accept it."""
 
     _device: torch.device
-    _seed = 67280421310721
-    _offset = 0
+    _position: _Position
 
     @classmethod
     def on(cls, device: torch.device) -> "SimGenerator":
         generator = cls()
-        generator._device = device
+        generator._device, generator._position = device, _Position()
         _by_address[cast(Any, generator)._cdata] = generator
         return generator
 
@@ -49,42 +57,71 @@ class SimGenerator(_NativeGenerator):
         return self._device
 
     def manual_seed(self, seed: int) -> "SimGenerator":
-        self._seed, self._offset = int(seed) % 2**64, 0
+        self._position.seed, self._position.offset = int(seed) % 2**64, 0
         return self
 
     def seed(self) -> int:
         return self.manual_seed(int.from_bytes(os.urandom(6), "little")).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seed
+        return self._position.seed
 
     def get_offset(self) -> int:
-        return self._offset
+        return self._position.offset
 
     def set_offset(self, offset: int) -> "SimGenerator":
-        self._offset = offset
+        if offset % 4:
+            raise RuntimeError("offset must be a multiple of 4")
+        self._position.offset = offset
         return self
 
     def get_state(self) -> Tensor:
-        state = bytearray(_STATE.pack(self._seed, self._offset))
-        return torch.frombuffer(state, dtype=torch.uint8)
+        state = bytearray(_STATE.pack(self._position.seed, self._position.offset))
+        # The clone's storage can be resized and carries no mark of the buffer, like CUDA's.
+        return torch.frombuffer(state, dtype=torch.uint8).clone()
 
     def set_state(self, state: Tensor) -> "SimGenerator":
-        if not (state.is_cpu and state.dtype is torch.uint8 and state.numel() == _STATE.size):
-            raise RuntimeError("the RNG state of a sim device must be 16 bytes in a CPU tensor")
-        self._seed, self._offset = _STATE.unpack(bytes(state.tolist()))
+        problem = f"the RNG state of a {machine.NAME} device must be 16 bytes in a CPU tensor"
+        if not (state.is_cpu and state.dtype is torch.uint8):
+            raise _StateTypeError(f"RNG state must be a torch.ByteTensor: {problem}")
+        if state.numel() not in (8, _STATE.size):  # CUDA also takes a seed alone
+            raise RuntimeError(f"RNG state is wrong size: {problem}")
+        seed, offset = _STATE.unpack(bytes(state.flatten().tolist()).ljust(_STATE.size, b"\0"))
+        self.set_offset(offset)._position.seed = seed
         return self
 
     def clone_state(self) -> "SimGenerator":
         return SimGenerator.on(self._device).set_state(self.get_state())
 
+    def graphsafe_get_state(self) -> "SimGenerator":
+        return SimGenerator.on(self._device).graphsafe_set_state(self)
+
+    def graphsafe_set_state(self, other: _NativeGenerator) -> "SimGenerator":
+        if not isinstance(other, SimGenerator):
+            raise RuntimeError(f"Expected a '{machine.TYPE}' device type for generator")
+        self._position = other._position
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
+        """As a CUDA generator is pickled, so that a GPU can load it."""
+        state = self.initial_seed(), self.get_offset(), self.get_state()
+        return torch.Generator, (self._device,), state
+
+    def __setstate__(self, state: tuple[int, int | None, Tensor]) -> None:
+        self.set_state(state[2])
+
+    def reduce_for_any_process(self) -> tuple[Any, ...]:
+        """For the harness's own messages, whose receiver may have no such device."""
         return _rebuild, (self._device, self.get_state())
 
     def advance(self) -> int:
         """The seed of the next op."""
-        self._offset += 4  # CUDA's offsets are multiples of 4
-        return seeds.derive(self._seed, self._offset)
+        self._position.offset += 4  # CUDA's offsets are multiples of 4
+        return seeds.derive(self._position.seed, self._position.offset)
+
+
+class _StateTypeError(TypeError, RuntimeError):
+    """CUDA raises a TypeError, and code written for sim may expect a RuntimeError."""
 
 
 # A kernel is handed a new Python object for the same C++ generator.
@@ -98,6 +135,10 @@ def _rebuild(device: torch.device, state: Tensor) -> SimGenerator:
 @functools.cache
 def default_generator(index: int) -> SimGenerator:
     return SimGenerator.on(torch.device(machine.TYPE, index))
+
+
+def default_generators() -> tuple[SimGenerator, ...]:
+    return tuple(map(default_generator, range(machine.device_count())))
 
 
 def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -114,7 +155,7 @@ def run_seeded(op: Callable[..., Any], device: Any, args: list[Any], kwargs: dic
         )
     elif (generator := _by_address.get(generator._cdata)) is None:
         raise RuntimeError(
-            "Expected a 'sim' device type for generator but found 'cpu'. Make it with "
+            f"Expected a '{machine.TYPE}' device type for generator but found 'cpu'. Make it with "
             f"torch.Generator(device). Used at {machine.where()}."
         )
     with _borrowing:
@@ -139,8 +180,8 @@ def _refuse_on_cpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, kwargs.get("generator")):
         if isinstance(value, _NativeGenerator) and cast(Any, value)._cdata in _by_address:
             raise RuntimeError(
-                "Expected a 'cpu' device type for generator but found 'sim'. Pass the generator's "
-                f"device to the op, or use a CPU generator. Used at {machine.where()}."
+                f"Expected a 'cpu' device type for generator but found '{machine.TYPE}'. Pass the "
+                f"generator's device to the op, or use a CPU generator. Used at {machine.where()}."
             )
     return original.call_boxed(CPU_KEYS, *args, **kwargs)
 

@@ -7,9 +7,21 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
+from harness.sim import machine
+
+_registered: dict[int, int] = {}  # sizes by address, of what cudaHostRegister has pinned in place
+
+
+def pin(address: int, nbytes: int) -> None:
+    _registered[address] = nbytes
+
+
+def unpin(address: int) -> None:
+    _registered.pop(address, None)
 
 
 def _label(tensor: Tensor) -> Tensor:
+    machine.refuse_if_forked()
     vars(tensor.untyped_storage())["pinned"] = True
     return tensor
 
@@ -20,7 +32,10 @@ def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwarg
 
 
 def _is_pinned(tensor: Tensor, device: object = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "pinned")
+    storage = tensor.untyped_storage()
+    return hasattr(storage, "pinned") or any(
+        0 <= storage.data_ptr() - start < nbytes for start, nbytes in tuple(_registered.items())
+    )
 
 
 def install() -> None:

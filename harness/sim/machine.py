@@ -1,6 +1,9 @@
-"""The simulated machine: its devices, and which one is current."""
+"""The simulated machine: its devices, and which one is current in each thread of this process."""
 
+import contextlib
+import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,22 +11,40 @@ import torch
 from harness._util import callers
 
 CPU = torch.device("cpu")
+NAME = "sim"  # the kind of device, for messages: "sim" or "simcuda"
 TYPE = "sim"  # what torch calls the simulated devices: "cuda" in a simcuda rank
+is_forked = False  # whether this process was forked from the one that set the machine up
 _count = 0
 _own_index = 0
+_first_index = 0  # where a thread starts
 
 
 class _Current(threading.local):
-    def __init__(self) -> None:
-        self.index: int | None = None
+    index: int | None = None
 
 
 _current = _Current()
 
 
-def set_up(own_index: int, count: int, device_type: str) -> None:
-    global _own_index, _count, TYPE
-    _own_index, _count, TYPE = own_index, count, device_type
+def set_up(name: str, device_type: str, *, count: int, own_index: int, first_index: int) -> None:
+    global NAME, TYPE, _count, _own_index, _first_index
+    NAME, TYPE = name, device_type
+    _count, _own_index, _first_index = count, own_index, first_index
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _note_fork() -> None:
+    global is_forked
+    is_forked = True
+
+
+def refuse_if_forked() -> None:
+    if is_forked:
+        raise RuntimeError(
+            f"Cannot re-initialize CUDA in forked subprocess: like a GPU, {NAME} cannot be used in "
+            "a process forked from one that has used it. Keep a DataLoader's dataset and "
+            f"collate_fn on the CPU, and move each batch in the rank itself. Used at {where()}."
+        )
 
 
 def device_count() -> int:
@@ -31,47 +52,63 @@ def device_count() -> int:
 
 
 def own_device() -> torch.device:
+    """The rank's ``world.device``. Its code is free to use another."""
     return torch.device(TYPE, _own_index)
 
 
 def current_index() -> int:
-    return _own_index if _current.index is None else _current.index
+    index = _current.index
+    return _first_index if index is None else index
 
 
 def exchange_index(index: int) -> int:
     """Make ``index`` current, unless it is negative, and return the index that was."""
     before = current_index()
     if index >= 0:
+        refuse_if_forked()
         _current.index = index_of(index)
     return before
+
+
+@contextlib.contextmanager
+def using(index: int) -> Iterator[None]:
+    """Make ``index`` current for the block. A negative one leaves the device as it is."""
+    before = _current.index
+    exchange_index(index)
+    try:
+        yield
+    finally:
+        _current.index = before
 
 
 def index_of(device: Any = None) -> int:
     """The index that an argument of a ``torch.cuda`` function stands for."""
     if device is None:
         return current_index()
-    if not isinstance(device, int):
+    if isinstance(device, str | torch.device):
         parsed = torch.device(device)
         if parsed.type not in (TYPE, "cuda"):
-            raise ValueError(f"Expected a sim or cuda device, but got: {device}")
+            expected = "cuda" if TYPE == "cuda" else f"{TYPE} or cuda"
+            raise ValueError(f"Expected a {expected} device, but got: {device}")
         return index_of(parsed.index)
-    if not 0 <= device < _count:
+    index = int(getattr(device, "idx", device))  # torch.cuda.device(1) also names a device
+    if not 0 <= index < _count:
         raise RuntimeError(
-            f"invalid device ordinal: there is no {TYPE}:{device}. The simulated machine has one "
+            f"invalid device ordinal: there is no {TYPE}:{index}. The {NAME} machine has one "
             f"device for each rank, {_count} in all. Asked for at {where()}."
         )
-    return device
+    return index
 
 
 def resolve(device: torch.device) -> torch.device:
-    """``sim``, ``cuda`` and ``cuda:1`` become one sim device. Other kinds stay as they are."""
+    """``sim``, ``cuda`` and ``cuda:1`` become one simulated device. Others stay as they are."""
     if device.type in (TYPE, "cuda"):
         return torch.device(TYPE, index_of(device.index))
     return device
 
 
 def rename(name: Any) -> Any:
-    """Swap cuda for sim in a device or its name. Anything else passes through."""
+    """Swap cuda for ``TYPE`` in a device or its name. Anything else passes through."""
     if isinstance(name, str) and name.partition(":")[0] == "cuda":
         return TYPE + name.removeprefix("cuda")
     if isinstance(name, torch.device) and name.type == "cuda":
@@ -81,3 +118,11 @@ def rename(name: Any) -> Any:
 
 def where() -> str:
     return callers.describe(callers.user_line())
+
+
+def refusal(what: str, lacks: str, advice: str) -> NotImplementedError:
+    """The error for a part of CUDA that is not simulated."""
+    return NotImplementedError(
+        f"{what} cannot run on {NAME}, which has no {lacks}. {advice}, or run this test with "
+        f"device='cuda'. Called at {where()}."
+    )

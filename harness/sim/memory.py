@@ -9,12 +9,14 @@ import dataclasses
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from harness._compat.dispatcher import native
+from harness.sim import machine
 from harness.sim.machine import CPU
 from harness.sim.pointers import point_at, repoint
 
@@ -22,13 +24,33 @@ _alias = native("aten::alias")
 set_storage = native("aten::set_.source_Storage_storage_offset")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Usage:
+    """What this process has on one device, in bytes and in blocks. A block is one storage."""
+
     allocated: int = 0
     peak: int = 0
+    ever_allocated: int = 0
+    ever_freed: int = 0
+    blocks: int = 0
+    peak_blocks: int = 0
+    allocations: int = 0
+    frees: int = 0
+    limit: int | None = None
+    refusals: int = 0
+
+    def admit(self, nbytes: int) -> None:
+        if self.limit is not None and self.allocated + nbytes > self.limit:
+            self.refusals += 1
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {nbytes} bytes on {machine.NAME}, where "
+                f"{self.allocated} are in use and set_per_process_memory_fraction allows "
+                f"{self.limit}. Allocated at {machine.where()}."
+            )
 
 
-usage: dict[int, Usage] = collections.defaultdict(Usage)  # bytes, by device index
+usage: dict[int, Usage] = collections.defaultdict(Usage)  # by device index
+observers: list[Callable[[Tensor], None]] = []  # told of each tensor on new memory, in its thread
 _counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
 
 
@@ -42,15 +64,28 @@ class Backing:
         self.host = host
         self.usage = usage
         self.nbytes = 0
+        if usage.limit is not None:
+            usage.admit(host.nbytes())
         self.count(host.nbytes())
 
     def count(self, nbytes: int) -> None:
         usage = self.usage
         with _counting:
-            usage.allocated += nbytes - self.nbytes
-            self.nbytes = nbytes
-            if usage.allocated > usage.peak:
-                usage.peak = usage.allocated
+            before, self.nbytes = self.nbytes, nbytes
+            if before:
+                usage.allocated -= before
+                usage.ever_freed += before
+                usage.blocks -= 1
+                usage.frees += 1
+            if nbytes:
+                usage.allocated += nbytes
+                usage.ever_allocated += nbytes
+                usage.blocks += 1
+                usage.allocations += 1
+                if usage.allocated > usage.peak:
+                    usage.peak = usage.allocated
+                if usage.blocks > usage.peak_blocks:
+                    usage.peak_blocks = usage.blocks
 
     def __del__(self) -> None:
         self.count(0)
@@ -66,6 +101,8 @@ def backing_of(storage: Any) -> Backing:
 
 
 def host_view(tensor: Tensor) -> Tensor:
+    if machine.is_forked:
+        machine.refuse_if_forked()
     backing = backing_of(tensor.untyped_storage())
     base = backing.base
     if base.dtype is not tensor.dtype:
@@ -85,7 +122,9 @@ def to_sim(host: Tensor, device: torch.device) -> Tensor:
     host_storage: Any = host.untyped_storage()
     owner = getattr(host_storage, "sim_storage", None)
     storage = None if owner is None else owner()
-    if storage is None:
+    if is_new := storage is None:
+        if machine.is_forked:
+            machine.refuse_if_forked()
         base = host
         if host.is_conj() or host.is_neg():
             base = _tensor_over(host_storage, host.dtype)
@@ -94,6 +133,9 @@ def to_sim(host: Tensor, device: torch.device) -> Tensor:
         host_storage.sim_storage = weakref.ref(storage)
     tensor: Tensor = _alias(_template(device, host.dtype, torch.is_inference_mode_enabled()))
     set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+    if is_new and observers:
+        for observer in tuple(observers):
+            observer(tensor)
     return _with_bits_of(host, tensor)
 
 
@@ -106,8 +148,10 @@ def follow_host(tensor: Tensor, host: Tensor) -> None:
 
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
-    host = backing_of(storage).host
-    kept = host.nbytes()
+    backing = backing_of(storage)
+    host, kept = backing.host, backing.host.nbytes()
+    if nbytes > kept:
+        backing.usage.admit(nbytes - kept)
     host.resize_(nbytes)
     if nbytes > kept:
         _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format

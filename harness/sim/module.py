@@ -1,11 +1,9 @@
 """``torch.sim``. Its functions have the names and arguments of those in ``torch.cuda``."""
 
 import contextlib
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -13,10 +11,12 @@ from harness.sim import machine, memory
 from harness.sim.generators import default_generator
 from harness.sim.machine import device_count, index_of
 from harness.sim.streams import Event, Stream, current_stream, default_stream, set_stream, stream
+from harness.sim.torch_cuda import bindings, properties, statistics
 
 __all__ = [
     "Event",
     "Stream",
+    "can_device_access_peer",
     "current_device",
     "current_stream",
     "default_stream",
@@ -44,6 +44,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
@@ -71,15 +72,11 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def _is_in_bad_fork() -> bool:
-    return False
-
-
-def synchronize(device: Any = None) -> None:
-    index_of(device)
+    return machine.is_forked
 
 
 def is_initialized() -> bool:
-    return True
+    return not machine.is_forked
 
 
 def is_current_stream_capturing() -> bool:
@@ -87,7 +84,12 @@ def is_current_stream_capturing() -> bool:
 
 
 # On sim there is nothing for these to do, except to refuse a device that does not exist.
-init = ipc_collect = empty_cache = reset_accumulated_memory_stats = synchronize
+init = ipc_collect = synchronize = bindings.synchronize
+can_device_access_peer = bindings.can_access_peer
+
+
+def empty_cache() -> None:
+    pass
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -102,36 +104,34 @@ def set_device(device: Any) -> None:
     machine.exchange_index(device if isinstance(device, int) else index_of(device))
 
 
-@contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
-    before = current_device()
-    if device is not None:
-        set_device(device)
-    try:
-        yield
-    finally:
-        set_device(before)
+class device(contextlib.ContextDecorator):
+    """Makes a device current for a block. None or a negative index leaves it as it is."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = device if isinstance(device, int) else -1 if device is None else index_of(device)
+        self._before: list[int] = []
+
+    def __enter__(self) -> None:
+        self._before.append(machine.exchange_index(self.idx))
+
+    def __exit__(self, *details: object) -> None:
+        machine.exchange_index(self._before.pop())
 
 
-def device_of(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+def device_of(tensor: Tensor) -> device:
     return device(tensor.device if tensor.device.type == machine.TYPE else None)
 
 
-def get_device_properties(device: Any = None) -> Any:
-    index_of(device)
-    total = psutil.virtual_memory().total
-    return types.SimpleNamespace(
-        name="Simulated accelerator", major=8, minor=0, total_memory=total, multi_processor_count=1
-    )
+def get_device_properties(device: Any = None) -> properties.DeviceProperties:
+    return properties.of(device)
 
 
 def get_device_name(device: Any = None) -> str:
-    return str(get_device_properties(device).name)
+    return properties.of(device).name
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    properties = get_device_properties(device)
-    return properties.major, properties.minor
+    return properties.of(device).major, properties.of(device).minor
 
 
 # Random numbers
@@ -175,7 +175,7 @@ def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
         set_rng_state(state, index)
 
 
-# Memory. Nothing is cached or rounded up, so reserved and allocated are both the exact bytes.
+# Memory
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -186,51 +186,22 @@ def max_memory_allocated(device: Any = None) -> int:
     return memory.usage[index_of(device)].peak
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
-    memory.usage[index_of(device)].peak = memory_allocated(device)
-
-
 memory_reserved = memory_allocated
 max_memory_reserved = max_memory_allocated
-reset_max_memory_allocated = reset_peak_memory_stats
+reset_peak_memory_stats = statistics.reset_peaks
+reset_accumulated_memory_stats = statistics.reset_totals
+memory_stats_as_nested_dict = statistics.nested
+mem_get_info = statistics.free_and_total
+_format_summary = torch.cuda.memory_summary  # torch's own, which reads the counters by name
 
 
-def _nested_memory_stats(device: Any = None) -> dict[str, Any]:
-    counts = {"all": {"current": memory_allocated(device), "peak": max_memory_allocated(device)}}
-    return dict.fromkeys(("allocated_bytes", "active_bytes", "reserved_bytes"), counts)
+def reset_max_memory_allocated(device: Any = None) -> None:
+    reset_peak_memory_stats(device)
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
-    return {"num_alloc_retries": 0, "num_ooms": 0} | {
-        f"{kind}.all.{moment}": count
-        for kind, pools in _nested_memory_stats(device).items()
-        for moment, count in pools["all"].items()
-    }
+    return torch.accelerator.memory_stats(index_of(device))
 
 
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    return "\n".join(f"{name}: {count}" for name, count in memory_stats(device).items())
-
-
-def mem_get_info(device: Any = None) -> tuple[int, int]:
-    total = get_device_properties(device).total_memory
-    return total - memory_allocated(device), total
-
-
-def install() -> None:
-    """``torch.accelerator`` asks the C++ device guard, which knows only index 0."""
-    vars(torch._C).update(
-        _accelerator_getDeviceIndex=current_device,
-        _accelerator_setDeviceIndex=set_device,
-        _accelerator_exchangeDevice=machine.exchange_index,
-        _accelerator_maybeExchangeDevice=machine.exchange_index,
-        _accelerator_synchronizeDevice=synchronize,
-        _accelerator_getStream=current_stream,
-        _accelerator_setStream=set_stream,
-        _accelerator_isAllocatorInitialized=is_available,
-        _accelerator_emptyCache=empty_cache,
-        _accelerator_getDeviceStats=_nested_memory_stats,
-        _accelerator_getMemoryInfo=mem_get_info,
-        _accelerator_resetPeakStats=reset_peak_memory_stats,
-        _accelerator_resetAccumulatedStats=reset_accumulated_memory_stats,
-    )
+    return _format_summary(index_of(device), abbreviated)

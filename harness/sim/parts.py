@@ -3,20 +3,36 @@
 from harness.sim import (
     autocast,
     backward,
+    callbacks,
     compiling,
     composites,
-    cuda,
     distributed,
     generators,
     gloo_groups,
     host_memory,
     kernels,
-    module,
     nccl,
+    placement,
+    redirects,
     sparse,
     storages,
+    streams,
 )
+from harness.sim.torch_cuda import bindings, comm, identity, legacy_types, refusals
 
-_COMPUTING = (kernels, composites, sparse, host_memory, storages, generators, backward, autocast)
-AS_SIM = (*_COMPUTING, module, gloo_groups, distributed, cuda, compiling)
-AS_CUDA = (*_COMPUTING, module, nccl, distributed, cuda, compiling)
+_COMPUTING = (
+    kernels,
+    composites,
+    sparse,
+    placement,
+    host_memory,
+    storages,
+    generators,
+    streams,
+    backward,
+    callbacks,
+    autocast,
+)
+_TORCH_CUDA = (bindings, legacy_types, comm, refusals)
+AS_SIM = (*_COMPUTING, *_TORCH_CUDA, gloo_groups, distributed, redirects, compiling)
+AS_CUDA = (*_COMPUTING, *_TORCH_CUDA, identity, nccl, distributed, compiling)

@@ -1,6 +1,13 @@
-"""Streams and events on sim. Every op has finished when it returns, so they order nothing."""
+"""Streams and events. Every op has finished when it returns, so they order nothing.
 
+The classes are related as torch's are: ``Stream`` and ``Event`` stand for those of ``torch.cuda``,
+and derive from the stand-ins for ``torch.Stream`` and ``torch.Event``.
+"""
+
+import collections
 import contextlib
+import ctypes
+import itertools
 import threading
 import time
 from collections.abc import Iterator
@@ -10,18 +17,166 @@ import torch
 
 from harness.sim import machine
 
-_current = threading.local()
+_NativeStream: Any = torch.Stream
+_NativeEvent: Any = torch.Event
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
+_POOL_SIZE = 32  # torch hands out this many streams for each device and priority, in turn
+_LOWEST_PRIORITY, _HIGHEST_PRIORITY = 0, -3
+_turns: dict[tuple[int, int], Iterator[int]] = collections.defaultdict(itertools.count)
 
 
-class Event:
-    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+class _StandIn(type):
+    """Makes a class that replaces one of torch's count torch's own instances as its own."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(vars(cls).get("_replaces", cls), subclass)
+
+
+def _is_simulated(device: Any) -> bool:
+    return device is None or torch.device(device).type in (machine.TYPE, "cuda")
+
+
+def _next_id(index: int, priority: int) -> int:
+    """Laid out as torch's are: the place in the pool, then the priority, then a set bit."""
+    level = -max(_HIGHEST_PRIORITY, min(priority, _LOWEST_PRIORITY))
+    return (next(_turns[index, level]) % _POOL_SIZE) << 5 | (level + 1) << 1 | 1
+
+
+class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc]
+    """``torch.Stream``, whose own constructor would always give stream 0 of device 0."""
+
+    _replaces = _NativeStream
+    _contexts: list[contextlib.AbstractContextManager[None]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 3 and "stream_id" not in kwargs:
+            return cls._from_pool(*args, **kwargs)
+        self = super().__new__(cls, *args, **kwargs)
+        self._contexts = []
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def _from_pool(cls, device: Any = None, priority: int = 0) -> Any:
+        if cls is AcceleratorStream and not _is_simulated(device):
+            return _NativeStream(device, priority=priority)
+        machine.refuse_if_forked()
+        index = machine.index_of(device)
+        return cls(
+            stream_id=_next_id(index, priority), device_index=index, device_type=_DEVICE_TYPE
+        )
+
+    @property
+    def native_handle(self) -> int:
+        """As on CUDA, 0 for a default stream and different for each other one."""
+        return int(self.stream_id and (self.device_index + 1) << 16 | self.stream_id)
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Any) -> None:
+        self.wait_event(stream.record_event())
+
+    def record_event(self, event: Any = None) -> Any:
+        if event is None:
+            event = Event() if isinstance(self, Stream) else AcceleratorEvent()
+        event.record(self)
+        return event
+
+    def __enter__(self) -> "AcceleratorStream":
+        self._contexts.append(stream(self))
+        self._contexts[-1].__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._contexts.pop().__exit__(*details)
+
+
+class Stream(AcceleratorStream):
+    """``torch.cuda.Stream``."""
+
+    cuda_stream = AcceleratorStream.native_handle
+
+    @property
+    def priority(self) -> int:
+        return int(self.stream_id and 1 - (self.stream_id >> 1 & 0xF))
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return _LOWEST_PRIORITY, _HIGHEST_PRIORITY
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.native_handle)
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.native_handle:#x}>"
+
+
+class ExternalStream(Stream):
+    """``torch.cuda.ExternalStream``, for the ``cuda_stream`` of a simulated stream."""
+
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Any:
+        index = machine.index_of(device)
+        if stream_ptr and stream_ptr >> 16 != index + 1:
+            raise machine.refusal(
+                "A stream made outside torch", "CUDA driver", "Make it with torch.cuda.Stream()"
+            )
+        return super().__new__(
+            cls, stream_id=stream_ptr & 0xFFFF, device_index=index, device_type=_DEVICE_TYPE
+        )
+
+
+class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
+    """``torch.Event``. It belongs to the device on which it is first recorded."""
+
+    _replaces = _NativeEvent
+    _is_timed = False
+    _recorded_on: torch.device | None = None
+    _recorded_at: float | None = None
+
+    def __new__(cls, device: Any = None, *, enable_timing: bool = False, **flags: bool) -> Any:
+        if not _is_simulated(device):
+            return _NativeEvent(device, enable_timing=enable_timing, **flags)
+        self = super().__new__(cls, machine.TYPE, enable_timing=enable_timing, **flags)
         self._is_timed = enable_timing
-        self._recorded_at: float | None = None
+        return self
 
-    def record(self, stream: object = None) -> None:
-        self._recorded_at = time.perf_counter()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
-    def wait(self, stream: object = None) -> None:
+    @property
+    def device(self) -> torch.device | None:
+        return self._recorded_on or torch.device(machine.TYPE)
+
+    @property
+    def event_id(self) -> int:
+        return 0 if self._recorded_on is None else id(self)
+
+    def record(self, stream: Any = None) -> None:
+        device = (current_stream() if stream is None else stream).device
+        if self._recorded_on not in (None, device):
+            raise RuntimeError(
+                f"Event device {self._recorded_on} does not match recording stream's device "
+                f"{device}. Make one event for each device. Recorded at {machine.where()}."
+            )
+        self._recorded_on, self._recorded_at = device, time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
         pass
 
     def synchronize(self) -> None:
@@ -30,75 +185,105 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: "AcceleratorEvent") -> float:
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         return (end_event._recorded_at - self._recorded_at) * 1000
 
-
-class Stream(torch.Stream):
-    """A ``torch.Stream``, so that ``record_stream`` takes it."""
-
-    def __new__(cls, device: Any = None, priority: int = 0, **kwargs: Any) -> "Stream":
-        kind = torch._C._autograd.DeviceType.PrivateUse1.value
-        return super().__new__(
-            cls, stream_id=0, device_index=machine.index_of(device), device_type=kind
+    @classmethod
+    def from_ipc_handle(cls, *args: Any) -> Any:
+        raise machine.refusal(
+            "Sharing an event between processes", "CUDA IPC", "Order the ranks with a collective"
         )
 
-    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
-        self.priority = priority
-        self._contexts: list[contextlib.AbstractContextManager[None]] = []
-
-    def wait_event(self, event: object) -> None:
-        pass
-
-    def wait_stream(self, stream: object) -> None:
-        pass
-
-    def record_event(self, event: Any = None) -> Any:
-        event = Event() if event is None else event
-        event.record(self)
-        return event
-
-    def __enter__(self) -> "Stream":
-        self._contexts.append(stream(self))
-        self._contexts[-1].__enter__()
-        return self
-
-    def __exit__(self, *details: Any) -> None:
-        self._contexts.pop().__exit__(*details)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    __hash__ = object.__hash__
+    ipc_handle = from_ipc_handle
 
 
+class Event(AcceleratorEvent):
+    """``torch.cuda.Event``."""
+
+    cuda_event = AcceleratorEvent.event_id
+
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Any:
+        return super().__new__(cls, enable_timing=bool(enable_timing))
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._recorded_on
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {hex(id(self)) if self._recorded_on else 'uninitialized'}>"
+
+
+class _Current(threading.local):
+    """Each thread starts on the default stream of every device."""
+
+    def __init__(self) -> None:
+        self.streams: dict[int, Stream] = {}
+
+
+_current = _Current()
 _defaults: dict[int, Stream] = {}
+
+
+def with_id(stream_id: int, index: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE)
 
 
 def default_stream(device: Any = None) -> Stream:
     index = machine.index_of(device)
-    return _defaults.get(index) or _defaults.setdefault(index, Stream(index))
+    return _defaults.get(index) or _defaults.setdefault(index, with_id(0, index))
 
 
 def current_stream(device: Any = None) -> Stream:
-    chosen: Stream | None = vars(_current).get(str(machine.index_of(device)))
-    return chosen or default_stream(device)
+    index = machine.index_of(device)
+    return _current.streams.get(index) or default_stream(index)
 
 
-def set_stream(stream: Stream | None) -> None:
+def set_stream(stream: AcceleratorStream | None) -> None:
+    """As on CUDA, this also makes the stream's device current."""
     if stream is not None:
-        setattr(_current, str(stream.device_index), stream)
+        index = stream.device_index
+        machine.exchange_index(index)
+        is_ours = isinstance(stream, Stream)
+        _current.streams[index] = stream if is_ours else with_id(stream.stream_id, index)
 
 
 @contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    before = None if stream is None else current_stream(stream.device_index)
-    set_stream(stream)
-    try:
+def stream(stream: AcceleratorStream | None) -> Iterator[None]:
+    if stream is None:
         yield
-    finally:
-        set_stream(before)
+        return
+    before = current_stream(stream.device_index)
+    with machine.using(stream.device_index):
+        set_stream(stream)
+        try:
+            yield
+        finally:
+            set_stream(before)
+
+
+def reset() -> None:
+    """Put this thread back on the default streams."""
+    _current.streams.clear()
+
+
+def install() -> None:
+    vars(torch).update(Stream=AcceleratorStream, Event=AcceleratorEvent)
+    for simulated in (Stream, ExternalStream, Event):
+        name = simulated.__name__
+        # A module that was imported before the simulator may hold torch's own class.
+        getattr(torch.cuda, name).__new__ = _constructor(simulated)
+        vars(torch.cuda)[name] = vars(torch.cuda.streams)[name] = simulated
+
+
+def _constructor(simulated: type) -> Any:
+    return staticmethod(lambda _, *args, **kwargs: simulated(*args, **kwargs))

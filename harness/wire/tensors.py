@@ -27,6 +27,8 @@ class TorchReducer:
                 return *value.__reduce_ex__(4)[:2], value.grad, None, None, _set_gradient
         elif isinstance(value, torch.device):
             return _device_or_name, (str(value),)
+        elif isinstance(value, torch.Generator) and hasattr(value, "reduce_for_any_process"):
+            return value.reduce_for_any_process()  # a simulated device's
         elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _op_named, (str(value),)
         elif isinstance(value, torch._ops._OpNamespace):

@@ -1,9 +1,5 @@
-"""Sending code that says "cuda", or just "sim", to the right sim device.
+"""Under the name sim, sending code that says "cuda" to the simulator. simcuda needs none of it."""
 
-Tensors are redirected in the dispatcher, so it holds in every thread and in backward hooks.
-"""
-
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,33 +11,14 @@ from torch.distributed import distributed_c10d, remote_device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness._util.patching import convert_argument, wrap
-from harness.sim import generators, machine, module
-from harness.sim.kernels import Kernel
+from harness.sim import generators, machine, memory, module
 
-# The factories with a CUDA kernel of their own. The rest are built from these.
-_FACTORIES = (
-    "aten::empty.memory_format",
-    "aten::empty_strided",
-    "aten::_efficientzerotensor",
-    "aten::tril_indices",
-    "aten::triu_indices",
-)
 # torch's own code asks these before it uses the real CUDA runtime, so it gets the real answer.
 _PROBES = ("is_available", "is_initialized", "device_count")
-_AUTOCAST_STATE = (
-    "is_autocast_enabled",
-    "set_autocast_enabled",
-    "get_autocast_dtype",
-    "set_autocast_dtype",
-)
 
 
 def _by_caller(real: Callable[..., Any], simulated: Callable[..., Any]) -> Callable[..., Any]:
-    if machine.TYPE == "cuda":  # then torch, too, must take the simulator for CUDA
-        return simulated
-
     def answer(*args: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         return (real if caller.partition(".")[0] == "torch" else simulated)(*args)
@@ -49,29 +26,7 @@ def _by_caller(real: Callable[..., Any], simulated: Callable[..., Any]) -> Calla
     return answer
 
 
-def _to(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """torch would ask a device guard for the missing index, and sim's always says 0."""
-    if args:
-        args = (machine.resolve(args[0]), *args[1:])
-    elif kwargs.get("device") is not None:
-        kwargs["device"] = machine.resolve(kwargs["device"])
-    return original.call_boxed(CPU_KEYS, tensor, *args, **kwargs)
-
-
-def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-    moved: Tensor = tensor.to(torch.device(machine.TYPE, machine.index_of(device)), **options)
-    return moved
-
-
 def _redirect_tensors() -> None:
-    vars(torch.cuda)["_lazy_init"] = lambda: None
-    torch._C._ensureCUDADeviceGuardSet()
-    for name in _FACTORIES:
-        register(name, "CUDA", Kernel(name))
-    for name in ("aten::to.device", "aten::to.dtype_layout"):
-        original = torch.library.get_kernel(op_named(name), "CPU")
-        register(name, "CompositeImplicitAutograd", functools.partial(_to, original))
-    Tensor.cuda = _cuda  # type: ignore[method-assign,assignment]
     really_is_cuda = torch._C.TensorBase.is_cuda.__get__  # type: ignore[attr-defined]
     is_cuda = _by_caller(really_is_cuda, lambda tensor: tensor.device.type == machine.TYPE)
     Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
@@ -85,10 +40,38 @@ def _redirect_module() -> None:
         for owner in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.cuda.streams):
             if hasattr(owner, name):
                 setattr(owner, name, simulated)
-    defaults = tuple(map(generators.default_generator, range(machine.device_count())))
-    vars(torch.cuda)["default_generators"] = vars(module)["default_generators"] = defaults
-    for name in ("range_push", "range_pop", "mark"):
-        setattr(torch.cuda.nvtx, name, lambda *args: 0)
+    vars(module)["default_generators"] = generators.default_generators()
+    vars(torch.cuda)["_lazy_call"] = lambda call, **_: call()
+    for owner in (torch.cuda, torch.cuda.memory):
+        vars(owner)["_lazy_init"] = lambda: None
+        convert_argument(owner, "_get_device_index", "device", _as_cuda)
+
+
+def _as_cuda(device: Any) -> Any:
+    """For the functions of torch.cuda that stay torch's own."""
+    if isinstance(device, module.device):
+        return device.idx
+    if isinstance(device, str | torch.device) and torch.device(device).type == machine.TYPE:
+        return machine.index_of(device)
+    return device
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if location.partition(":")[0] not in (machine.TYPE, "cuda"):
+        return None
+    target = machine.resolve(torch.device(location))
+    return memory.new_storage(storage.nbytes(), target).copy_(storage)
+
+
+def _redirect_loading() -> None:
+    @wrap(torch.serialization, "_get_restore_location")
+    def restore_location(original: Any, map_location: Any) -> Any:
+        if isinstance(map_location, dict):  # what was saved from "cuda:0" is tagged "sim:0"
+            map_location = map_location | {machine.rename(k): v for k, v in map_location.items()}
+        return original(map_location)
+
+    # Ahead of torch's own handler for "cuda", which has priority 20.
+    torch.serialization.register_package(11, lambda storage: None, _restore)
 
 
 def _redirect_autocast() -> None:
@@ -96,15 +79,6 @@ def _redirect_autocast() -> None:
     convert_argument(torch.amp.GradScaler, "__init__", "device", machine.rename)
     for decorator in ("custom_fwd", "custom_bwd"):
         convert_argument(torch.amp, decorator, "device_type", machine.rename)
-    vars(torch)["get_autocast_gpu_dtype"] = lambda: torch.get_autocast_dtype(machine.TYPE)
-    for name in _AUTOCAST_STATE:
-
-        @wrap(torch, name, traceable=True)
-        def state(original: Any, /, *args: Any) -> Any:
-            # Without a device type these mean CUDA.
-            if not (args and isinstance(args[0], str)):
-                args = (machine.TYPE, *args)
-            return original(machine.rename(args[0]), *args[1:])
 
 
 def _redirect_distributed() -> None:
@@ -130,5 +104,6 @@ def _redirect_distributed() -> None:
 def install() -> None:
     _redirect_tensors()
     _redirect_module()
+    _redirect_loading()
     _redirect_autocast()
     _redirect_distributed()

@@ -1,0 +1,40 @@
+"""On simcuda, torch itself is told that it has CUDA, and that the simulator's tensors are on it."""
+
+from typing import NoReturn
+
+import torch
+import torch.utils.flop_counter  # imported later, it would ask for Triton because of the version
+from torch import Tensor
+
+from harness.sim import machine, module
+
+_CUDA_VERSION = "12.8"  # for a build of torch that has none
+
+
+def _no_array_interface(tensor: Tensor) -> NoReturn:
+    # An AttributeError, since libraries ask with hasattr. They would hand the address to a driver.
+    raise AttributeError(
+        "a simcuda tensor has no __cuda_array_interface__, because its memory is not on a GPU. "
+        "Pass tensor.cpu(), or run this test with device='cuda'."
+    )
+
+
+def install() -> None:
+    vars(torch._C).update(
+        _has_cuda=True,
+        _cuda_getDeviceCount=machine.device_count,
+        _cuda_getArchFlags=lambda: "sm_80",
+        _cuda_hasPrimaryContext=lambda index: index == machine.current_index(),
+        _cuda_isInBadFork=module._is_in_bad_fork,
+    )
+    vars(torch.cuda).update(
+        _initialized=True,
+        _cached_device_count=machine.device_count(),
+        _is_in_bad_fork=module._is_in_bad_fork,
+        get_amp_supported_dtype=module.get_amp_supported_dtype,  # autocast asks a renamed backend
+    )
+    vars(torch.version).update(cuda=torch.version.cuda or _CUDA_VERSION, hip=None)
+    Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")  # type: ignore[assignment]
+    Tensor.__cuda_array_interface__ = property(_no_array_interface)  # type: ignore[assignment,method-assign]
+    # Or recurrent layers would hand their weights to cuDNN, or warn that this build has none.
+    vars(torch.backends.cudnn)["is_acceptable"] = lambda tensor: False
