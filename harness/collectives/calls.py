@@ -7,6 +7,7 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 
 SEND, RECV, NEW_GROUP = "send", "recv", "new_group"
+SPLIT = "split"  # the op of a new_group that is really a split_group of all its ranks
 SHAPE_ONLY = "shape, though not the number of elements"
 
 
@@ -56,7 +57,8 @@ class Call(NamedTuple):
     def describe(self) -> str:
         """For reports, with global ranks."""
         if self.name == NEW_GROUP:
-            return f"new_group({list(self.new_ranks)})"
+            function = "split_group" if self.op == SPLIT else NEW_GROUP
+            return f"{function}({list(self.new_ranks)})"
         words = [self.name, self.op, self.payload(), *dict.fromkeys(self.layouts)]
         if self.root is not None:
             words.append(f"root={self.ranks[self.root]}")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from harness._compat.pytree import tree_leaves, tree_map_only
 from harness.checks.collective import WrongResult
 from harness.checks.values import assert_matches
 from harness.conformance.apis import Api

@@ -2,16 +2,25 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from harness._util.patching import wrap
-from harness.sim import machine
+from harness.sim import communicators, machine
 from harness.sim.distributed import is_sim_only
+
+_is_bound = False  # whether all groups take only the rank's own device
 
 
 def backend_for(requested: str) -> str:
-    """The backend of a sim rank's default group: only a ``cpu:`` part admits CPU tensors."""
+    """The backend of a sim rank's default group: only a ``cpu:`` part admits CPU tensors.
+
+    On GPUs the harness binds that group to the rank's device, and the later groups inherit that.
+    """
+    global _is_bound
+    _is_bound = True
     return _translate(requested if ":" in requested else f"sim:{requested}")
 
 
@@ -25,7 +34,49 @@ def _translate(backend: str) -> str:
     return ",".join([*([f"cpu:{pairs['cpu']}"] if "cpu" in pairs else []), f"sim:{accelerator}"])
 
 
+def _install_communicators() -> None:
+    @wrap(dist.ProcessGroup, "_register_backend")
+    def register(
+        original: Any,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        backend_type: Any,
+        backend: Any,
+    ) -> None:
+        original(group, device, backend_type, backend)
+        if device.type == machine.TYPE and backend.name() == "gloo":
+            store = dist.PrefixStore("devices", group.get_group_store())
+            made = communicators.Communicator(store, group.rank(), group.size(), is_strict=False)
+            made.membership.assume(machine.own_device(), is_bound=_is_bound)
+            communicators.attach(group, made, group._get_backend(device))  # type: ignore[arg-type]
+
+
+def _install_device_choices() -> None:
+    """Where torch looks for the name "nccl" to choose the accelerator."""
+
+    def barrier(
+        original: Any,
+        group: Any = None,
+        async_op: bool = False,
+        device_ids: Any = None,
+        **rest: Any,
+    ) -> Any:
+        """Name the device, as a bound NCCL group would, or torch warns that it is guessing."""
+        if is_sim_only(group or dist.group.WORLD):
+            device_ids = device_ids or [machine.own_device().index]
+        return original(group, async_op, device_ids, **rest)
+
+    for owner in (dist, c10d):
+        wrap(owner, "barrier")(barrier)
+
+    @wrap(ShardedTensor, "_get_preferred_device")
+    def preferred_device(original: Any, tensor: ShardedTensor) -> Any:
+        return machine.own_device() if is_sim_only(tensor._process_group) else original(tensor)
+
+
 def install() -> None:
+    _install_communicators()
+    _install_device_choices()
     dist.Backend.backend_capability["gloo"].append("sim")
     dist.Backend.default_device_backend_map["sim"] = "gloo"
     name_backend = dist.Backend.__new__

@@ -1,93 +1,128 @@
-"""Reductions in which NCCL differs from gloo, rebuilt from those that gloo has.
+"""Reductions in which NCCL differs from gloo, rebuilt from gloo's all-reduce of a copy.
 
-Everything here works on the host views that ``distributed.launch`` hands to gloo.
+Everything here works on host views. gloo's own reduce-scatters all-reduce a copy too, but their
+works have no future, and they take no uneven list.
 """
 
-import functools
-from collections.abc import Callable
+import math
+import threading
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-Launch = Callable[..., Any]
+from harness._util.patching import wrap
+from harness.sim import machine, works
+from harness.sim.operations import Operation
 
-_work_from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SUMS = ("AVG", "PREMUL_SUM")
+_CAN_UNBOX = hasattr(dist.ReduceOp, "unbox")
 
 
-def launch(name: str, on_gloo: Launch, args: list[Any]) -> Any:
-    """Run the reducing ``c10d::`` op ``name``. The tensors returned are those in ``args``."""
-    __tracebackhide__ = True
-    at, outputs = _positions(name), args[0]
-    dtype, op = tree_leaves(outputs)[0].dtype, args[at["reduce_op"]].op()
-    group = dist.ProcessGroup.unbox(args[at["process_group"]])
-    is_integer_mean = op == dist.ReduceOp.AVG.value and not dtype.is_floating_point
-    is_integer_mean &= not dtype.is_complex
-    if is_integer_mean and dtype is torch.bool:
-        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs, as on NCCL.")
-    if is_integer_mean:
-        args[at["reduce_op"]] = torch.classes.c10d.ReduceOp()  # a sum
-    # gloo has no float8, and in a sum of bools it would store the count.
-    is_float8 = dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-    if is_widened := is_float8 or (dtype is torch.bool and op == dist.ReduceOp.SUM.value):
-        args = tree_map_only(Tensor, Tensor.float, args)
-    if name == "reduce_scatter_":  # NCCL copies the list into one buffer, whatever its strides
-        args[1] = tree_map_only(Tensor, Tensor.contiguous, args[1])
-    if name == "reduce_" and args[at["root_rank"]] != group.rank():
-        args[0] = [*map(_scratch_for, args[0], outputs)]
-        return _with_outputs(on_gloo(*args), outputs)
-    if not (is_widened or is_integer_mean):
-        return on_gloo(*args)
+class _Caller(threading.local):
+    """The ``ReduceOp`` that this thread has passed to a group, for the length of that call."""
+
+    op: dist.ReduceOp | None = None
+
+
+_caller = _Caller()
+
+
+def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
+    outputs, op = call.outputs, call.reduce_op
+    rank, size = gloo.rank(), gloo.size()
+    if call.name.startswith("allreduce") and _gloo_agrees(op, outputs[0].dtype):
+        return call.on_gloo()
+    # Each sum is of a list of pieces, and its output gets the elements from some start on.
+    if call.name == "reduce_scatter_":
+        sums = [(call.inputs, outputs[0], sum(piece.numel() for piece in call.inputs[:rank]))]
+    else:
+        shard = 0 if call.is_in_place else rank
+        pairs = zip(call.inputs, outputs, strict=True)
+        sums = [([whole], output, shard * output.numel()) for whole, output in pairs]
+    copies = [_prepare(pieces, op, call.factor, size) for pieces, _, _ in sums]
+    options = call.with_timeout(dist.AllreduceOptions())
+    options.reduceOp = getattr(dist.ReduceOp, "SUM" if op in _SUMS else op)
+    parts = [dist.ProcessGroupGloo.allreduce(gloo, [copy], options) for copy in copies]  # type: ignore[attr-defined]
+    keeps_own = call.get("root_rank") not in (None, rank)  # NCCL's reduce only reads such a buffer
 
     def write_results() -> list[Tensor]:
-        for output, total in zip(tree_leaves(outputs), tree_leaves(args[0]), strict=True):
-            if is_integer_mean:
-                total = total.div(group.size(), rounding_mode="trunc")
-            elif is_float8:  # NCCL's conversion saturates
-                total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-            with torch.inference_mode():  # which the caller may have been in
-                output.copy_(total)
-        return tree_leaves(outputs)
+        for copy, (_, output, start) in zip([] if keeps_own else copies, sums, strict=False):
+            total = _conclude(copy[..., start : start + output.numel()], output.dtype, op, size)
+            output.copy_(total.reshape(output.shape))
+        return outputs
 
-    return _with_outputs(_followed_by(on_gloo(*args), write_results), outputs)
+    return works.followed_by(parts, write_results)
 
 
-def stands_for(host: Tensor) -> Tensor:
-    """The caller's tensor, if ``host`` is the scratch copy that gloo got in its place."""
-    return getattr(host.untyped_storage(), "stands_for", host)
+def _gloo_agrees(op: str, dtype: torch.dtype) -> bool:
+    if op == "SUM":
+        return dtype not in (torch.bool, *_FLOAT8)  # in a sum of bools gloo stores the count
+    if op == "AVG":
+        return dtype in (torch.float64, torch.float32, torch.bfloat16) or dtype.is_complex
+    return op != "PREMUL_SUM" and dtype not in _FLOAT8 and not _drops_nan(op, dtype)
 
 
-def _scratch_for(values: Tensor, own: Tensor) -> Tensor:
-    """gloo scribbles on the buffers of the ranks that are not the root. NCCL only reads them."""
-    scratch = values.clone()
-    scratch.untyped_storage().stands_for = own  # type: ignore[attr-defined]
-    return scratch
+def _drops_nan(op: str, dtype: torch.dtype) -> bool:
+    """NCCL compares floats with fmin and fmax, which give NaN only if both values are NaN."""
+    return op in ("MIN", "MAX") and dtype.is_floating_point
 
 
-def _followed_by(result: Any, last_step: Callable[[], list[Tensor]]) -> Any:
-    """An op's result, with a work that ends only after ``last_step``."""
-    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+def _prepare(pieces: list[Tensor], op: str, factor: float | None, size: int) -> Tensor:
+    """A copy for gloo to reduce, with the elements in its last dimension."""
+    flat = torch.cat([piece.reshape(-1) for piece in pieces])
+    dtype = flat.dtype
+    if dtype in _FLOAT8 or (dtype is torch.bool and op == "SUM"):
+        flat = flat.float()
+    if factor is not None:  # which NCCL first rounds to the tensor's dtype
+        flat *= torch.tensor(factor, dtype=dtype.to_real(), device=machine.CPU)
+    elif op == "AVG" and dtype is torch.float16:  # as NCCL does, so that the sum cannot overflow
+        flat /= size
+    elif _drops_nan(op, dtype):  # a second row tells whether any rank had a number
+        loser, is_nan = (math.inf if op == "MIN" else -math.inf), flat.isnan()
+        rows = [flat, torch.zeros_like(flat)]
+        return torch.stack(rows).masked_fill_(is_nan, loser)
+    return flat
+
+
+def _conclude(total: Tensor, dtype: torch.dtype, op: str, size: int) -> Tensor:
+    if _drops_nan(op, dtype):
+        return total[0].masked_fill(total[1] != 0, math.nan)
+    if op == "AVG" and dtype is not torch.float16:
+        is_integer = not (dtype.is_floating_point or dtype.is_complex)
+        total = total.div(size, rounding_mode="trunc" if is_integer else None)
+    if dtype in _FLOAT8:  # NCCL's conversion saturates
+        total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return total
+
+
+def factor_of(call: Operation) -> float | Tensor:
+    """The factor of a ``PREMUL_SUM``. If it is a tensor, that is the caller's own."""
+    op = vars(dist.ReduceOp)["unbox"](call.get("reduce_op")) if _CAN_UNBOX else _caller.op
+    if op is None:
+        raise ValueError(
+            "PREMUL_SUM needs its factor: pass op=torch.distributed._make_nccl_premul_sum(factor) "
+            f"to a function of torch.distributed. Called at {machine.where()}."
+        )
+    factor: float | Tensor = op.__getstate__()[1]  # type: ignore[index]
+    return factor
+
+
+def _noting_op(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    for argument in (*args, *kwargs.values()):
+        if isinstance(op := getattr(argument, "reduceOp", argument), dist.ReduceOp):
+            _caller.op = op
     try:
-        reduced = work.get_future()
-    except RuntimeError:  # gloo's reduce-scatters have none, so they are waited for here
-        work.wait()
-        (reduced := torch.futures.Future[Any]()).set_result([])
-
-    def finish(done: Any) -> list[Tensor]:
-        done.value()  # raises gloo's error
-        return last_step()
-
-    boxed = _work_from_future(reduced.then(finish)).boxed()
-    return (result[0], boxed) if isinstance(result, tuple) else boxed
+        return original(*args, **kwargs)
+    finally:
+        _caller.op = None
 
 
-def _with_outputs(result: Any, outputs: Any) -> Any:
-    return (outputs, result[-1]) if isinstance(result, tuple) else result
-
-
-@functools.cache
-def _positions(name: str) -> dict[str, int]:
-    arguments = getattr(torch.ops.c10d, name).default._schema.arguments
-    return {argument.name: index for index, argument in enumerate(arguments)}
+def install() -> None:
+    """An op gets its ``ReduceOp`` boxed, and an older torch cannot read the factor from that."""
+    if not _CAN_UNBOX:
+        for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name]:
+            wrap(dist.ProcessGroup, name)(_noting_op)

@@ -49,6 +49,7 @@ class Monitor:
         self._allowed_hazards = allowed_hazards
         self._mismatch: tuple[float, Sequence[int], int, int, str] | None = None
         self._tensors: dict[tuple[int, int], dict[int, CallTensors]] = {}
+        self._own_messages: dict[int, list[CallTensors]] = {}  # by channel
         self._progress: list[object] = [None] * len(pages)
         self._suspected_at = 0.0
         self._next_probe = 0.0
@@ -175,15 +176,25 @@ class Monitor:
         return None
 
     def _verify(self, rank: int, told: CallTensors) -> None:
-        place = told.channel, told.position
-        heard = self._tensors.setdefault(place, {})
-        heard[rank] = told
-        if heard.keys() == set(told.call.members(rank)):
+        sides = self._all_sides(rank, told)
+        if sides and self.wrong_result is None and self._mismatch is None:
             from harness.collectives.in_driver import verification
 
-            del self._tensors[place]
-            if self.wrong_result is None and self._mismatch is None:
-                self.wrong_result = verification.check(heard, self._allowed_hazards)
+            self.wrong_result = verification.check(sides, self._allowed_hazards)
+
+    def _all_sides(self, rank: int, told: CallTensors) -> list[tuple[int, CallTensors]]:
+        """Each member's tensors, with its rank. It is empty until the last has been heard."""
+        members = told.call.members(rank)
+        if members == (rank, rank):  # a message to itself: the nth send goes to the nth recv
+            unpaired = self._own_messages.setdefault(told.channel, [])
+            if unpaired and unpaired[0].call.name != told.call.name:
+                return [(rank, unpaired.pop(0)), (rank, told)]
+            unpaired.append(told)
+            return []
+        place = told.channel, told.position
+        self._tensors.setdefault(place, {})[rank] = told
+        is_complete = self._tensors[place].keys() == set(members)
+        return [*self._tensors.pop(place).items()] if is_complete else []
 
 
 def is_balanced(traffic: Collection[Traffic], excused: Collection[int] = ()) -> bool:

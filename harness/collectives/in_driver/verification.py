@@ -1,13 +1,13 @@
 """The driver's part of ``verify=True``: recompute a collective and compare what the ranks got."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from harness import reference
+from harness._compat.pytree import tree_map_only
 from harness._util.text import name_ranks
 from harness.collectives.calls import SEND, Call
 from harness.collectives.comparison import wrong_elements
@@ -18,13 +18,16 @@ from harness.errors import CollectiveHazard
 Tensors = list[Tensor]
 
 
-def check(by_rank: Mapping[int, CallTensors], allowed: Sequence[str]) -> Exception | None:
-    calls = {rank: each.call for rank, each in by_rank.items()}
-    call = next(iter(calls.values()))
-    ranks = (
-        sorted(calls, key=lambda r: calls[r].name != SEND) if call.is_point_to_point else call.ranks
-    )
-    inputs, outputs = zip(*(by_rank[rank].tensors.open() for rank in ranks), strict=True)
+def check(heard: Sequence[tuple[int, CallTensors]], allowed: Sequence[str]) -> Exception | None:
+    """``heard`` has each side of one call, with its rank. A rank that sends to itself has two."""
+    call = heard[0][1].call
+    if call.is_point_to_point:
+        heard = sorted(heard, key=lambda side: side[1].call.name != SEND)
+    else:
+        heard = sorted(heard, key=lambda side: call.ranks.index(side[0]))
+    ranks, sides = [rank for rank, _ in heard], [told.call for _, told in heard]
+    calls = dict(zip(ranks, sides, strict=True))
+    inputs, outputs = zip(*(told.tensors.open() for _, told in heard), strict=True)
     if call.op == "premul_sum":  # its factor cannot be read from the op
         return None
     if call.op in ("min", "max") and any(t.isnan().any() for each in inputs for t in each):
@@ -32,7 +35,6 @@ def check(by_rank: Mapping[int, CallTensors], allowed: Sequence[str]) -> Excepti
             return None
         return reports.at_first_line(_nan_hazard(call), calls)
 
-    sides = [calls[rank] for rank in ranks]
     if call.op and inputs[0][0].is_complex():  # backends reduce these as pairs of reals
         inputs, outputs = tree_map_only(Tensor, torch.view_as_real, (inputs, outputs))
     if call.op in ("sum", "avg", "product") and inputs[0][0].is_floating_point():

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from harness._compat.autograd import storage_id, unobserved, version_of
+from harness._compat.pytree import tree_map_only
 from harness.collectives.calls import Call
 from harness.collectives.messages import BufferChanged, CallTensors
 from harness.wire.messages import Notice

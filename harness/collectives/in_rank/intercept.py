@@ -18,12 +18,13 @@ from torch.distributed import distributed_c10d as c10d
 
 from harness._compat import groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, redispatcher, remove_kernels
-from harness._util import callers
-from harness.collectives.calls import NEW_GROUP, Call
+from harness._util import PACKAGE_ROOT, callers
+from harness._util.patching import wrap
+from harness.collectives.calls import NEW_GROUP, SPLIT, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
 from harness.collectives.in_rank.doubts import Line
 from harness.collectives.in_rank.evidence import Evidence
-from harness.collectives.in_rank.tracker import Prepared, Tracker
+from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.in_rank.works import Works
 from harness.collectives.recording import CollectiveLog
 from harness.errors import HarnessError
@@ -53,6 +54,7 @@ class _Known(NamedTuple):
     from_python: bool  # so its Work goes to Python, where its wait can be seen
     is_direct: bool
     is_stream_ordered: bool
+    is_batchable: bool  # an open batch of its group takes it
     is_checked: bool  # or else only recorded
     timeout: float
 
@@ -61,7 +63,10 @@ class Interceptor:
     """Lives in a rank. It checks and records each call, and then hands it to the backend."""
 
     def __init__(self, tracker: Tracker, launcher: Callable[..., Any] | None) -> None:
-        """``launcher`` stands between us and the backend, for a device that needs that."""
+        """``launcher`` stands between us and the backend, for a device that needs that.
+
+        It may have a method ``check`` with the same arguments, which only refuses bad ones.
+        """
         self._launcher = launcher
         self._tracker = tracker
         self.works = Works(tracker)
@@ -69,10 +74,20 @@ class Interceptor:
         self._known: dict[tuple[Any, ...], _Known | None] = {}
         self._timeouts: dict[int, float] = {}  # by the group's name
         self._kernels: Any = None
+        self._argument_checks: dict[object, Callable[..., None]] = {}  # by the op's launch
         self._refusal = ""
         groups.wrap_new_group(self._new_group)
         groups.wrap_group_creation(self._forgetting_calls)
         groups.wrap_timeout_changes(self._forgetting_calls)
+        wrap(dist.ProcessGroup, "split_group")(self._split_group)
+        for name in ("abort", "shutdown"):
+            wrap(dist.ProcessGroup, name)(self._closing)
+
+    def _closing(self, original: Any, group: dist.ProcessGroup) -> None:
+        __tracebackhide__ = True
+        if group is dist.group.WORLD:
+            self._tracker.note_broken_group()
+        original(group)
 
     def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A new group may get the name of one that was destroyed, and an old one a new timeout."""
@@ -123,6 +138,8 @@ class Interceptor:
                 launch = redispatcher(op)
                 if self._launcher is not None:
                     launch = functools.partial(self._launcher, name, launch)
+                    if check := getattr(self._launcher, "check", None):
+                        self._argument_checks[launch] = functools.partial(check, name, None)
                 kernel = functools.partial(self._intercept, launch, reader)
                 self._kernels.m.impl(name, "BackendSelect", kernel, True)
         elif not wanted and self._kernels is not None:
@@ -138,6 +155,8 @@ class Interceptor:
         group = reader.group(args)
         inputs, outputs = reader.tensors(args)
         caller = sys._getframe().f_back  # None in one of torch's own threads
+        while caller is not None and caller.f_code.co_filename.startswith(PACKAGE_ROOT):
+            caller = caller.f_back  # past our wrappers of the group's methods
         line = callers.user_line(caller)
         key = (group.group_name, line, caller and caller.f_code, *reader.key(args, inputs, outputs))
         try:
@@ -186,9 +205,9 @@ class Interceptor:
             call = call._replace(times_out=True)
         prepared = self._tracker.prepare(call, nccl.shared_name(group))
         is_checked = not groups.is_fake(group)
-        return _Known(
-            prepared, found, from_python, is_direct, is_stream_ordered, is_checked, timeout
-        )
+        is_batchable = is_stream_ordered or backend.is_simulated or not tensors
+        facts = from_python, is_direct, is_stream_ordered, is_batchable, is_checked
+        return _Known(prepared, found, *facts, timeout)
 
     def _ends_in_time(self, timeout: float) -> bool:
         options = self._tracker.options
@@ -200,7 +219,7 @@ class Interceptor:
         __tracebackhide__ = True
         tracker, options = self._tracker, self._tracker.options
         assert options is not None
-        prepared, found, from_python, is_direct, is_stream_ordered, _, timeout = known
+        prepared, found, from_python, is_direct, is_stream_ordered, is_batchable, _, timeout = known
         call = prepared.call
         if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
             found = [*found, aliasing]
@@ -209,6 +228,10 @@ class Interceptor:
                 if hazard.may_be_mismatch:
                     tracker.await_comparison(tracker.post(prepared))
                 raise tracker.doubts.follow(hazard.error(call), call.line)
+        # A peer could take a call that is posted and then refused for a mismatch with its next one.
+        if not prepared.is_accepted and (check := self._argument_checks.get(launch)):
+            check(*args)
+            prepared.is_accepted = call.op != "premul_sum"  # whose factor may differ next time
 
         posting = tracker.post(prepared)
         posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
@@ -224,6 +247,8 @@ class Interceptor:
             tracker.retract(posting)
             tracker.note_error(error, posting)
             raise
+        if is_batchable and self.works.add_to_batch(posting):
+            return result
         return self.works.follow(posting, result, from_python)
 
     def _ranks_of(self, group: dist.ProcessGroup, line: Line) -> tuple[int, ...] | None:
@@ -263,10 +288,29 @@ class Interceptor:
         posting = tracker.post(
             tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}")
         )
+        make = functools.partial(original, *args, **kwargs)
+        return self._make_group(posting, make, is_member=tracker.rank in new_ranks)
+
+    def _split_group(
+        self, original: Any, parent: dist.ProcessGroup, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """How a mesh gets its groups if the default one is bound. All of ``parent`` take part."""
+        __tracebackhide__ = True
+        tracker, line = self._tracker, callers.user_line()
+        split = functools.partial(self._forgetting_calls, original, parent, *args, **kwargs)
+        ranks = tracker.is_on and self._ranks_of(parent, line)
+        if not (ranks and tracker.is_on) or groups.is_fake(parent):
+            return split()
+        times_out = self._ends_in_time(timeouts.in_seconds(kwargs.get("timeout")))
+        call = Call(NEW_GROUP, ranks, line, new_ranks=ranks, op=SPLIT, times_out=times_out)
+        posting = tracker.post(tracker.prepare(call, f"{SPLIT} {nccl.shared_name(parent)}"))
+        return self._make_group(posting, split, is_member=True)
+
+    def _make_group(self, posting: Posting, make: Callable[[], object], is_member: bool) -> object:
+        __tracebackhide__ = True
+        tracker = self._tracker
         try:
-            if tracker.rank not in new_ranks:
-                return original(*args, **kwargs)
-            return tracker.block_on(posting, functools.partial(original, *args, **kwargs))
+            return tracker.block_on(posting, make) if is_member else make()
         except (TypeError, ValueError):
             tracker.retract(posting)
             raise

@@ -41,6 +41,7 @@ class Prepared:
         "compared",
         "digest",
         "group_name",
+        "is_accepted",
         "is_wildcard",
         "name_hash",
         "peers",
@@ -54,6 +55,7 @@ class Prepared:
             name += (*(ends if call.name == SEND else ends[::-1]), call.tag)
         self.call = call
         self.group_name = group_name
+        self.is_accepted = False  # whether the device is known to take its arguments
         self.is_wildcard = call.is_wildcard
         self.peers = () if call.is_wildcard else tuple(set(call.members(rank)) - {rank})
         self.compared = self.peers
@@ -146,6 +148,9 @@ class Tracker:
     @property
     def may_have_broken_group(self) -> bool:
         return self._has_broken_group or bool(self._given_up())
+
+    def note_broken_group(self) -> None:
+        self._has_broken_group = True
 
     def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
         """A launch or a wait has failed. The program may expect that, and go on."""

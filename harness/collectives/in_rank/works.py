@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from harness._compat import groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_waits, op_named, register
@@ -33,6 +34,12 @@ class Works:
     def begin_epoch(self) -> None:
         self._batches.clear()
         self._holding_tensors.clear()
+
+    def add_to_batch(self, posting: Posting) -> bool:
+        """False unless its group is coalescing. The call's own work then stands for nothing."""
+        if (batch := self._batches.get(posting.prepared.group_name)) is not None:
+            batch.append(posting)
+        return batch is not None
 
     def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
         """Takes what the op returned, which ends in its work, and gives what the caller gets."""
@@ -67,9 +74,7 @@ class Works:
         self, posting: Posting, work: dist.Work | None, from_python: bool
     ) -> None:
         """No future tells when such a call is done, so its evidence is taken after a wait."""
-        if (batch := self._batches.get(posting.prepared.group_name)) is not None:
-            batch.append(posting)
-        elif work is None:
+        if work is None:
             self._end_without_work(posting)
         elif from_python:
             self._tracker.unwaited[work] = posting
@@ -96,13 +101,20 @@ class Works:
 
     def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
         result = original(group, *args)
-        self._batches[nccl.shared_name(group)] = []
+        self._batches.setdefault(nccl.shared_name(group), [])
         return result
 
     def _end_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
         """Only now are the calls launched, as by ``batch_isend_irecv``, and with one work."""
+        __tracebackhide__ = True
         postings = self._batches.pop(nccl.shared_name(group), [])
-        work = original(group, *args)
+        try:
+            work = original(group, *args)
+        except Exception as error:
+            for posting in reversed(postings):
+                self._tracker.retract(posting)
+            self._tracker.note_error(error)
+            raise
         if work is None:
             for evidence in filter(None, (posting.evidence for posting in postings)):
                 evidence.finish()
@@ -113,16 +125,8 @@ class Works:
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
         """False if the work has no future, and so the evidence must be taken when it is awaited."""
-        evidence = posting.evidence
-        assert evidence is not None
-
-        def finish(done: Any) -> Any:
-            value = done.value()
-            evidence.finish()
-            return value
-
         try:
-            posting.future = work.get_future().then(finish)
+            posting.future = _with_evidence(work.get_future(), posting)
         except RuntimeError:
             if not self._hooks_functional_waits:
                 self._hooks_functional_waits = True
@@ -142,6 +146,8 @@ class Works:
                 result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
             elif posting is None:
                 return original(work, *args, **kwargs)
+            elif posting.batched:  # no one call is the awaited one: any may be unanswered
+                result = original(work)
             else:
                 result = tracker.block_on(posting, original, work)
         except Exception as error:
@@ -173,6 +179,8 @@ class Works:
         self._tracker.note_unseen_wait(posting)
         if posting.is_stream_ordered:
             self._follow_unseen_wait(posting, work)
+        elif posting.future is None and posting.all_evidence():  # of a message or a batch
+            return _with_evidence(future, posting)
         return future if posting.future is None else posting.future
 
     def _functional_wait(self, op: Any, keys: Any, awaited: Tensor | list[Tensor]) -> Any:
@@ -203,6 +211,19 @@ class Works:
                 is_covered = each.channel == posting.channel and each.position < posting.position
                 if is_covered and earlier.is_completed():
                     self._release(earlier)
+
+
+def _with_evidence(future: Future[Any], posting: Posting) -> Future[Any]:
+    """A future with the same value, which is done only once the evidence is taken."""
+    pending = posting.all_evidence()
+
+    def finish(done: Future[Any]) -> Any:
+        value = done.value()
+        for evidence in pending:
+            evidence.finish()
+        return value
+
+    return future.then(finish)
 
 
 def _work_in(result: Any) -> dist.Work | None:

@@ -1,0 +1,215 @@
+"""A simulated NCCL communicator. It applies NCCL's rules to each call, and gloo moves the bytes."""
+
+import contextlib
+import datetime
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from harness._util.patching import wrap
+from harness.sim import exchanges, machine, nccl_rules, reductions, works
+from harness.sim.membership import Membership
+from harness.sim.messages import Messages
+from harness.sim.operations import MESSAGES, Operation, map_tensors
+
+_UNUSED_TAG = 0x7FFFFF02
+
+
+class Communicator:
+    """One rank's state for one group. It must not hold the group or its backend, which own it."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, *, is_strict: bool) -> None:
+        """Unless it ``is_strict``, it leaves to the collective checks what only NCCL lacks."""
+        self.membership = Membership(store, rank, size)
+        self.messages = Messages(rank, self.membership)
+        self.is_strict = is_strict
+        self.is_closed = False
+        self.batch: list[tuple[Operation, torch.device]] | None = None
+        """The calls being coalesced. As on NCCL, none starts before the batch ends."""
+        self._latest: dist.Work | None = None
+
+    def check(self, call: Operation) -> torch.device:
+        """Refuse what NCCL would, and find the device that the call is on."""
+        __tracebackhide__ = True
+        if self.is_closed and self.is_strict:
+            raise dist.DistBackendError(
+                f"NCCL communicator was aborted on rank {call.group.rank()}: its group has been "
+                f"destroyed or aborted, so make a new one. Called at {machine.where()}."
+            )
+        if call.name == "barrier":
+            device = self._device_for_barrier(call)
+        else:
+            device = self._device_of(call)
+            nccl_rules.check_arguments(call)
+            if self.is_strict:
+                nccl_rules.check_support(call)
+        return device
+
+    def launch(self, call: Operation) -> dist.Work:
+        __tracebackhide__ = True
+        device = self.check(call)
+        if call.name in MESSAGES and self.batch is None:
+            self.messages.check_unbatched(call)
+        call.args = map_tensors(works.host_view, call.args)
+        if call.reduce_op == "PREMUL_SUM":
+            call.factor = float(reductions.factor_of(call))
+        if self.batch is None:
+            return self._start(call, device)
+        self.batch.append((call, device))
+        return works.finished()  # so that a call which waits for its work goes on
+
+    def end_batch(self) -> dist.Work | None:
+        __tracebackhide__ = True
+        batch, self.batch = self.batch, None
+        if batch is None:
+            raise RuntimeError("_end_coalescing was called without _start_coalescing.")
+        if not batch:
+            return None
+        messages = [call for call, _ in batch if call.name in MESSAGES]
+        self.messages.check_batch(messages)
+        work, peers = works.WorkOfBatch(), [call.peer for call in messages]
+        parts = [self._start(call, device) for call, device in batch]
+        works.complete_by_waiting(work, parts, [], functools.partial(self.messages.confirm, peers))
+        return work
+
+    def abort(self, gloo: dist.ProcessGroupGloo) -> None:
+        """End a collective that is still waiting. gloo closes its connections when a wait fails."""
+        self.is_closed = True
+        if self._latest is not None and not self._latest.is_completed():
+            scratch, soon = torch.empty(1, device=machine.CPU), datetime.timedelta(milliseconds=1)
+            for peer in set(range(gloo.size())) - {gloo.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    dist.ProcessGroupGloo.recv(gloo, [scratch], peer, _UNUSED_TAG).wait(soon)  # type: ignore[attr-defined]
+
+    def _start(self, call: Operation, device: torch.device) -> dist.Work:
+        __tracebackhide__ = True
+        if call.name in MESSAGES:
+            return self.messages.launch(call, device)
+        gloo: Any = call.group._get_backend(device)
+        is_moving = self.membership.begin_collective(gloo, call, device)
+        launch = reductions.launch if call.reduce_op else exchanges.launch
+        self._latest = work = launch(call, gloo)
+        if is_moving:
+            work.wait()
+            self.membership.confirm_move(call, device)
+        return work
+
+    def _device_of(self, call: Operation) -> torch.device:
+        __tracebackhide__ = True
+        first, *others = dict.fromkeys(tensor.device for tensor in (*call.outputs, *call.inputs))
+        for device in (first, *others):
+            self.membership.check_bound(call, device)
+        if others:
+            raise ValueError(
+                f"Tensors must be on the same device, but {call.name} got some on {first} and on "
+                f"{others[0]}. Move them to this rank's device. Called at {machine.where()}."
+            )
+        return first
+
+    def _device_for_barrier(self, call: Operation) -> torch.device:
+        """The device named, or else the one in use, or else NCCL's guess from the global rank."""
+        __tracebackhide__ = True
+        if named := call.get("device_ids"):
+            device = torch.device(machine.TYPE, machine.index_of(named[0]))
+            if self.is_strict:
+                self.membership.check_bound(call, device)
+                return device
+        rank = dist.get_rank() if dist.is_initialized() else call.group.rank()
+        return self.membership.device or torch.device(machine.TYPE, rank % machine.device_count())
+
+
+# The backend is kept too, since C++ keeps gloo but not the Python object around it.
+_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Communicator, dist.ProcessGroupGloo]]
+_by_group = weakref.WeakKeyDictionary()
+
+
+def attach(
+    group: dist.ProcessGroup, communicator: Communicator, gloo: dist.ProcessGroupGloo
+) -> None:
+    _by_group[group] = communicator, gloo
+
+
+def of(group: dist.ProcessGroup, device: torch.device | None = None) -> Communicator | None:
+    """None if the group's backend, for that device if one is given, is not a simulated NCCL."""
+    entry = _by_group.get(group)
+    is_ours = device is None or machine.rename(torch.device(device)).type == machine.TYPE
+    return entry[0] if entry and is_ours else None
+
+
+def _install_batches() -> None:
+    @wrap(dist.ProcessGroup, "_start_coalescing")
+    def start(original: Any, group: dist.ProcessGroup, device_type: torch.device) -> None:
+        __tracebackhide__ = True
+        if (communicator := of(group, device_type)) is None:
+            original(group, device_type)
+        else:
+            communicator.batch = communicator.batch or []
+
+    @wrap(dist.ProcessGroup, "_end_coalescing")
+    def end(original: Any, group: dist.ProcessGroup, device_type: torch.device) -> Any:
+        __tracebackhide__ = True
+        communicator = of(group, device_type)
+        return original(group, device_type) if communicator is None else communicator.end_batch()
+
+    @contextlib.contextmanager
+    def manager(
+        original: Any, group: Any = None, device: Any = None, async_ops: bool = False
+    ) -> Iterator[Any]:
+        """After an error torch leaves the batch open, and it would swallow later calls."""
+        __tracebackhide__ = True
+        try:
+            with original(group, device, async_ops) as opened:
+                yield opened
+        except BaseException:
+            if (group := group or dist.group.WORLD) is not None:
+                c10d._world.pg_coalesce_state.pop(group, None)
+                if (communicator := of(group)) and communicator.batch is not None:
+                    communicator.batch = None
+                    with contextlib.suppress(RuntimeError):  # which tells the collective checks
+                        group._end_coalescing(machine.own_device())
+            raise
+
+    for owner in (dist, c10d):
+        wrap(owner, "_coalescing_manager")(manager)
+
+
+def _install_messages() -> None:
+    def message(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        """Only here is the work the Python object that the caller will hold."""
+        __tracebackhide__ = True
+        work, communicator = original(group, *args, **kwargs), of(group)
+        tensors = args[0] if args else kwargs["tensors"]
+        if communicator and communicator.batch is None and tensors[0].device.type == machine.TYPE:
+            peer = args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
+            parts: list[dist.Work] | None = [] if peer == group.rank() else None
+            confirm = functools.partial(communicator.messages.confirm, [peer])
+            works.complete_by_waiting(work, parts, [*map(works.host_view, tensors)], confirm)
+        return work
+
+    for name in ("send", "recv"):
+        wrap(dist.ProcessGroup, name)(message)
+
+
+def _install_closing() -> None:
+    @wrap(dist.ProcessGroup, "shutdown")
+    def shutdown(original: Any, group: dist.ProcessGroup) -> None:
+        original(group)
+        if communicator := of(group):
+            communicator.is_closed = True
+
+    @wrap(dist.ProcessGroup, "abort")
+    def abort(original: Any, group: dist.ProcessGroup) -> None:
+        original(group)
+        if entry := _by_group.get(group):
+            entry[0].abort(entry[1])
+
+
+def install() -> None:
+    _install_batches()
+    _install_messages()
+    _install_closing()

@@ -1,0 +1,108 @@
+"""One call of a ``c10d::`` op, with its arguments by name."""
+
+import datetime
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Options = TypeVar("Options")
+
+MESSAGES = ("send", "recv_", "recv_any_source_")
+
+
+def leaves(value: Any) -> list[Tensor]:
+    """The tensors of an argument, which is a tensor, a list, or a list of lists."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for each in value for tensor in leaves(each)] if isinstance(value, list) else []
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return type(value)([map_tensors(convert, each) for each in value])
+    return value
+
+
+class Operation:
+    """A call on its way to gloo. It starts with the caller's tensors, and then gets host views.
+
+    Nothing that runs in gloo's threads may hold it: if its group died there, the thread would have
+    to join itself.
+    """
+
+    __slots__ = ("_at", "_redispatch", "args", "factor", "group", "name")
+
+    def __init__(self, name: str, redispatch: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.name = name
+        self.args = list(args)
+        self.factor: float | None = None  # of a PREMUL_SUM, which a batch launches after its call
+        self._redispatch = redispatch
+        self._at = _positions(name)
+        self.group = dist.ProcessGroup.unbox(args[self._at["process_group"]])
+
+    def get(self, parameter: str) -> Any:
+        """None if the op has no such parameter, or the dispatcher left it out for its default."""
+        index = self._at.get(parameter, len(self.args))
+        return self.args[index] if index < len(self.args) else None
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """For an op that works in place, and for a message, these are its only tensors."""
+        return leaves(self.args[0])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return leaves(self.args[0 if self.is_in_place else 1])
+
+    @property
+    def is_in_place(self) -> bool:
+        return self._at["process_group"] == 1
+
+    @property
+    def reduce_op(self) -> str:
+        """As ``ReduceOp`` spells it, or empty for an op that only copies."""
+        boxed = self.get("reduce_op")
+        return "" if boxed is None else _op_name(boxed.op())
+
+    @property
+    def peer(self) -> int | None:
+        """The other end of a message, by its rank in the group."""
+        peer: int | None = self.get("dst" if self.name == "send" else "src")
+        return peer
+
+    def on_gloo(self) -> dist.Work:
+        """Launch it as it now stands. That releases the GIL, which gloo's threads may need."""
+        result = self._redispatch(*self.args)
+        return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+    def with_timeout(self, options: Options) -> Options:
+        """For a call that is made directly on gloo, in this one's place."""
+        if (milliseconds := self.get("timeout") or 0) > 0:
+            options.timeout = datetime.timedelta(milliseconds=milliseconds)  # type: ignore[attr-defined]
+        return options
+
+    def result(self, outputs: Any, work: dist.Work) -> Any:
+        """What the op's schema says that it returns."""
+        return (outputs, work.boxed()) if _returns_outputs(self.name) else work.boxed()
+
+
+@functools.cache
+def _positions(name: str) -> dict[str, int]:
+    arguments = getattr(torch.ops.c10d, name).default._schema.arguments
+    return {argument.name: index for index, argument in enumerate(arguments)}
+
+
+@functools.cache
+def _returns_outputs(name: str) -> bool:
+    return len(getattr(torch.ops.c10d, name).default._schema.returns) == 2
+
+
+@functools.cache
+def _op_name(code: int) -> str:
+    return dist.ReduceOp.RedOpType(code).name

@@ -1,0 +1,175 @@
+"""Giving gloo's works what NCCL's have: results on the device, a future, and a timed wait.
+
+Most collectives end by themselves, in gloo's threads. A message ends only inside its ``wait``, and
+hangs in a second one, so it and a batch get a ``_Completion`` that does the waiting.
+"""
+
+import collections
+import datetime
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from harness._util.patching import wrap
+from harness.sim import machine, memory
+from harness.sim.operations import map_tensors
+
+from_future: Callable[[Future[Any]], dist.Work]
+from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
+_gloo_wait, _gloo_future = dist.Work.wait, dist.Work.get_future
+_NO_TIMEOUT = datetime.timedelta(0)
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """A work may outlive the caller's tensor, and must still give its result on that device."""
+    host = memory.host_view(tensor)
+    host.untyped_storage().result_device = tensor.device  # type: ignore[attr-defined]
+    return host
+
+
+def _on_device(host: Tensor) -> Tensor:
+    device = getattr(host.untyped_storage(), "result_device", None) if not host.is_sparse else None
+    return host if device is None else memory.to_sim(host, device)
+
+
+def finished(results: Sequence[Tensor] = ()) -> dist.Work:
+    future = Future[Any]()
+    future.set_result(list(results))
+    return from_future(future)
+
+
+def followed_by(parts: Sequence[dist.Work], last_step: Callable[[], list[Tensor]]) -> dist.Work:
+    """A work that ends with ``last_step``, which runs in gloo's thread once the parts are done."""
+    futures = [_gloo_future(part) for part in parts]
+
+    def finish(done: Future[Any]) -> list[Tensor]:
+        done.value()  # raises gloo's error
+        with torch.inference_mode():  # in which the caller may have made the tensors
+            return last_step()
+
+    together = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
+    return from_future(together.then(finish))
+
+
+class _Completion:
+    """Waits for the parts of a work, once: in the caller's thread, or in its own for a future."""
+
+    def __init__(
+        self,
+        parts: Sequence[dist.Work] | None,
+        results: list[Tensor],
+        check: Callable[[], None],
+    ) -> None:
+        self.results = results
+        self.is_done = False
+        self.future: Future[Any] | None = None
+        self._parts = None if parts is None else collections.deque(parts)
+        self._check = check
+        self._lock = threading.Lock()
+
+    def wait(self, work: dist.Work, timeout: datetime.timedelta) -> None:
+        __tracebackhide__ = True
+        if self.future is None:
+            self._finish(work, timeout)
+        else:
+            _wait_for_future(self.future, timeout)
+
+    def watch(self, work: dist.Work) -> Future[Any]:
+        if self.future is None:
+            self.future = Future[Any]()
+            if self.is_done:
+                self.future.set_result(self.results)
+            else:
+                threading.Thread(target=self._report, args=(work, self.future), daemon=True).start()
+        return self.future
+
+    def _report(self, work: dist.Work, future: Future[Any]) -> None:
+        try:
+            self._finish(work, _NO_TIMEOUT)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self.results)
+
+    def _finish(self, work: dist.Work, timeout: datetime.timedelta) -> None:
+        __tracebackhide__ = True
+        with self._lock:
+            if self._parts is None:
+                _wait(work, timeout)
+                self._parts = collections.deque()
+            while self._parts:
+                _wait(self._parts[0], timeout)
+                self._parts.popleft()
+            if not self.is_done:
+                self._check()
+                self.is_done = True
+
+
+_completions: weakref.WeakKeyDictionary[dist.Work, _Completion] = weakref.WeakKeyDictionary()
+
+
+def complete_by_waiting(
+    work: dist.Work,
+    parts: Sequence[dist.Work] | None,
+    results: list[Tensor],
+    check: Callable[[], None],
+) -> None:
+    """``work`` ends when ``parts`` have, or with None when it has itself, and ``check`` passes."""
+    _completions[work] = _Completion(parts, results, check)
+
+
+class WorkOfBatch(dist.Work):
+    """Stands for all calls of a batch. It is a subclass so that C++, too, waits through Python."""
+
+
+def _wait(work: dist.Work, timeout: datetime.timedelta) -> bool:
+    __tracebackhide__ = True
+    try:
+        return _gloo_wait(work, timeout)
+    except RuntimeError as error:
+        if "FutureWrappingWork::wait() with finite timeout" not in str(error):
+            raise
+    _wait_for_future(_gloo_future(work), timeout)
+    return True
+
+
+def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
+    __tracebackhide__ = True
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    if not done.wait(timeout.total_seconds() or None):
+        raise RuntimeError(f"Operation timed out after {timeout}. Awaited at {machine.where()}.")
+    future.value()
+
+
+def install() -> None:
+    @wrap(dist.Work, "wait")
+    def wait(original: Any, work: dist.Work, timeout: datetime.timedelta = _NO_TIMEOUT) -> bool:
+        __tracebackhide__ = True
+        if (completion := _completions.get(work)) is None:
+            return _wait(work, timeout)
+        completion.wait(work, timeout)
+        return True
+
+    @wrap(dist.Work, "is_completed")
+    def is_completed(original: Any, work: dist.Work) -> bool:
+        if (completion := _completions.get(work)) is None:
+            return bool(original(work))
+        return completion.is_done or completion.watch(work).done()
+
+    @wrap(dist.Work, "result")
+    def result(original: Any, work: dist.Work) -> Any:
+        completion = _completions.get(work)
+        return map_tensors(_on_device, original(work) if completion is None else completion.results)
+
+    @wrap(dist.Work, "get_future")
+    def get_future(original: Any, work: dist.Work) -> Any:
+        completion = _completions.get(work)
+        future = original(work) if completion is None else completion.watch(work)
+        return future.then(lambda done: map_tensors(_on_device, done.value()))
