@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 from harness._compat.dispatcher import op_names, register
 from harness._util.patching import wrap
 from harness.sim import machine
+from harness.sim.attention import flex
 
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
 # Dynamo knows these as constants by their identity, and we have replaced them. is_available must
@@ -19,6 +20,7 @@ _CONSTANTS = ("current_device", "get_device_properties")
 
 def _compile_graph(_: Any, wrapper: object, graph: Any, inputs: Any, **options: Any) -> Any:
     """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
+    flex.honour_blocks(graph)
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import register
-from harness.sim import attention, batch_norm, kernels, machine
+from harness.sim import attention, batch_norm, cuda_only, custom_ops, gpu_code, kernels, machine
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 
 def install() -> None:
-    for family in (attention, batch_norm):
+    for family in (attention, batch_norm, cuda_only, custom_ops, gpu_code):
         family.install()
     torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
     register("aten::histc", "PrivateUse1", _histc)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
-from harness.sim import generators, host_arguments, machine, memory, refusals, sparse
+from harness.sim import generators, host_arguments, machine, memory, sparse
 from harness.sim.machine import CPU
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -59,6 +59,7 @@ class _Slot(NamedTuple):
     is_written: bool
     may_be_on_host: bool
     may_be_host_scalar: bool
+    is_template: bool  # only its sizes, strides and dtype are read
 
 
 class Kernel:
@@ -95,6 +96,7 @@ class Kernel:
                 host_arguments.takes_tensor(self._name, argument.name),
                 "List" not in str(argument.type)
                 and host_arguments.takes_scalar(self._name, argument.name),
+                argument.name == "self" and (short.endswith("_like") or short.startswith("new_")),
             )
             for position, argument in enumerate(arguments)
             if "Tensor" in str(argument.type)
@@ -137,7 +139,7 @@ class Kernel:
         except NotImplementedError as error:
             if "from the 'CPU' backend" not in str(error):
                 raise
-            raise refusals.no_cpu_kernel(self._name) from None
+            raise _no_cpu_kernel(self._name) from None
         for host, tensor in call.written.values():
             (memory if tensor.layout is torch.strided else sparse).follow_host(tensor, host)
         if device is None or device.type != machine.TYPE:
@@ -181,6 +183,16 @@ class Kernel:
         )
 
 
+def _no_cpu_kernel(name: str) -> NotImplementedError:
+    if name.startswith("aten::"):
+        return machine.refusal(name, "kernel for it, since the CPU has none", "Use another op")
+    return machine.refusal(
+        name,
+        "GPU for a compiled CUDA kernel, and finds no CPU kernel for this op",
+        f"Give it one with torch.library.register_kernel({name!r}, 'cpu', function)",
+    )
+
+
 class _Call:
     """The tensors of one call, as they are swapped for host views."""
 
@@ -217,7 +229,12 @@ class _Call:
         if is_on_host:
             self.written_on_host += (id(value),)
             return value
-        host = memory.host_view(value) if value.layout is torch.strided else sparse.host_view(value)
+        if value.layout is not torch.strided:
+            host = sparse.host_view(value)
+        elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
+            host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
+        else:
+            host = memory.host_view(value)
         if slot.is_written:
             self.written[id(host)] = host, value
         return host

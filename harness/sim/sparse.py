@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, op_named, op_names, register
-from harness.sim import machine, memory, refusals
+from harness.sim import machine, memory
 
 _SPARSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
 # These only assemble or take apart a sparse tensor, whatever its device.
@@ -43,7 +43,7 @@ def host_view(tensor: Tensor) -> Tensor:
 def to_sim(host: Tensor, device: torch.device, op_name: str = "") -> Tensor:
     if host.layout is not torch.sparse_coo:
         raise NotImplementedError(
-            f"{op_name} cannot run on {refusals.kind()}, which has only dense and sparse COO "
+            f"{op_name} cannot run on {machine.NAME}, which has only dense and sparse COO "
             f"tensors. Run this test with device='cpu'. Called at {machine.where()}."
         )
     return _assemble(

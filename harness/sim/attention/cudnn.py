@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.sim import refusals
+from harness.sim import machine
 from harness.sim.attention import compute, packed
 from harness.sim.attention.compute import Options, laid_out_like
 from harness.sim.attention.flash import HALVES
@@ -33,9 +33,9 @@ def _forward(
     if query.dtype not in HALVES or not query.dtype == key.dtype == value.dtype:
         raise RuntimeError("cuDNN attention needs query, key and value in float16 or bfloat16")
     if any(each is not None for each in cache.values()) or not (bounds_q is None or bias is None):
-        raise refusals.needs_gpu(
+        raise machine.refusal(
             "Variable-length cuDNN attention with a cache of keys or a bias",
-            "its stand-in for the kernel has neither",
+            "kernel for that",
             "Use the flash backend",
         )
     seed = compute.draw_seed(dropout)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.sim import refusals
+from harness.sim import machine
 from harness.sim.attention import compute, packed
 from harness.sim.attention.compute import Options, laid_out_like
 from harness.sim.kernels import OnHost
@@ -121,9 +121,9 @@ def _forward(
 ) -> tuple[Any, ...]:
     _check(query, key, value, bias)
     if seqlen_k is not None or (bounds_q is not None and bias is not None):
-        raise refusals.needs_gpu(
+        raise machine.refusal(
             "Variable-length efficient attention with seqlen_k or a bias",
-            "its stand-in for the kernel has neither",
+            "kernel for that",
             "Use varlen_attn or scaled_dot_product_attention",
         )
     seed = compute.draw_seed(dropout)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.sim import refusals
+from harness.sim import machine
 from harness.sim.attention import compute, packed
 from harness.sim.attention.compute import Options, laid_out_like
 from harness.sim.machine import CPU
@@ -46,8 +46,8 @@ def _options(
 def _state(seed: int, query: Tensor, wants_debug_mask: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The last three results of forward: the random state, an unused one, and the debug mask."""
     if wants_debug_mask:
-        raise refusals.needs_gpu(
-            "return_debug_mask=True", "the mask's layout follows the GPU's tiles", "Pass False"
+        raise machine.refusal(
+            "return_debug_mask=True", "GPU tiles to lay the mask out by", "Pass False"
         )
     state = torch.tensor([seed, 0], dtype=torch.uint64, device=CPU)
     return state, state.new_zeros(()), query.new_empty(0)
@@ -120,9 +120,9 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     _check(query, key, value)
     if alibi_slopes is not None:
-        raise refusals.needs_gpu(
+        raise machine.refusal(
             "Flash attention with alibi_slopes",
-            "its stand-in for the kernel has no ALiBi",
+            "kernel for ALiBi",
             "Pass the bias to scaled_dot_product_attention as attn_mask",
         )
     seed = compute.draw_seed(dropout)
@@ -191,8 +191,8 @@ def _backward(
     grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     if grad_logsumexp is not None:
-        raise refusals.needs_gpu(
-            "A gradient through flash attention's log-sum-exp", "it needs FA4", "Detach it"
+        raise machine.refusal(
+            "A gradient through flash attention's log-sum-exp", "FA4 kernel", "Detach it"
         )
     seed = _seed_in(state, dropout)
     options = _options(scale, dropout, seed, is_causal, window_size_left, window_size_right)
