@@ -87,7 +87,10 @@ def calls_made() -> dict[str, int]:
 
 def has_reusable_name(group: dist.ProcessGroup) -> bool:
     """A name hashed from the ranks comes up again, and then finds stale addresses in the store."""
-    return not group.group_name.isdigit()
+    is_safe = all(
+        getattr(each, "uses_fresh_keys", False) for each in torch_groups.backends_of(group)
+    )
+    return not (group.group_name.isdigit() or is_safe)
 
 
 def retire(groups: Iterable[dist.ProcessGroup]) -> None:

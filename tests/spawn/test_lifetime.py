@@ -71,7 +71,7 @@ def test_a_run_without_marked_tests_starts_nothing_and_imports_no_torch(pytester
         """
     )
     pytester.makeconftest(
-        "from harness.driver import gpus\n"
+        "from harness.cuda import gpus\n"
         "gpus._DRIVER_FILE = __file__  # as on a machine with GPUs\n"
         "has_cuda = gpus._torch_has_cuda\n"
         "gpus._torch_has_cuda = lambda: has_cuda() or True"
