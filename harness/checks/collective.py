@@ -145,12 +145,10 @@ class _CallCheck:
         call = self._call
         if not _is_specified(expected):
             return
-        if call.form.objects:
-            if got != expected:
-                yield f"output: {_show(got)}, expected {_show(expected)}"
-            return
-        if _nesting(got) != _nesting(expected):
+        is_wrong = got != expected if call.form.objects else _nesting(got) != _nesting(expected)
+        if is_wrong:
             yield f"output: {_show(got)}, expected {_show(expected)}"
+        if is_wrong or call.form.objects:
             return
         magnitudes, dtype = None, None
         if call.form.reduces and self._rounds and call.op not in ("min", "max"):
@@ -187,11 +185,8 @@ class _CallCheck:
         if self._rounds or call.op == "product":
             magnitudes = by_reference(_magnitude)
         actual = _each_tensor(lambda t: torch.zeros_like(t) if t.grad is None else t.grad, given)
-        problems = list(
-            self._compare_all(
-                "gradient", actual, by_reference(widen), "sum", magnitudes, call.dtype
-            )
-        )
+        expected = by_reference(widen)
+        problems = [*self._compare_all("gradient", actual, expected, "sum", magnitudes, call.dtype)]
         yield from problems
         if problems:
             yield f"output gradients by group rank: {_show(seeds)}"

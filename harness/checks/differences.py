@@ -67,7 +67,7 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def out_of_tolerance(actual: Tensor, expected: Tensor, tolerance: Tensor | float) -> Tensor:
+def differing(actual: Tensor, expected: Tensor, tolerance: Tensor | float) -> Tensor:
     """Which elements are further apart than ``tolerance``. NaN equals NaN."""
     if not is_inexact(expected) or (actual.dtype == expected.dtype and actual.equal(expected)):
         return actual != expected
@@ -83,7 +83,7 @@ def describe(whole: Whole, expected: Tensor, tolerance: Tensor | float, ranks: i
     replicas = whole.differing_replicas
     versions: dict[int | None, Tensor] = {None: whole.value}
     versions.update(replicas.items())
-    wrong = {rank: out_of_tolerance(value, expected, tolerance) for rank, value in versions.items()}
+    wrong = {rank: differing(value, expected, tolerance) for rank, value in versions.items()}
     faulty = [rank for rank, elements in wrong.items() if elements.any()]
     if not faulty:
         return []
@@ -91,7 +91,7 @@ def describe(whole: Whole, expected: Tensor, tolerance: Tensor | float, ranks: i
     lines = [_size_of_error(actual, expected, elements, tolerance)]
     if faulty[0] is not None:
         lines.append(f"replicas disagree: it is wrong on {name_ranks(filter(None, faulty))} only")
-    elif any(out_of_tolerance(other, actual, tolerance).any() for other in replicas.values()):
+    elif any(differing(other, actual, tolerance).any() for other in replicas.values()):
         lines.append(
             f"replicas disagree: the copy on {name_ranks(replicas)} differs from the first, "
             "as when a reduction or a broadcast is missing"
@@ -145,15 +145,13 @@ def _patterns(actual: Tensor, expected: Tensor, limit: Tensor | float, ranks: in
         yield f"{factor} the reference"
     elif actual.numel() > 1 and not actual.is_complex():
         ours, theirs = (tensor.flatten().sort().values for tensor in (actual, expected))
-        if not out_of_tolerance(ours, theirs, float(torch.as_tensor(limit).max())).any():
+        if not differing(ours, theirs, float(torch.as_tensor(limit).max())).any():
             yield "it has the reference's values, in another order"
 
 
 def _factor(actual: Tensor, expected: Tensor, limit: Tensor | float, ranks: int) -> str | None:
     def fits(factor: float) -> bool:
-        return not out_of_tolerance(
-            actual, expected * factor, limit * max(1, abs(factor)) + 1e-12
-        ).any()
+        return not differing(actual, expected * factor, limit * max(1, abs(factor)) + 1e-12).any()
 
     for count in (n for n in range(ranks, 1, -1) if ranks % n == 0):
         name = f"world size ({count})" if count == ranks else f"{count}"

@@ -21,6 +21,7 @@ from harness.checks.pieces import BadSharding, Piece, assemble, pieces_of
 from harness.checks.precision import RoundingWatcher
 from harness.rank.world import World
 
+Op = Callable[..., object]
 Layout = tuple[tuple[Placement, ...] | None, ...]  # one entry for each input
 
 _NUDGE = 1e-5  # large enough to survive a cast to float32
@@ -33,11 +34,7 @@ class ExpectedResults:
     """
 
     def __init__(
-        self,
-        world: World,
-        reference: Callable[..., object],
-        inputs: list[Any],
-        precision: torch.dtype | None,
+        self, world: World, whole_op: Op, inputs: list[Any], precision: torch.dtype | None
     ) -> None:
         self._world = world
         self._inputs = inputs
@@ -45,16 +42,15 @@ class ExpectedResults:
         self._dtypes: dict[str, set[torch.dtype]] = {}  # that each result was rounded in
         self._values: dict[str, Any] = {}
         with RoundingWatcher() as watcher:
-            results = self._run_whole(reference, lambda x: x.clone())
+            results = self._run_whole(whole_op, lambda x: x.clone())
         for label, value in results.items():
             if isinstance(value, Tensor):
-                self._dtypes[label] = self._rounded_in(value, watcher) | {
-                    *filter(None, [precision])
-                }
+                rounded_in = self._rounded_in(value, watcher)
+                self._dtypes[label] = rounded_in | {precision} if precision else rounded_in
                 value = value.to_dense().clone()  # it may be a buffer that later runs write to
             self._values[label] = value
         self._require_something()
-        self._noise = self._sensitivity(reference)
+        self._noise = self._sensitivity(whole_op)
 
     def _rounded_in(self, result: Tensor, watcher: RoundingWatcher) -> set[torch.dtype]:
         if (followed := watcher.dtypes_of(result)) is not None:
@@ -97,7 +93,7 @@ class ExpectedResults:
         return [each for each in self._values if each.startswith("output")] == [label]
 
     def run_sharded(
-        self, fn: Callable[..., object], mesh: DeviceMesh, layout: Layout
+        self, fn: Op, mesh: DeviceMesh, layout: Layout
     ) -> tuple[dict[str, object], str]:
         """This rank's pieces of each result, and the reason if torch refused to go on."""
         __tracebackhide__ = True
@@ -150,9 +146,7 @@ class ExpectedResults:
             tolerance = 4 * differences.rounding_error(dtype) * scale
         return differences.describe(whole, wanted.cpu(), tolerance, len(held))
 
-    def _run_whole(
-        self, fn: Callable[..., object], convert: Callable[[Tensor], Tensor]
-    ) -> dict[str, Any]:
+    def _run_whole(self, fn: Op, convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         leaves = [
             convert(x.detach()).requires_grad_(x.requires_grad)
             if isinstance(x, Tensor)
@@ -162,7 +156,7 @@ class ExpectedResults:
         results = self._results(fn, leaves)
         return {k: v.detach() if isinstance(v, Tensor) else v for k, v in results}
 
-    def _sensitivity(self, reference: Callable[..., object]) -> dict[str, Tensor]:
+    def _sensitivity(self, whole_op: Op) -> dict[str, Tensor]:
         """How far each result moves when the inputs do, which shows where terms cancel."""
 
         def nudged(direction: int, size: float) -> dict[str, Any]:
@@ -174,7 +168,7 @@ class ExpectedResults:
                 signs = torch.randn(x.shape, generator=generator, dtype=torch.float64, device="cpu")
                 return differences.widen(x) * (1 + size * signs.to(x.device))
 
-            return walk.copy_with(self._run_whole(reference, convert), Tensor.clone)
+            return walk.copy_with(self._run_whole(whole_op, convert), Tensor.clone)
 
         def moved(result: dict[str, Tensor], label: str) -> Tensor:
             return differences.magnitudes((result[label] - center[label]).cpu())
@@ -193,9 +187,7 @@ class ExpectedResults:
                     noise[label] = torch.stack(smooth).amax(0) / _NUDGE
         return noise
 
-    def _results(
-        self, fn: Callable[..., object], leaves: Sequence[object]
-    ) -> Iterator[tuple[str, object]]:
+    def _results(self, fn: Op, leaves: Sequence[object]) -> Iterator[tuple[str, object]]:
         __tracebackhide__ = True
         # Copies, since an in-place op may not touch a leaf that requires its gradient.
         arguments = [x.clone() if isinstance(x, Tensor) and x.requires_grad else x for x in leaves]
@@ -217,9 +209,7 @@ class ExpectedResults:
 
 def _fresh(argument: object) -> object:
     """A copy of an argument that holds tensors, so that no run sees what another wrote to them."""
-    if not walk.tensors_of(argument):
-        return argument
-    return walk.copy_with(argument, Tensor.clone)
+    return walk.copy_with(argument, Tensor.clone) if walk.tensors_of(argument) else argument
 
 
 def _output_gradient(output: Tensor, number: int) -> Tensor:

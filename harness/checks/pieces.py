@@ -7,7 +7,7 @@ own gathering, so that a piece which is not what it claims cannot hide.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,8 +48,8 @@ class Whole(NamedTuple):
     """A full tensor, assembled from the pieces of all ranks."""
 
     value: Tensor  # where replicas differ, the lowest rank's
-    differing_replicas: dict[int, Tensor]  # by rank: the whole, with that rank's pieces in it
-    pieces: Sequence[Piece]
+    differing_replicas: Mapping[int, Tensor] = {}  # by rank: the whole, as that rank has it
+    pieces: Sequence[Piece] = ()
 
 
 def region_of(
@@ -122,11 +122,15 @@ def box(metadata: ShardMetadata) -> Region:
     return tuple(slice(offset, offset + size) for offset, size in extents)
 
 
-def _piece(local: Tensor, shape: Sequence[int], region: Region) -> Piece:
-    if local.is_meta:
+def readable(tensor: Tensor) -> Tensor:
+    """Detached, and waited for if it is a functional collective's result."""
+    if tensor.is_meta:
         raise AssertionError("a tensor on the meta device has no values to compare.")
-    local = waited(local)
-    dense = local.detach().to_dense() if local.layout is not torch.strided else local.detach()
+    return waited(tensor).detach()
+
+
+def _piece(local: Tensor, shape: Sequence[int], region: Region) -> Piece:
+    dense = readable(local).to_dense()
     values = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
     rank = dist.get_rank() if dist.is_initialized() else 0
     return Piece(rank, values, str(local.device), tuple(shape), region)

@@ -22,15 +22,12 @@ def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:
     __tracebackhide__ = True
     if not isinstance(tensor, ShardedTensor | DTensor):
         raise TypeError(f"expected a ShardedTensor or a DTensor, not {type(tensor).__name__}.")
-    is_dtensor = isinstance(tensor, DTensor)
-    layout = (
-        f"{tuple(tensor.shape)} as {tensor.placements}"
-        if isinstance(tensor, DTensor)
-        else _layout(tensor)
-    )
-    own = [] if isinstance(tensor, DTensor) else list(_misplaced(tensor))
-    # Each copy of a submesh holds a tensor of its own.
-    mesh_ranks = tensor.device_mesh.mesh.tolist() if isinstance(tensor, DTensor) else None
+    own, mesh_ranks = [], None
+    if isinstance(tensor, DTensor):
+        layout = f"{tuple(tensor.shape)} as {tensor.placements}"
+        mesh_ranks = tensor.device_mesh.mesh.tolist()  # each copy of a submesh has its own tensor
+    else:
+        layout, own = _layout(tensor), list(_misplaced(tensor))
     everyone = from_every_rank((mesh_ranks, layout, own, pieces_of(tensor)))
     ranks = [rank for rank, each in enumerate(everyone) if each[0] == mesh_ranks]
     _, layouts, misplaced, held = zip(*(everyone[rank] for rank in ranks), strict=True)
@@ -45,7 +42,7 @@ def assert_well_sharded(tensor: ShardedTensor | DTensor) -> None:
         except BadSharding as error:
             problems.append(str(error))
         else:
-            if not is_dtensor and sum(p.values.numel() for p in pieces) > whole.value.numel():
+            if mesh_ranks is None and sum(p.values.numel() for p in pieces) > whole.value.numel():
                 problems.append("its shards overlap")
             elif whole.differing_replicas:
                 problems.append(

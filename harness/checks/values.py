@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from harness import devices
-from harness._compat.functional import waited
 from harness._compat.sharded import ShardedTensor, group_of
 from harness._compat.tensors import default_tolerances
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
 from harness.checks import vacuous, walk
-from harness.checks.pieces import Piece, assemble, gathered, pieces_of
+from harness.checks.pieces import assemble, gathered, pieces_of, readable
 from harness.checks.walk import attributes
 from harness.errors import ToleranceWarning
 from harness.rank import runtime
@@ -120,34 +119,28 @@ def _plain(leaf: object) -> object:
         return set(leaf)
     if not isinstance(leaf, torch.Tensor):
         return leaf
-    if leaf.is_meta:
-        raise AssertionError("a tensor on the meta device has no values to compare.")
-    return waited(leaf).detach().cpu()
+    return readable(leaf).cpu()
 
 
 def _assemble(sharded: ShardedTensor) -> torch.Tensor:
-    everyone: list[list[Piece]] = [[]] * dist.get_world_size(group_of(sharded))
-    if len(everyone) == dist.get_world_size():
-        everyone = from_every_rank(pieces_of(sharded))
-    else:
-        dist.all_gather_object(everyone, pieces_of(sharded), group=group_of(sharded))
-    pieces = [piece for own in everyone for piece in own]
+    pieces = [p for own in from_every_rank(pieces_of(sharded), group_of(sharded)) for p in own]
     whole = assemble(pieces).value
     if sum(piece.values.numel() for piece in pieces) > whole.numel():
         raise AssertionError("the shards of this ShardedTensor overlap.")
     return whole
 
 
-def from_every_rank(value: Value) -> list[Value]:
-    if (rank := runtime.current()) is not None:
+def from_every_rank(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    rank = runtime.current()
+    if rank is not None and (group is None or dist.get_world_size(group) == dist.get_world_size()):
         return rank.world.gather(value)
     if not dist.is_initialized():
         raise RuntimeError(
             "this check compares ranks, and this process is not one. Call it in a test "
             "marked with @pytest.mark.ranks, or in a function given to harness.run."
         )
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, value)
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, value, group=group)
     return everyone
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness import reference
 from harness._compat.functional import OPS, funcol, has_derivative
+from harness._compat.pytree import tree_map_only
 from harness.checks.collective import WrongResult
 from harness.conformance.apis import Api, Function, LocalCall
 from harness.samples.collective_call import CollectiveCall
@@ -29,9 +30,7 @@ def op_arguments(local: LocalCall) -> list[object]:
 
 
 def _waited(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return funcol.wait_tensor(result)
-    return [funcol.wait_tensor(each) for each in result]
+    return tree_map_only(Tensor, funcol.wait_tensor, result)
 
 
 def _op(f: Function, x: object, local: LocalCall) -> object:

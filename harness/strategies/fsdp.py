@@ -137,6 +137,8 @@ def fsdp_configs(
     """
     can_offload = device is None or device_type(device) != "cpu"
     precisions = [None] * 3 + list(_PRECISIONS) if mixed_precision else [None]
+    known = ", ".join(_WRAP_POLICIES)
+    policies = as_choices("wrap_policies", wrap_policies, _WRAP_POLICIES.__contains__, known)
     return st.builds(
         FsdpConfig,
         sharding_strategy=st.sampled_from([each.name for each in fsdp.ShardingStrategy]),
@@ -145,14 +147,7 @@ def fsdp_configs(
         mixed_precision=st.sampled_from(precisions),
         cpu_offload=st.booleans() if can_offload else st.just(False),
         use_orig_params=st.booleans() if use_orig_params is None else st.just(use_orig_params),
-        wrap_policy=st.sampled_from(
-            as_choices(
-                "wrap_policies",
-                wrap_policies,
-                _WRAP_POLICIES.__contains__,
-                ", ".join(_WRAP_POLICIES),
-            )
-        ),
+        wrap_policy=st.sampled_from(policies),
     )
 
 

@@ -89,4 +89,4 @@ def _is_same(new: Tensor | None, old: Tensor, scale: float) -> bool:
     tolerance = (
         2 * differences.rounding_error(old.dtype) * scale if differences.is_inexact(old) else 0
     )
-    return not differences.out_of_tolerance(new, old, tolerance).any()
+    return not differences.differing(new, old, tolerance).any()

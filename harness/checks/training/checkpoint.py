@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as state_dicts
@@ -20,7 +19,7 @@ from harness.checks.training import restoring
 from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import OPTION_NAMES, Job, check_steps, moved
 from harness.checks.training.recording import History, ShardedRun
-from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
+from harness.checks.training.reporting import compare_run, warn_of_unchecked
 from harness.errors import HarnessError
 from harness.options import parse_options
 from harness.rank import runtime
@@ -72,7 +71,7 @@ def check_checkpoint(
     own = {name: options.pop(name) for name in OPTION_NAMES if name in options}
     parse_options(load_world_size, options)
     seed = seeds.derive(os.environ.get("PYTEST_CURRENT_TEST", ""))
-    job = Job(build, parallelize, moved(batch, torch.device("cpu")), seed, **own)
+    job = Job(build, parallelize, moved(batch), seed, **own)
     if folder is None:
         scratch.require_temporary_folder()
     elif not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
@@ -97,7 +96,7 @@ class _Plan:
 
     def train_and_save(self, world: World) -> tuple[History, TrainingReport]:
         run = ShardedRun(world, self.job)
-        records = [run.record_start()]
+        records = [run.record_state()]
         for index in range(1, self.steps + 1):
             if index == self.save_after + 1:
                 self.save(run.model, run.optimizer, self.path)
@@ -106,7 +105,7 @@ class _Plan:
         subject = "the run that saved a checkpoint and went on"
         if not self.save_after:
             subject += " (torch's get_state_dict steps an optimizer that has no state yet)"
-        return history[: self.save_after + 1], compare_with_reference(run, history, subject)
+        return history[: self.save_after + 1], compare_run(run, history, subject)
 
     def resume(self, world: World, history: History) -> TrainingReport:
         run = ShardedRun(world, self.job, to_load_into=True)
@@ -117,7 +116,7 @@ class _Plan:
         )
         records = [*map(run.train, range(self.save_after + 1, self.steps + 1))]
         resumed = [*history, *run.collect(records)]
-        return compare_with_reference(run, resumed, f"the run resumed after step {self.save_after}")
+        return compare_run(run, resumed, f"the run resumed after step {self.save_after}")
 
 
 def _state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

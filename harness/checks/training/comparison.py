@@ -19,12 +19,12 @@ from harness.checks.training.job import Job
 from harness.checks.training.model_state import NamedPieces, merge_ranks
 from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
 from harness.checks.training.recording import History, StepRecord
-from harness.checks.training.reference_run import ReferenceRun, ReferenceStep, StepInputs, Values
+from harness.checks.training.reference_run import ReferenceRun, StepInputs, StepResult, Values
 from harness.errors import TrainingMismatch
 
 __tracebackhide__ = True
 
-Pick = Callable[[ReferenceStep], Tensor | None]
+Pick = Callable[[StepResult], Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +58,12 @@ class TrainingComparison:
         self._step_inputs: list[StepInputs] = []
         self._noisy = tolerances.NoisyRuns(job, device)
         self._compared: collections.Counter[str] = collections.Counter()
-        self._checked_gradients: set[str] = (
-            set()
-        )  # gradients at which a factor of 2 would have shown
+        self._checked: set[str] = set()  # gradients at which a factor of 2 would have shown
         self._uncompared: dict[str, None] = {}
         self._index = 0
 
     def run(self) -> TrainingReport:
-        result = ReferenceStep(self._reference.state())
+        result = StepResult(self._reference.state())
         start = self._compare_state(result, result)
         for records in self._steps[1:]:
             self._index += 1
@@ -88,18 +86,15 @@ class TrainingComparison:
                 self._compare_gradients(result, number, update)
             self._compare_input_gradients(result, records, is_mean)
             start = self._compare_state(result, before)
-        unchecked = [
-            n
-            for n, g in result.gradients[-1].items()
-            if g.any() and n not in self._checked_gradients
-        ]
+        last = result.gradients[-1]
+        unchecked = [n for n, g in last.items() if g.any() and n not in self._checked]
         return TrainingReport(
             dict(self._compared), self._precision, tuple(unchecked), tuple(self._uncompared)
         )
 
     # Phases
 
-    def _check_reference(self, result: ReferenceStep, records: Sequence[StepRecord]) -> None:
+    def _check_reference(self, result: StepResult, records: Sequence[StepRecord]) -> None:
         gradients = [gradient for update in result.gradients for gradient in update.values()]
         if not all(gradient.isfinite().all() for gradient in gradients):
             raise AssertionError(
@@ -118,7 +113,7 @@ class TrainingComparison:
             problem = f"the ranks called it {spans(counts)} times, expected {len(result.gradients)}"
             self._fail(STATE, "optimizer.step()", [problem])
 
-    def _compare_outputs(self, result: ReferenceStep, records: Sequence[StepRecord]) -> None:
+    def _compare_outputs(self, result: StepResult, records: Sequence[StepRecord]) -> None:
         if not any(record.outputs for record in records):
             self._uncompared |= dict.fromkeys(result.outputs)
         for rank, record in enumerate(records):
@@ -138,7 +133,7 @@ class TrainingComparison:
                 share = shares.WHOLE if is_whole and name in record.global_outputs else own
 
                 def pick(
-                    each: ReferenceStep, n: str = name, a: Tensor = actual, s: shares.Share = share
+                    each: StepResult, n: str = name, a: Tensor = actual, s: shares.Share = share
                 ) -> Tensor | None:
                     return s.select(each.outputs[n], a.shape)
 
@@ -150,13 +145,13 @@ class TrainingComparison:
                 ):
                     self._uncompared[name] = None
                 else:
-                    self._compare(OUTPUT, name, _unsharded(actual), result, pick, f"on rank {rank}")
+                    self._compare(OUTPUT, name, Whole(actual), result, pick, f"on rank {rank}")
 
     @functools.cached_property
     def _is_loss_reduced(self) -> bool:
         return len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:]))
 
-    def _compare_loss(self, result: ReferenceStep, records: Sequence[StepRecord]) -> bool | None:
+    def _compare_loss(self, result: StepResult, records: Sequence[StepRecord]) -> bool | None:
         """Returns whether the ranks' losses average or add up, where that shows."""
         holders = [record for record in records if record.loss is not None]
         if result.loss is None or not holders:
@@ -174,20 +169,18 @@ class TrainingComparison:
             candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))
         )
         by_rank = [None if record.loss is None else float(record.loss) for record in records]
-        whole = _unsharded(nearest.to(wanted.dtype))
+        whole = Whole(nearest.to(wanted.dtype))
         self._compare(LOSS, LOSS, whole, result, lambda each: each.loss, f"by rank: {by_rank}")
         # A step may return another loss than the one that it ran backward on.
         if self._job.step or len(set(by_rank)) == 1 or candidates[0] == candidates[-1]:
             return None
         return nearest is candidates[0]
 
-    def _compare_gradients(
-        self, result: ReferenceStep, number: int, held: dict[str, Whole]
-    ) -> None:
+    def _compare_gradients(self, result: StepResult, number: int, held: dict[str, Whole]) -> None:
         # In the order of backward, where the first wrong one is nearest to the cause.
         for name, parameter in reversed(result.state[PARAMETER].items()):
 
-            def pick(each: ReferenceStep, name: str = name, like: Tensor = parameter) -> Tensor:
+            def pick(each: StepResult, name: str = name, like: Tensor = parameter) -> Tensor:
                 return each.gradients[number].get(name, torch.zeros_like(like))
 
             if name in held:
@@ -196,7 +189,7 @@ class TrainingComparison:
                 self._fail(GRADIENT, name, ["no rank has one, and the reference does"])
 
     def _compare_input_gradients(
-        self, result: ReferenceStep, records: Sequence[StepRecord], is_mean: bool | None
+        self, result: StepResult, records: Sequence[StepRecord], is_mean: bool | None
     ) -> None:
         for name, expected in result.input_gradients.items():
             if not all(name in record.input_gradients for record in records):
@@ -212,7 +205,7 @@ class TrainingComparison:
                 problem = "no rank has one, and the reference does: the input is detached"
                 self._fail(GRADIENT, name, [problem])
 
-            def pick(each: ReferenceStep, name: str = name) -> Tensor:
+            def pick(each: StepResult, name: str = name) -> Tensor:
                 return each.input_gradients[name]
 
             if held:
@@ -225,24 +218,18 @@ class TrainingComparison:
         names = (name for name, _ in self._reference.model.named_parameters())
         return self._job.step is not None and not all(name in held for name in names)
 
-    def _compare_state(self, result: ReferenceStep, before: ReferenceStep) -> Values:
+    def _compare_state(self, result: StepResult, before: StepResult) -> Values:
         """Returns the sharded run's parameters and buffers."""
         values = {}
         for phase in (PARAMETER, BUFFER, STATE):
-            held = self._assembled(
-                phase, (record.state[phase] for record in self._steps[self._index])
-            )
+            held = self._assembled(phase, (each.state[phase] for each in self._steps[self._index]))
             missing = [name for name in result.state[phase] if name not in held]
-            extra = [
-                name for name in held if phase == PARAMETER and name not in result.state[phase]
-            ]
+            extra = [n for n in held if phase == PARAMETER and n not in result.state[phase]]
             if missing or extra:
                 self._fail(phase, (missing or extra)[0], _describe_names(missing, extra))
             for name in result.state[phase]:
 
-                def pick(
-                    each: ReferenceStep, phase: str = phase, name: str = name
-                ) -> Tensor | None:
+                def pick(each: StepResult, phase: str = phase, name: str = name) -> Tensor | None:
                     return each.state[phase].get(name)
 
                 self._compare(phase, name, held[name], result, pick, previous=pick(before))
@@ -265,7 +252,7 @@ class TrainingComparison:
         phase: str,
         name: str,
         whole: Whole,
-        result: ReferenceStep,
+        result: StepResult,
         pick: Pick,
         context: str = "",
         previous: Tensor | None = None,
@@ -276,35 +263,28 @@ class TrainingComparison:
         is_weight = phase in (PARAMETER, STATE)  # which mixed precision leaves in its own dtype
         if whole.value.dtype not in (expected.dtype, *(() if is_weight else self._declared)):
             hint = "For mixed precision of your own, pass precision=."
-            self._fail(
-                phase, name, [f"it is {whole.value.dtype}, expected {expected.dtype}. {hint}"]
-            )
+            problem = f"it is {whole.value.dtype}, expected {expected.dtype}. {hint}"
+            self._fail(phase, name, [problem])
         tolerance: Tensor | float = 0.0
         if not self._index:  # mixed precision may already have cast the buffers
             expected = expected.to(whole.value.dtype)
         elif differences.is_inexact(expected) and whole.value.shape == expected.shape:
-            dtype = differences.coarsest(
-                [expected.dtype, *([] if is_weight else [self._precision])]
-            )
+            dtypes = [expected.dtype] if is_weight else [expected.dtype, self._precision]
             tolerance = tolerances.find(
                 (whole.value, *whole.differing_replicas.values()),
                 expected,
-                dtype,
+                differences.coarsest(dtypes),
                 before=previous if phase == PARAMETER else None,
                 noisy=map(pick, self._noisy.results(self._step_inputs, self._precision)),
-                scale_setters=_scale_setters(phase, result).values(),
+                related=_related(phase, result).values(),
             )
-        if problems := differences.describe(
-            whole, expected, tolerance, len(self._steps[self._index])
-        ):
+        ranks = len(self._steps[self._index])
+        if problems := differences.describe(whole, expected, tolerance, ranks):
             if self._index and previous is not None and torch.equal(whole.value, previous):
                 problems.append("it has not changed since the step before")
             self._fail(phase, name, [*problems, *filter(None, [context])])
-        if (
-            phase == GRADIENT
-            and differences.out_of_tolerance(expected / 2, expected, tolerance).any()
-        ):
-            self._checked_gradients.add(name)
+        if phase == GRADIENT and differences.differing(expected / 2, expected, tolerance).any():
+            self._checked.add(name)
 
     @property
     def _precision(self) -> torch.dtype:
@@ -328,7 +308,7 @@ class TrainingComparison:
         raise error from None
 
 
-def _scale_setters(phase: str, result: ReferenceStep) -> Values:
+def _related(phase: str, result: StepResult) -> Values:
     if phase == GRADIENT:
         return result.gradients[0]
     return {**result.outputs, **result.state[BUFFER]} if phase in (LOSS, BUFFER) else {}
@@ -338,16 +318,10 @@ def _is_all_nan(*tensors: Tensor) -> bool:
     return all(tensor.numel() and tensor.isnan().all() for tensor in tensors)
 
 
-def _unsharded(value: Tensor) -> Whole:
-    return Whole(value, {}, ())
-
-
 def _aliases(model: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
-    named = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
+    lists = model.named_parameters, model.named_buffers
+    named = (pair for each in lists for pair in each(remove_duplicate=False))
     return {name: first.setdefault(id(tensor), name) for name, tensor in named}
 
 

@@ -82,11 +82,11 @@ def combined(
         first, *_ = values.values()
         count = _micro_batches(first, expected) if is_staged else 1
         others = {rank: own / count for rank, own in values.items() if not own.equal(first)}
-        return Whole(first / count, others, ())
+        return Whole(first / count, others)
     if is_staged:
         candidates = [each / _micro_batches(each, expected) for each in candidates]
     nearest = min(candidates, key=lambda each: differences.largest(each - expected))
-    return Whole(nearest.to(expected.dtype), {}, ())
+    return Whole(nearest.to(expected.dtype))
 
 
 def _micro_batches(gradient: Tensor, expected: Tensor) -> int:

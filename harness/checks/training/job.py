@@ -67,10 +67,8 @@ class Job:
         if not walk.tensors_of(self.batch):
             raise TypeError("batch must be a tensor, or a tuple or dict of the model's arguments.")
 
-    @contextlib.contextmanager
-    def seeded(self, purpose: object) -> Iterator[None]:
-        with seeds.seeded(seeds.derive(self.seed, purpose)):
-            yield
+    def seeded(self, purpose: object) -> contextlib.AbstractContextManager[None]:
+        return seeds.seeded(seeds.derive(self.seed, purpose))
 
     def new_model(self, to_load_into: bool = False) -> nn.Module:
         """One to load into has other random values, or what never changes would look restored."""
@@ -116,9 +114,7 @@ class Job:
             raise TypeError(f"step must return its loss, (loss, output) or None, not {result!r}.")
         return loss, output
 
-    def default_step(
-        self, model: nn.Module, optimizer: Optimizer, batch: object
-    ) -> tuple[Tensor, object]:
+    def default_step(self, model: nn.Module, optimizer: Optimizer, batch: object) -> object:
         optimizer.zero_grad()
         output = forward(model, batch)
         loss = (self.loss or mean_square)(output)
@@ -165,7 +161,7 @@ def forward(model: nn.Module, batch: object) -> object:
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
-def moved(batch: object, device: torch.device) -> object:
+def moved(batch: object, device: torch.device | str = "cpu") -> object:
     """A copy, since a model may change its input."""
     return walk.copy_with(
         batch, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad)
@@ -215,9 +211,7 @@ def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterat
 
     depth = 0  # a subclass's step that calls its base's runs the hooks twice
 
-    def before_step(
-        _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal depth
         depth += 1
         if depth > 1:

@@ -42,16 +42,13 @@ class ModelState:
     """Copies this rank's pieces of a model's tensors. Each rank's ``ShardedRun`` owns one."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        full_state: FullState | None = None,
-        buffer_names: Collection[str] = (),
+        self, model: nn.Module, full_state: FullState | None = None, buffers: Collection[str] = ()
     ) -> None:
-        """``buffer_names`` are the unsharded model's, to tell them apart in ``full_state``."""
+        """``buffers`` names the unsharded model's, to tell them apart in ``full_state``."""
         self._model = model
         self._full_state = full_state
         self._shards = list(_shards_of(model))
-        self._buffer_names = {*buffer_names, *self._own_buffers()}
+        self._buffer_names = {*buffers, *self._own_buffers()}
 
     def parameters(self) -> NamedPieces:
         return self._like_parameters(lambda owner: owner)

@@ -10,7 +10,7 @@ from harness.checks import agreement
 from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import Job, MakeOptimizer, Step, check_steps, moved
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
+from harness.checks.training.reporting import compare_run, warn_of_unchecked
 from harness.rank.world import World
 
 __tracebackhide__ = True
@@ -60,7 +60,7 @@ def check_training(
     job = Job(
         build,
         parallelize,
-        agreement.from_rank_zero(world, moved(batch, torch.device("cpu"))),
+        agreement.from_rank_zero(world, moved(batch)),
         world.seed,
         loss,
         optimizer,
@@ -73,5 +73,5 @@ def check_training(
         offloaded,
     )
     run = ShardedRun(world, job)
-    history = run.collect([run.record_start(), *map(run.train, range(1, steps + 1))])
-    return warn_of_unchecked(compare_with_reference(run, history, "sharded training"))
+    history = run.collect([run.record_state(), *map(run.train, range(1, steps + 1))])
+    return warn_of_unchecked(compare_run(run, history, "sharded training"))

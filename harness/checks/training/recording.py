@@ -61,7 +61,7 @@ class ShardedRun:
     ) -> None:
         """``baseline`` is that of an earlier run, whose ``parallelize`` has already been called."""
         self.world, self.job = world, job
-        self._whole_batch = moved(job.batch, torch.device("cpu"))
+        self._whole_batch = moved(job.batch)
         self._batch = job.share_of(self._whole_batch, world)
         unsharded = job.new_model(to_load_into)
         self.baseline = baseline or Baseline(world, job)
@@ -89,14 +89,11 @@ class ShardedRun:
             [{**group, "params": [parameters[i] for i in own]} for group, own in groups]
         )
 
-    def record_start(self) -> StepRecord:
-        return self.record_state("before training")
-
     def collect(self, records: list[StepRecord]) -> History:
         """All ranks' records, on rank 0. The other ranks get none."""
         return list(zip(*self.world.gather(records, dst=0), strict=True))
 
-    def record_state(self, moment: str) -> StepRecord:
+    def record_state(self, moment: str = "before training") -> StepRecord:
         return self._check_devices(StepRecord(self._state(), dtypes=self._dtypes), {}, moment)
 
     def train(self, index: int) -> StepRecord:
@@ -117,7 +114,7 @@ class ShardedRun:
             None if loss is None else pieces_of(gathered(loss))[0].values.reshape(()),
             {name: pieces[0].values for name, pieces in outputs.items()},
             frozenset(name for name, tensor in results.items() if isinstance(tensor, DTensor)),
-            moved(self._batch, torch.device("cpu")),
+            moved(self._batch),
             self._dtypes,
             main_outputs=main_outputs(output),
             input_gradients=inputs.whole_batch_gradients(self._whole_batch, self._batch, used),

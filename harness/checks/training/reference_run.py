@@ -35,7 +35,7 @@ class StepInputs:
 
 
 @dataclasses.dataclass
-class ReferenceStep:
+class StepResult:
     """What the unsharded model computed in one step, as copies on the CPU."""
 
     state: dict[str, Values]
@@ -72,22 +72,20 @@ class ReferenceRun:
         _act_like_a_wrapper(self.model)
 
     def state(self) -> dict[str, Values]:
-        states = {n: self._optimizer.state.get(p, {}) for n, p in self.model.named_parameters()}
+        state = {
+            f"{name} ({key})": torch.as_tensor(value)
+            for name, parameter in self.model.named_parameters()
+            for key, value in self._optimizer.state.get(parameter, {}).items()
+            if isinstance(value, Tensor | int | float)
+        }
         extra = {} if self._job.full_state else extra_state(self.model)
         return {
             PARAMETER: copies(dict(self.model.named_parameters())),
             BUFFER: copies(dict(self.model.named_buffers()) | extra),
-            STATE: copies(
-                {
-                    f"{name} ({key})": torch.as_tensor(value)
-                    for name, own in states.items()
-                    for key, value in own.items()
-                    if isinstance(value, Tensor | int | float)
-                }
-            ),
+            STATE: copies(state),
         }
 
-    def train(self, index: int, given: StepInputs) -> ReferenceStep:
+    def train(self, index: int, given: StepInputs) -> StepResult:
         __tracebackhide__ = True
         parameters = dict(self.model.named_parameters())
         for name, tensor in (*parameters.items(), *self.model.named_buffers()):
@@ -128,7 +126,7 @@ class ReferenceRun:
         if not gradients:  # the step updates the weights by itself
             take_gradients()
         loss = None if loss is None else loss.detach().cpu().reshape(())
-        return ReferenceStep(
+        return StepResult(
             self.state(),
             gradients,
             loss,
@@ -173,9 +171,8 @@ class ReferenceRun:
         if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
             return tensor
         draws = torch.rand(tensor.shape, generator=self._generator, device="cpu") * 2 - 1
-        change = tensor.detach().nan_to_num(0, 0, 0) * (draws * (error or self._jitter)).to(
-            tensor.device
-        )
+        errors = (draws * (error or self._jitter)).to(tensor.device)
+        change = tensor.detach().nan_to_num(0, 0, 0) * errors
         return (tensor + change).to(tensor.dtype)
 
 
@@ -190,15 +187,11 @@ def copies(tensors: Mapping[str, Tensor | None]) -> Values:
 def placed_model(job: Job, device: torch.device) -> nn.Module:
     model = job.new_model()
     if device.type != "cpu" and not job.offloaded:  # for the same kernels and autocast
-        _place(model, device)
+        # With the plain tensors that to() leaves behind, which parallelize may move by hand.
+        for module in model.to(device).modules():
+            plain = {name: v for name, v in vars(module).items() if type(v) is Tensor and v.ndim}
+            vars(module).update({name: tensor.to(device) for name, tensor in plain.items()})
     return model
-
-
-def _place(model: nn.Module, device: torch.device) -> None:
-    """With the plain tensors that ``to`` leaves behind, which parallelize may move by hand."""
-    for module in model.to(device).modules():
-        plain = {name: v for name, v in vars(module).items() if type(v) is Tensor and v.ndim}
-        vars(module).update({name: tensor.to(device) for name, tensor in plain.items()})
 
 
 def _act_like_a_wrapper(model: nn.Module) -> None:

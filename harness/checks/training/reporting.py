@@ -28,11 +28,11 @@ _CHANGED = (
 )
 
 
-def compare_with_reference(run: ShardedRun, history: History, subject: str) -> TrainingReport:
+def compare_run(run: ShardedRun, history: History, subject: str) -> TrainingReport:
     """All ranks must call it. If the default loss leaves gradients unchecked, it tries another."""
     change = agreement.run_on_rank_zero(run.world, run.baseline.first_change)
     try:
-        report, job = _compare_on_rank_zero(run, history, subject), run.job
+        report, job = _compare(run, history, subject), run.job
     except Exception as error:
         if change:
             add_note(error, _CHANGED.format(change))
@@ -43,14 +43,10 @@ def compare_with_reference(run: ShardedRun, history: History, subject: str) -> T
         return report
     weighted = dataclasses.replace(job, loss=functools.partial(mean_square, weighted=True))
     again = ShardedRun(run.world, weighted, baseline=run.baseline)
-    history = again.collect([again.record_start(), again.train(1)])
-    second = _compare_on_rank_zero(
-        again, history, "sharded training, with a loss that moves more weights,"
-    )
-    unchecked = tuple(
-        name for name in report.unchecked_gradients if name in second.unchecked_gradients
-    )
-    return dataclasses.replace(report, drowned=unchecked)
+    history = again.collect([again.record_state(), again.train(1)])
+    second = _compare(again, history, "sharded training, with a loss that moves more weights,")
+    still = (name for name in report.unchecked_gradients if name in second.unchecked_gradients)
+    return dataclasses.replace(report, drowned=tuple(still))
 
 
 def warn_of_unchecked(report: TrainingReport, also: Sequence[str] = ()) -> TrainingReport:
@@ -68,7 +64,7 @@ def warn_of_unchecked(report: TrainingReport, also: Sequence[str] = ()) -> Train
     return dataclasses.replace(report, drowned=unchecked)
 
 
-def _compare_on_rank_zero(run: ShardedRun, history: History, subject: str) -> TrainingReport:
+def _compare(run: ShardedRun, history: History, subject: str) -> TrainingReport:
     job = dataclasses.replace(
         run.job, reference_optimizer=run.job.reference_optimizer or run.plain_optimizer
     )

@@ -41,7 +41,7 @@ def _comparisons(
             elif after[name].value.dtype == value.dtype:
                 yield phase, name, differences.describe(after[name], value, 0, len(loaded))
             elif phase == BUFFER:  # which mixed precision casts only in the first forward
-                cast = Whole(after[name].value.to(value.dtype), {}, ())
+                cast = Whole(after[name].value.to(value.dtype))
                 yield phase, name, differences.describe(cast, value, 0, len(loaded))
             else:
                 yield phase, name, [f"it is {after[name].value.dtype}, and was {value.dtype}"]

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -19,13 +18,15 @@ from harness.checks.training import restoring
 from harness.checks.training.comparison import TrainingReport
 from harness.checks.training.job import OPTION_NAMES, Job, moved
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.reporting import compare_with_reference, warn_of_unchecked
+from harness.checks.training.reporting import compare_run, warn_of_unchecked
 from harness.errors import TrainingMismatch, add_note
 from harness.rank.world import World
 
 __tracebackhide__ = True
 
 StateDict = dict[str, Any]
+Settings = fsdp.StateDictSettings
+Config = fsdp.StateDictConfig | fsdp.OptimStateDictConfig
 
 # torch's advice against the very things that the user has asked to have checked.
 _ADVICE = "FSDP.state_dict_type|Please use DTensor|offload_to_cpu=True and|`_get_pg_default_device`"
@@ -57,17 +58,17 @@ def check_state_dict(
         raise TypeError(
             f"unknown option {unknown[0]!r}: the options are {', '.join(OPTION_NAMES)}."
         )
-    batch = agreement.from_rank_zero(world, moved(batch, torch.device("cpu")))
+    batch = agreement.from_rank_zero(world, moved(batch))
     job = Job(build, parallelize, batch, world.seed, **options)
     source = ShardedRun(world, job)
     if not FSDP.fsdp_modules(source.model):
         raise TypeError("check_state_dict needs FSDP1. For other sharding, use check_checkpoint.")
-    history = source.collect([source.record_start(), source.train(1)])
+    history = source.collect([source.record_state(), source.train(1)])
     target = ShardedRun(world, job, to_load_into=True, baseline=source.baseline)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
-        weights, moments = _save(world, source, settings)
-        _load(world, target, settings, weights, moments)
+        weights, moments = _save(source, settings)
+        _load(target, settings, weights, moments)
     loaded = world.gather(target.record_state("after loading"), dst=0)
     try:
         agreement.run_on_rank_zero(world, lambda: restoring.compare(history[-1], loaded, 1))
@@ -76,14 +77,10 @@ def check_state_dict(
             add_note(error, _CPU_FAULT)
         raise
     history += target.collect([target.train(2)])
-    return warn_of_unchecked(
-        compare_with_reference(target, history, "the run that loaded the state dicts")
-    )
+    return warn_of_unchecked(compare_run(target, history, "the run that loaded the state dicts"))
 
 
-def _under(
-    model: nn.Module, settings: fsdp.StateDictSettings
-) -> contextlib.AbstractContextManager[None]:
+def _under(model: nn.Module, settings: Settings) -> contextlib.AbstractContextManager[None]:
     return FSDP.state_dict_type(
         model,
         settings.state_dict_type,
@@ -92,10 +89,9 @@ def _under(
     )
 
 
-def _save(
-    world: World, run: ShardedRun, settings: fsdp.StateDictSettings
-) -> tuple[StateDict, StateDict]:
-    model, before = run.model, copy.deepcopy(FSDP.get_state_dict_type(run.model))
+def _save(run: ShardedRun, settings: Settings) -> tuple[StateDict, StateDict]:
+    world, model = run.world, run.model
+    before = copy.deepcopy(FSDP.get_state_dict_type(model))
     is_local = settings.state_dict_type is fsdp.StateDictType.LOCAL_STATE_DICT
     with _under(model, settings):
         weights = model.state_dict()
@@ -103,29 +99,23 @@ def _save(
         moments = (
             run.optimizer.state_dict() if is_local else FSDP.optim_state_dict(model, run.optimizer)
         )
-    homes = {str(world.device), *(["cpu"] if declares_offload(model) else [])}
-    problems = [*_broken_promises(world, "state dict", weights, settings.state_dict_config, homes)]
+    problems = [*_broken_promises(run, "state dict", weights, settings.state_dict_config)]
     if not is_local:
         config = settings.optim_state_dict_config
-        problems += _broken_promises(world, "optimizer state dict", moments, config, homes)
+        problems += _broken_promises(run, "optimizer state dict", moments, config)
     if (after := FSDP.get_state_dict_type(model)) != before:
         problems.append(f"the model's settings were {before}, and are now {after}")
     agreement.fail_together(world, f"FSDP did not keep to {settings}", problems[:3])
     return weights, moments
 
 
-def _broken_promises(
-    world: World,
-    label: str,
-    state: StateDict,
-    config: fsdp.StateDictConfig | fsdp.OptimStateDictConfig,
-    homes: set[str],
-) -> Iterator[str]:
+def _broken_promises(run: ShardedRun, label: str, state: object, config: Config) -> Iterator[str]:
     found = list(tensors_in(state))
-    if getattr(config, "rank0_only", False) and world.rank:
+    if getattr(config, "rank0_only", False) and run.world.rank:
         if found:
             yield f"the {label} holds {found[0].path}, though rank0_only is set"
         return
+    homes = {str(run.world.device), *(["cpu"] if declares_offload(run.model) else [])}
     allowed = {"cpu"} if config.offload_to_cpu else homes
     for each in found:
         for piece in pieces_of(each.tensor):
@@ -137,15 +127,9 @@ def _broken_promises(
                 )
 
 
-def _load(
-    world: World,
-    run: ShardedRun,
-    settings: fsdp.StateDictSettings,
-    weights: StateDict,
-    moments: StateDict,
-) -> None:
+def _load(run: ShardedRun, settings: Settings, weights: StateDict, moments: StateDict) -> None:
     if getattr(settings.state_dict_config, "rank0_only", False):
-        weights = agreement.from_rank_zero(world, weights)
+        weights = agreement.from_rank_zero(run.world, weights)
     with _under(run.model, settings):
         run.model.load_state_dict(weights)
         if settings.state_dict_type is not fsdp.StateDictType.LOCAL_STATE_DICT:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.checks import differences
 from harness.checks.training.job import Job
-from harness.checks.training.reference_run import ReferenceRun, ReferenceStep, StepInputs
+from harness.checks.training.reference_run import ReferenceRun, StepInputs, StepResult
 
 _NOISY_RUNS = 16
 # Noise excuses at most this times the square root of eps: 0.4% in float32. A model can be that
@@ -21,11 +21,9 @@ class NoisyRuns:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device = job, device
-        self._runs: list[tuple[ReferenceRun, list[ReferenceStep]]] = []
+        self._runs: list[tuple[ReferenceRun, list[StepResult]]] = []
 
-    def results(
-        self, steps: Sequence[StepInputs], precision: torch.dtype
-    ) -> Iterator[ReferenceStep]:
+    def results(self, steps: Sequence[StepInputs], precision: torch.dtype) -> Iterator[StepResult]:
         """Each run's result of the last of those steps."""
         for number in range(_NOISY_RUNS):
             if number == len(self._runs):
@@ -44,18 +42,16 @@ def find(
     *,
     before: Tensor | None,
     noisy: Iterable[Tensor | None],
-    scale_setters: Collection[Tensor],
+    related: Collection[Tensor],
 ) -> Tensor | float:
     """A few roundings, and the noise of as many runs as it takes to cover all ``versions``.
 
-    ``before`` is a parameter's earlier value. ``scale_setters`` give a scale to a gradient that
+    ``before`` is a parameter's earlier value. ``related`` give a scale to a gradient that
     is zero in theory, and so all noise.
     """
 
     def covers(tolerance: Tensor | float) -> bool:
-        return not any(
-            differences.out_of_tolerance(each, expected, tolerance).any() for each in versions
-        )
+        return not any(differences.differing(each, expected, tolerance).any() for each in versions)
 
     if covers(0.0):
         return 0.0
@@ -67,17 +63,13 @@ def find(
         floor = 2 * eps * differences.magnitudes(expected) + 4 * rounding * update
     if covers(floor):
         return floor
-    scale = max(
-        [differences.largest(expected), *(differences.largest(p) / 20 for p in scale_setters)]
-    )
-    tolerance, moves, non_outliers = floor, [], differences.non_outliers(expected)
+    scale = max([differences.largest(expected), *(differences.largest(p) / 20 for p in related)])
+    tolerance, moves, usual = floor, [], differences.non_outliers(expected)
     for other in noisy:
         if other is not None and other.shape == expected.shape:
             moves.append(differences.magnitudes(differences.widen(other) - expected))
             stacked = torch.stack(moves)
-            noise = 1.5 * stacked.amax(0) + 3 * differences.root_mean_square(
-                stacked[:, non_outliers]
-            )
+            noise = 1.5 * stacked.amax(0) + 3 * differences.root_mean_square(stacked[:, usual])
             tolerance = floor + noise.clamp(max=_CEILING * math.sqrt(eps) * scale)
             if covers(tolerance):
                 break

@@ -18,18 +18,8 @@ from harness._compat.modules import packed_weights
 from harness.checks.walk import attributes
 
 # Keys and set members whose repr or == says all there is to say about them.
-_LITERALS = (
-    str,
-    bytes,
-    int,
-    float,
-    numbers.Number,
-    np.generic,
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    type,
-)
+_NUMBERS = (int, float, numbers.Number, np.generic)  # the first two only for speed
+_LITERALS = (str, bytes, *_NUMBERS, enum.Enum, torch.dtype, torch.device, type)
 OPAQUE = (
     *_LITERALS,
     types.NoneType,
@@ -89,7 +79,8 @@ def contents_of(value: Any) -> list[Part] | None:
     """None for an object that is no container."""
     if isinstance(value, Mapping | ItemsView):
         parts = []
-        for index, (key, entry) in enumerate(_items(value)):
+        items = value if isinstance(value, ItemsView) else value.items()
+        for index, (key, entry) in enumerate(items):
             step = f"[{index}]" if is_keyed_by_identity(key) else f"[{_plain_key(key)!r}]"
             parts += [Part(step, entry, Role.ENTRY, key), Part(f".keys()[{index}]", key, Role.KEY)]
         return parts
@@ -120,12 +111,6 @@ def named(values: Mapping[str, object], role: Role) -> list[Part]:
 
 def numbered(values: Iterable[object], role: Role) -> list[Part]:
     return [Part(f"[{index}]", value, role, index) for index, value in enumerate(values)]
-
-
-def _items(
-    mapping: Mapping[object, object] | ItemsView[object, object],
-) -> ItemsView[object, object]:
-    return mapping if isinstance(mapping, ItemsView) else mapping.items()
 
 
 def is_literal(value: object) -> bool:
