@@ -19,12 +19,15 @@ Cells = Mapping[str, tuple[str, ...]]  # the features, for each pattern of rows
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
+    """One fault of torch: the cells that it shows in, and the status that it gives them."""
+
     name: str
     status: str
     cells: Cells
     upstream: int | None = None
     gloo_only: bool = True  # or else it is in torch's Python layers, whatever the backend
     shows_on_sim: bool = True
+    shows_on_simcuda: bool = False  # for a fault of gloo's: NCCL has it too, and it is simulated
     fixed_in: str | None = None
     spared_on_sim: Cells = dataclasses.field(default_factory=dict)  # where sim follows NCCL
     on_nccl: Cells = dataclasses.field(default_factory=dict)  # going by torch's source
@@ -36,6 +39,8 @@ class Fault:
     def covers(self, cell: Cell) -> bool:
         if self.fixed_in and torch.__version__ >= self.fixed_in:
             return False
+        if self.gloo_only and _is_simcuda_nccl(cell):
+            return self.shows_on_simcuda and _is_among(cell, self.on_nccl)
         if self.gloo_only and not _is_gloo(cell):
             return _traits(cell) == backends.NCCL and _is_among(cell, self.on_nccl)
         is_simulated = _traits(cell).is_simulated
@@ -96,7 +101,7 @@ FAULTS = [
         {"*.all_reduce* *.reduce *.reduce_scatter": ("bool",)},
         shows_on_sim=False,
     ),
-    Fault("nan-min-max", WRONG, _NAN_EXTREMES, on_nccl=_NAN_EXTREMES),
+    Fault("nan-min-max", WRONG, _NAN_EXTREMES, on_nccl=_NAN_EXTREMES, shows_on_simcuda=True),
     Fault(
         "stacked-buffers",
         UNSUPPORTED,
@@ -164,5 +169,11 @@ def _traits(cell: Cell) -> backends.Backend:
     return kind.traits(own)
 
 
+def _is_simcuda_nccl(cell: Cell) -> bool:
+    """It refuses what NCCL refuses or scrambles, where sim lets an allowed hazard reach gloo."""
+    return _traits(cell).is_simulated and devices.named(cell.device).has_torch_cuda
+
+
 def _is_gloo(cell: Cell) -> bool:
+    """Whether gloo moves the bytes, under any name."""
     return _traits(cell).is_simulated or _traits(cell) == backends.GLOO

@@ -34,7 +34,7 @@ class Cell:
     feature: str
     """The column, such as ``strided``."""
     device: str
-    """``cpu``, ``sim`` or ``cuda``."""
+    """``cpu``, ``simcuda``, ``sim`` or ``cuda``."""
     backend: str
     """The backend of the default group."""
     world_size: int

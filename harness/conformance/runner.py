@@ -70,7 +70,7 @@ def run(
     if not any(world.kind.has_torch_cuda for world in worlds) and any(
         api.needs_gpus for api in apis
     ):
-        skipped.append("comm.*: torch.cuda.comm needs a GPU, and cuda among the devices")
+        skipped.append("comm.*: torch.cuda.comm needs a GPU: add simcuda or cuda to the devices")
     cells = []
     for world in worlds:
         with RankPool(world.size, device=world.device, **options) as pool:
@@ -106,6 +106,8 @@ def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[
 
 @dataclasses.dataclass
 class _Bench:
+    """Judges the cells of one world, in the driver, by running their calls on that world's pool."""
+
     pool: RankPool
     examples: int
     seed: int

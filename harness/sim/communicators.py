@@ -15,7 +15,7 @@ from harness._util.patching import wrap
 from harness.sim import exchanges, machine, nccl_rules, reductions, works
 from harness.sim.membership import Membership
 from harness.sim.messages import Messages
-from harness.sim.operations import MESSAGES, Operation, map_tensors
+from harness.sim.operations import MESSAGES, Operation
 
 _UNUSED_TAG = 0x7FFFFF02
 
@@ -55,7 +55,7 @@ class Communicator:
         device = self.check(call)
         if call.name in MESSAGES and self.batch is None:
             self.messages.check_unbatched(call)
-        call.args = map_tensors(works.host_view, call.args)
+        call.convert_tensors(works.host_view)
         if call.reduce_op == "PREMUL_SUM":
             call.factor = float(reductions.factor_of(call))
         if self.batch is None:
@@ -101,7 +101,7 @@ class Communicator:
 
     def _device_of(self, call: Operation) -> torch.device:
         __tracebackhide__ = True
-        first, *others = dict.fromkeys(tensor.device for tensor in (*call.outputs, *call.inputs))
+        first, *others = dict.fromkeys(tensor.device for tensor in call.tensors)
         for device in (first, *others):
             self.membership.check_bound(call, device)
         if others:

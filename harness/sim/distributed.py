@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from harness._util.patching import wrap
 from harness.sim import communicators, machine, membership, reductions, works
 from harness.sim.machine import CPU
-from harness.sim.operations import MESSAGES, Operation, map_tensors
+from harness.sim.operations import MESSAGES, Operation
 
 NCCL_VERSION = (2, 27, 5)
 _SPARSE = torch._C._dispatch_key_parse("SparsePrivateUse1")
@@ -75,7 +75,7 @@ def _on_other_backend(call: Operation) -> dist.Work:
         )
     if call.name == "allreduce_" and tensors[0].is_sparse:
         return _reduce_sparse(call, tensors[0])
-    call.args = map_tensors(works.host_view, call.args)
+    call.convert_tensors(works.host_view)
     return call.on_gloo()
 
 

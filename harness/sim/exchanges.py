@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.sim import works
-from harness.sim.operations import Operation, map_tensors
+from harness.sim.operations import Operation
 
 
 def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
@@ -19,7 +19,7 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
         if any(each.numel() != inputs[0].numel() for each in outputs):
             return _all_to_all(call, gloo, inputs * size, outputs, outputs)
         return _gather_into_copies(call)
-    is_flat = all(tensor.is_contiguous() for tensor in (*inputs, *outputs))
+    is_flat = all(tensor.is_contiguous() for tensor in call.tensors)
     if is_flat and call.name == "allgather_into_tensor_coalesced_":  # whose dtypes may differ, too
         rows = [tensor.view(size, tensor.numel() // size) for tensor in outputs]
         by_sender = [tensor[sender] for sender in range(size) for tensor in rows]
@@ -27,7 +27,7 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
     if is_flat and call.name == "_allgather_base_":
         call.args[:2] = outputs[0].view(-1), inputs[0].view(-1)
     if any(_is_float8(tensor) for tensor in inputs or outputs):  # which gloo lacks
-        call.args = map_tensors(lambda tensor: tensor.view(torch.uint8), call.args)
+        call.convert_tensors(lambda tensor: tensor.view(torch.uint8))
         return works.followed_by([call.on_gloo()], lambda: outputs)
     return call.on_gloo()
 

@@ -41,10 +41,10 @@ def _install_communicators() -> None:
         group: dist.ProcessGroup,
         device: torch.device,
         backend_type: Any,
-        backend: Any,
+        backend: Any = None,
     ) -> None:
         original(group, device, backend_type, backend)
-        if device.type == machine.TYPE and backend.name() == "gloo":
+        if device.type == machine.TYPE and backend is not None and backend.name() == "gloo":
             store = dist.PrefixStore("devices", group.get_group_store())
             made = communicators.Communicator(store, group.rank(), group.size(), is_strict=False)
             made.membership.assume(machine.own_device(), is_bound=_is_bound)

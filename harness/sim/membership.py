@@ -72,7 +72,7 @@ class Membership:
         if self.device is None:
             self.connect(gloo, device)
         # gloo may end a call without data at once, which would prove nothing about the peers.
-        if device == self.device or not any(t.numel() for t in (*call.inputs, *call.outputs)):
+        if device == self.device or not any(t.numel() for t in call.tensors):
             return False
         self._publish(f"move {self._collectives}", device)
         return True

@@ -62,7 +62,7 @@ def _split(
         return original(parent, ranks, timeout, opts, group_name, group_desc, **rest)  # type: ignore[no-any-return]
     source: Any = parent._get_backend(machine.own_device())
     source.splits += 1
-    members = list(ranks) if torch.__version__ >= "2.14" else sorted(ranks)
+    members = list(ranks)
     if parent.rank() not in members:
         return None
     rank, size = members.index(parent.rank()), len(members)
@@ -99,7 +99,7 @@ def _install_groups() -> None:
         group: dist.ProcessGroup,
         device: torch.device,
         backend_type: Any,
-        backend: Any,
+        backend: Any = None,
     ) -> None:
         original(group, device, backend_type, backend)
         if isinstance(backend, ProcessGroupNCCL):

@@ -129,10 +129,17 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return self.communicator.membership.device is not None and not self.communicator.is_closed
 
     def _start_coalescing(self) -> None:
-        self.communicator.batch = self.communicator.batch or []
+        self.as_group()._start_coalescing(machine.own_device())
 
     def _end_coalescing(self) -> dist.Work | None:
-        return self.communicator.end_batch()
+        return self.as_group()._end_coalescing(machine.own_device())
+
+    def as_group(self) -> dist.ProcessGroup:
+        """Only a group's calls reach the communicator, so a call on the backend gets a group."""
+        group = dist.ProcessGroup(self.store, self.rank(), self.size())
+        group._set_default_backend(group.BackendType.NCCL)
+        group._register_backend(machine.own_device(), group.BackendType.NCCL, self)
+        return group
 
     def _change_nothing(self, *args: object, **kwargs: object) -> None:
         """For what makes NCCL faster or more patient, and leaves its results as they are."""
@@ -160,14 +167,11 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 
 def _through_a_group(name: str) -> Any:
-    """Only a group's calls reach the communicator, so a call on the backend gets a group."""
-
     def method(backend: ProcessGroupNCCL, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        group = dist.ProcessGroup(backend.store, backend.rank(), backend.size())
-        group._set_default_backend(group.BackendType.NCCL)
-        group._register_backend(machine.own_device(), group.BackendType.NCCL, backend)
-        return getattr(group, name)(*args, **kwargs)
+        if name == "recv" and args and args[0][0].is_cpu:  # how the harness hangs up on its peers
+            return getattr(ProcessGroupGloo, name)(backend, *args, **kwargs)
+        return getattr(backend.as_group(), name)(*args, **kwargs)
 
     return method
 

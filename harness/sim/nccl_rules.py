@@ -28,10 +28,13 @@ def check_arguments(call: Operation) -> None:
     """What no backend could compute. It is refused under both of the simulator's names."""
     __tracebackhide__ = True
     inputs, outputs = call.inputs, call.outputs
-    for tensor in (*inputs, *outputs):
+    for tensor in call.tensors:
         if tensor.layout is not torch.strided:
             problem = f"{call.name}: tensors must be dense, as on NCCL"
             _refuse(RuntimeError, problem, "Call to_dense(), or use a gloo group")
+    for role, rank in (("root", call.get("root_rank")), ("peer", call.peer)):
+        if rank is not None and not 0 <= rank < (size := call.group.size()):
+            _refuse(ValueError, f"invalid {role} rank: {rank}", f"The group has {size} ranks")
     if not call.is_in_place:
         _check_sizes(call, inputs, outputs)
     if op := call.reduce_op:
@@ -112,7 +115,7 @@ def check_support(call: Operation) -> None:
         problem = f"Cannot use ReduceOp.{op} with NCCL"
         _refuse(ValueError, problem, "Use MIN or MAX, or gather and combine")
     inputs, outputs = call.inputs, call.outputs
-    dtypes = {tensor.dtype for tensor in (*inputs, *outputs)}
+    dtypes = {tensor.dtype for tensor in call.tensors}
     for name in (str(dtype).removeprefix("torch.") for dtype in dtypes):
         if name not in (nccl.dtypes or ()):
             problem = f"Input tensor data type is not supported for NCCL process group: {name}"
@@ -122,7 +125,7 @@ def check_support(call: Operation) -> None:
             _refuse(RuntimeError, problem, "Convert it to a wider float")
     if call.name == "allreduce_coalesced_" and len(dtypes) > 1:
         _refuse(TypeError, "Tensors must have identical type", "Reduce each dtype by itself")
-    if not all(tensor.is_contiguous() for tensor in (*inputs, *outputs)):
+    if not all(tensor.is_contiguous() for tensor in call.tensors):
         _check_layouts(call, inputs, outputs)
 
 
@@ -130,9 +133,9 @@ def _check_layouts(call: Operation, inputs: list[Tensor], outputs: list[Tensor])
     """NCCL takes memory as it lies. Where torch lets that scramble the values, we refuse too."""
     __tracebackhide__ = True
     if call.name in (*MESSAGES, "allreduce_coalesced_", "scatter_"):
-        if not all(map(is_dense, (*inputs, *outputs))):
+        if not all(map(is_dense, call.tensors)):
             _refuse(ValueError, "Tensors must be non-overlapping and dense", _CONTIGUOUS)
-        if call.is_in_place or len({tensor.stride() for tensor in (*inputs, *outputs)}) == 1:
+        if call.is_in_place or len({tensor.stride() for tensor in call.tensors}) == 1:
             return
     formats: tuple[torch.memory_format, ...] = _FORMATS
     if call.name == "allgather_" and _is_even(outputs):  # which torch copies into one buffer

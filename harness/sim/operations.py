@@ -36,8 +36,6 @@ class Operation:
     to join itself.
     """
 
-    __slots__ = ("_at", "_redispatch", "args", "factor", "group", "name")
-
     def __init__(self, name: str, redispatch: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.name = name
         self.args = list(args)
@@ -45,30 +43,26 @@ class Operation:
         self._redispatch = redispatch
         self._at = _positions(name)
         self.group = dist.ProcessGroup.unbox(args[self._at["process_group"]])
+        self.is_in_place = self._at["process_group"] == 1
+        boxed = self.get("reduce_op")
+        self.reduce_op = "" if boxed is None else _op_name(boxed.op())  # as ReduceOp spells it
+        self._list_tensors()
 
     def get(self, parameter: str) -> Any:
         """None if the op has no such parameter, or the dispatcher left it out for its default."""
         index = self._at.get(parameter, len(self.args))
         return self.args[index] if index < len(self.args) else None
 
-    @property
-    def outputs(self) -> list[Tensor]:
-        """For an op that works in place, and for a message, these are its only tensors."""
-        return leaves(self.args[0])
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        for index in range(self._at["process_group"]):  # the tensors come before the group
+            self.args[index] = map_tensors(convert, self.args[index])
+        self._list_tensors()
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        return leaves(self.args[0 if self.is_in_place else 1])
-
-    @property
-    def is_in_place(self) -> bool:
-        return self._at["process_group"] == 1
-
-    @property
-    def reduce_op(self) -> str:
-        """As ``ReduceOp`` spells it, or empty for an op that only copies."""
-        boxed = self.get("reduce_op")
-        return "" if boxed is None else _op_name(boxed.op())
+    def _list_tensors(self) -> None:
+        """An op that works in place, and a message, have one list that serves as both."""
+        self.outputs = leaves(self.args[0])
+        self.inputs = self.outputs if self.is_in_place else leaves(self.args[1])
+        self.tensors = self.outputs if self.is_in_place else self.inputs + self.outputs
 
     @property
     def peer(self) -> int | None:

@@ -163,6 +163,13 @@ def install() -> None:
             return bool(original(work))
         return completion.is_done or completion.watch(work).done()
 
+    for name in ("synchronize", "block_current_stream"):  # which on NCCL do what a wait does
+
+        @wrap(dist.Work, name)
+        def order_stream(original: Any, work: dist.Work) -> None:
+            __tracebackhide__ = True
+            work.wait()
+
     @wrap(dist.Work, "result")
     def result(original: Any, work: dist.Work) -> Any:
         completion = _completions.get(work)

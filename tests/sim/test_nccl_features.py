@@ -209,7 +209,7 @@ def test_a_message_to_oneself_is_verified():
         launch = communicator.messages.launch
 
         def into_a_copy(call, device):
-            call.args[0] = [call.outputs[0].clone()]
+            call.convert_tensors(torch.clone)
             return launch(call, device)
 
         communicator.messages.launch = into_a_copy
@@ -241,6 +241,7 @@ def test_what_nccl_refuses_is_refused_without_the_checks(world):
         (TypeError, "same type", gather_single, x.new_empty(8).half(), x),
         (ValueError, "list of 1 tensors", dist.all_gather, [x.clone()], x),
         (ValueError, "same number of elements", dist.reduce_scatter, x[0], [x, x]),
+        (ValueError, "invalid root rank: 2", lambda: dist.reduce(x, group_dst=2)),
         (ValueError, "GLOO", dist.monitored_barrier),
     ]
     if torch.__version__ < "2.15":

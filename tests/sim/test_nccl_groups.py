@@ -249,3 +249,18 @@ def test_a_length_that_moves_to_the_gpu_only_under_nccl():
     assert harness.run(share_prompt, True, device="simcuda") == [7, 7]
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         harness.run(share_prompt, False, device="simcuda")
+
+
+def test_a_failing_rank_frees_its_peer(tmp_path):
+    def fail(world):
+        if world.rank == 0:
+            raise KeyError("the cause")
+        try:
+            total(world.device)
+        except RuntimeError:
+            (tmp_path / "freed").touch()
+            raise
+
+    with pytest.raises(KeyError, match="the cause"):
+        harness.run(fail, device="simcuda")
+    assert (tmp_path / "freed").exists()

@@ -244,7 +244,9 @@ class Interceptor:
                     args = posting.evidence.watch_writes(args)
             result = launch(*args)
         except Exception as error:
-            tracker.retract(posting)
+            # NCCL raises this once the members have met, so the call counts for all of them.
+            if not isinstance(error, dist.DistBackendError):
+                tracker.retract(posting)
             tracker.note_error(error, posting)
             raise
         if is_batchable and self.works.add_to_batch(posting):
