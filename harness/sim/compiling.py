@@ -1,21 +1,25 @@
-"""``torch.compile`` on sim: Dynamo and AOTAutograd trace as they would for CUDA."""
+"""``torch.compile`` on the simulator: Dynamo and AOTAutograd trace as they would for CUDA."""
 
-from typing import Any
+import sys
+import types
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._dynamo import device_interface, utils
+from torch._dynamo.variables import ctx_manager
 from torch._dynamo.variables import torch as dynamo_rules
+from torch._prims import rng_prims
 from torch._subclasses import FakeTensor
 
 from harness._compat.dispatcher import op_names, register
 from harness._util.patching import wrap
 from harness.sim import machine
 from harness.sim.attention import flex
+from harness.sim.generators import SimGenerator
+from harness.sim.torch_cuda.properties import DeviceProperties
 
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
-# Dynamo knows these as constants by their identity, and we have replaced them. is_available must
-# stay out: it answers by who calls it, and the caller would be Dynamo.
-_CONSTANTS = ("current_device", "get_device_properties")
 
 
 def _compile_graph(_: Any, wrapper: object, graph: Any, inputs: Any, **options: Any) -> Any:
@@ -42,11 +46,73 @@ def _resize_storage(tensor: Tensor, nbytes: int) -> None:
     tensor.untyped_storage().resize_(nbytes)
 
 
+def _untraced(original: Any, /, *args: Any) -> Any:
+    """A generator's state is real even among fake tensors, since CUDA makes it with no op."""
+    with torch._C._DisableTorchDispatch():
+        return original(*args)
+
+
+def _generator_kind(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Whose random state a graph saves to recompute an op. sim's is reached as CUDA's is."""
+    devices = [kwargs.get("device"), *(each.device for each in args if isinstance(each, Tensor))]
+    is_ours = any(each and torch.device(each).type == machine.TYPE for each in devices)
+    return "cuda" if is_ours else original(args, kwargs)
+
+
+def _refuse_cuda_graphs(*args: Any, **kwargs: Any) -> NoReturn:
+    raise machine.refusal(
+        "torch.compile's cudagraphs backend", "CUDA graphs", "Use mode='reduce-overhead'"
+    )
+
+
+def _replace_inductor() -> None:
+    backend: Any = torch._TorchCompileInductorWrapper
+    wrap(backend, "__call__")(_compile_graph)
+    # These would import the rest of Inductor, which takes seconds.
+    backend.get_compiler_config = lambda self: dict(self.config)
+    backend.reset = lambda self: None
+    if machine.TYPE == "cuda":
+        # Every reset of Dynamo imports this where there is CUDA, and a CPU build cannot load it.
+        trees = types.ModuleType("torch._inductor.cudagraph_trees")
+        vars(trees).update(
+            reset_cudagraph_trees=lambda: None,
+            mark_step_begin=lambda: None,
+            mark_running_backward=lambda *args: None,
+            get_manager=lambda *args, **kwargs: None,
+            cudagraphify_impl=_refuse_cuda_graphs,
+        )
+        sys.modules[trees.__name__] = vars(torch._inductor)["cudagraph_trees"] = trees
+
+
+def _update_dynamos_copies() -> None:
+    """Dynamo took these out of ``torch.cuda`` when it was imported, before they were replaced."""
+    cuda = torch.cuda
+    interface = device_interface.CudaInterface
+    for name in ("Event", "Stream"):
+        setattr(interface, name, getattr(cuda, name))
+    copies = [
+        (interface, "get_raw_stream", torch._C._cuda_getCurrentRawStream),
+        (interface, "exchange_device", cuda._exchange_device),
+        (interface, "maybe_exchange_device", cuda._maybe_exchange_device),
+        (ctx_manager.CUDADeviceVariable, "_exchange_fn", cuda._exchange_device),
+        (ctx_manager.CUDADeviceVariable, "_maybe_exchange_fn", cuda._maybe_exchange_device),
+    ]
+    for owner, name, function in copies:
+        setattr(owner, name, staticmethod(function))
+    utils.common_constant_types.add(DeviceProperties)
+
+
 def install() -> None:
-    wrap(torch._TorchCompileInductorWrapper, "__call__")(_compile_graph)
+    _replace_inductor()
+    _update_dynamos_copies()
+    wrap(SimGenerator, "get_state")(_untraced)
+    wrap(rng_prims, "get_device")(_generator_kind)
     wrap(FakeTensor, "__new__")(_new_fake)
     rules = vars(dynamo_rules)
-    rules["constant_fold_functions"] |= dict.fromkeys(getattr(torch.cuda, n) for n in _CONSTANTS)
-    rules["constant_fold_functions_need_guards"][torch.cuda.current_device] = None
+    # Dynamo knows constants by identity, and steps into our Tensor.cuda. sim's is_available must
+    # stay out: it answers by who calls it, and the caller would be Dynamo.
+    guarded = dict.fromkeys((torch.cuda.current_device, machine.current_index))
+    rules["constant_fold_functions"] |= guarded | {torch.cuda.get_device_properties: None}
+    rules["constant_fold_functions_need_guards"] |= guarded
     if _RESIZE_STORAGE in op_names("inductor"):
         register(_RESIZE_STORAGE, "PrivateUse1", _resize_storage)

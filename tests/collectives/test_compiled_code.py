@@ -87,7 +87,7 @@ def test_a_mismatch_in_compiled_code_is_caught(function, device):
         harness.run(run, device=device)
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
 def test_code_that_says_cuda_compiles_into_one_graph(world):
     def function(x):
         scratch = x + torch.ones(2, device="cuda") + x.cpu().to("cuda") + x.cuda()

@@ -318,3 +318,15 @@ def test_lengths_with_which_cuda_computes_garbage(world):
     with pytest.raises(RuntimeError, match="must have dtype int32"):
         attend(ends.long(), 6)
     assert attend(ends[:2], 6).isnan().all(2).all(1).tolist() == [False] * 3 + [True] * 6
+
+
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
+@pytest.mark.parametrize("backend", [FLASH, EFFICIENT])
+def test_jagged_nested_tensors(world, backend):
+    tensors, bounds = packed_inputs(world, [0, 3, 9], [0, 3, 9])
+    offsets = bounds[0].long()
+    nested = [torch.nested.nested_tensor_from_jagged(each, offsets) for each in tensors]
+    with only(backend):
+        out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in nested), is_causal=True)
+    expected = packed_formula(tensors, bounds, lambda d: d <= 0)[0]
+    assert_same_with_gradients(out.transpose(1, 2).values(), expected, tensors)

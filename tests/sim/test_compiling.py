@@ -1,4 +1,4 @@
-"""torch.compile traces code that says "cuda" into one graph, which computes what eager code does."""
+"""torch.compile traces code that says "cuda" into one graph, with the results of eager code."""
 
 import copy
 
@@ -21,7 +21,13 @@ def factories(x):
 
 
 def moves(x):
-    return x.cpu().cuda() + x.cpu().to("cuda", non_blocking=True) + x.cuda(x.device) + x.to("cuda")
+    return (
+        x.cpu().cuda()
+        + x.cpu().to("cuda", non_blocking=True)
+        + x.cuda(x.device)
+        + x.cuda()
+        + x.to("cuda")
+    )
 
 
 def questions(x):
@@ -83,6 +89,19 @@ def test_one_graph(world, function):
     harness.assert_matches(actual, function(x))
 
 
+def test_a_graph_follows_the_current_device(world):
+    run = torch.compile(lambda x: (x.cuda(), torch.ones(1, device="cuda")), fullgraph=True)
+    for index in (0, 1):
+        with torch.cuda.device(index):
+            assert [each.device.index for each in run(torch.ones(1))] == [index] * 2
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_the_cudagraphs_backend_is_refused(world):
+    with pytest.raises(RuntimeError, match="cudagraphs backend cannot run on simcuda"):
+        torch.compile(lambda x: x + 1, backend="cudagraphs")(torch.ones(1, device="cuda"))
+
+
 def test_dynamos_device_interface(world):
     interface = torch._dynamo.device_interface.get_interface_for_device(world.device)
     assert (interface.current_device(), interface.device_count()) == (
@@ -129,6 +148,8 @@ def compiled_around_fsdp2(model):
     return torch.compile(fully_shard(model))
 
 
+# Dynamo reads it from each input of a graph, and hides the warning only if it is not an error.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize("wrap", [ddp, fsdp2_around_compiled_blocks, compiled_around_fsdp2])
 def test_data_parallel_training_matches_the_cpu(world, wrap):
     torch._dynamo.reset()

@@ -1,4 +1,4 @@
-"""Real models and torch's parallel wrappers run on sim, and give the CPU's values."""
+"""Real models and torch's parallel wrappers run on the simulator, and give the CPU's values."""
 
 import copy
 import importlib.util
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device="sim")
+pytestmark = pytest.mark.ranks(2, device=["sim", "simcuda"])
 
 
 class First(nn.Module):
@@ -141,7 +141,7 @@ def test_dtensor_random_init_differs_by_shard_and_agrees_by_replica(world):
 
 @pytest.mark.filterwarnings("ignore:Please use DTensor")
 def test_sharded_tensor(world):
-    spec = ChunkShardingSpec(0, ["rank:0/cuda:0", "rank:1/sim:1"])
+    spec = ChunkShardingSpec(0, ["rank:0/cuda:0", f"rank:1/{world.device.type}:1"])
     sharded = sharded_tensor.full(spec, (3, 2), 7.0)
     harness.assert_on_device(sharded, world.device)
     harness.assert_matches(sharded, torch.full((3, 2), 7.0))
@@ -210,7 +210,7 @@ def test_distributed_checkpoint_into_a_meta_model(world, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-@pytest.mark.ranks(1, device="sim")
+@pytest.mark.ranks(1, device=["sim", "simcuda"])
 def test_a_transformers_model(world):
     from transformers import LlamaConfig, LlamaForCausalLM
 
