@@ -1,4 +1,4 @@
-"""A training step of one transformer layer, on a sim rank and on a CPU rank.
+"""A training step of one transformer layer, on a CPU rank, a sim rank and a simcuda rank.
 
 Run it with: python benchmarks/sim_step.py
 """
@@ -32,15 +32,16 @@ def best_step(world, width, batch, tokens):
 def main():
     rows = []
     for *sizes, target in CASES:
-        best = {"cpu": float("inf"), "sim": float("inf")}
+        best = dict.fromkeys(("cpu", "sim", "simcuda"), float("inf"))
         for device in list(best) * 4:
             (seconds,) = harness.run(best_step, *sizes, world_size=1, device=device)
             best[device] = min(best[device], seconds)
         ratio = best["sim"] / best["cpu"]
         times = (f"{seconds * 1000:.2f} ms" for seconds in best.values())
         label = "width {}, {} x {} tokens".format(*sizes)
-        rows.append((label, *times, f"{ratio:.2f}x", f"{target}x: {verdict(ratio <= target)}"))
-    print_table(("Step", "CPU", "Sim", "Ratio", "Target"), rows)
+        against_cpu = f"{ratio:.2f}x", f"{target}x: {verdict(ratio <= target)}"
+        rows.append((label, *times, *against_cpu, f"{best['simcuda'] / best['sim']:.2f}x"))
+    print_table(("Step", "CPU", "Sim", "Simcuda", "Sim / CPU", "Target", "Simcuda / sim"), rows)
 
 
 if __name__ == "__main__":

@@ -131,9 +131,31 @@ class DeviceKind:
             self.module.synchronize(device)
 
     def reset(self, device: "torch.device") -> None:
-        """Between tests: make the rank's own device current again."""
+        """Between tests: make the device on which a test starts current again."""
         if self.is_accelerator:
             self.module.set_device(device)
+
+    def seed(self, seed: int) -> None:
+        """Seed the generators of all its devices, since a test may choose any of them."""
+        if self.is_accelerator:
+            self.module.manual_seed_all(seed)
+
+    def save_generators(self) -> Callable[[], None]:
+        """Return a function that puts those generators back where they are now."""
+        indexes = range(self.module.device_count() if self.is_accelerator else 0)
+        states = [self.module.get_rng_state(self.device(index)) for index in indexes]
+
+        def restore() -> None:
+            for index, state in enumerate(states):
+                self.module.set_rng_state(state, self.device(index))
+
+        return restore
+
+    def observing(
+        self, observer: Callable[["torch.Tensor"], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        """In the block, report each tensor that any thread makes on its devices, if it can."""
+        return contextlib.nullcontext()
 
     def allocated(self) -> int:
         """The bytes in use on all its devices."""

@@ -48,11 +48,12 @@ def _before_resets(owner: Any, action: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watch_memory(device: Device) -> Iterator[MemoryUse]:
-    """Measure this rank's memory on a sim or cuda device. It resets torch's own peak counter."""
+    """Measure this rank's memory on a simulated or real GPU. It resets torch's peak counter."""
     target = resolve_device(device)
     if target.type in ("cpu", "meta"):
         raise ValueError(
-            f"torch does not count memory on {target}. Run this test with device='sim' or 'cuda'."
+            f"torch does not count memory on {target}. Run this test with device='simcuda', "
+            "or with device='sim' or 'cuda'."
         )
     kind = devices.kind_of(target)
     module = kind.module
@@ -73,7 +74,8 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
     _open.append((target, use))
     try:
         with contextlib.ExitStack() as stack:
-            for owner in (module, torch.cuda, torch.accelerator):  # the block may reset it too
+            # The block may reset it too.
+            for owner in {module, torch.cuda, torch.cuda.memory, torch.accelerator}:
                 stack.enter_context(_before_resets(owner, note_peak))
             yield use
     finally:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import linecache
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from harness import devices
 from harness._compat.modes import OpOverload, OpWatcher, unwatched
 from harness._compat.sharded import BOOKKEEPING_MODULES
 from harness._compat.tensors import FakeTensor, is_traceable_wrapper_subclass, sparse_values
+from harness._compat.threads import mode_in_new_threads
 from harness._util import callers
 from harness.checks.placement import Device, resolve_device
 from harness.checks.precision import op_tensors
@@ -38,12 +41,14 @@ def watch_devices(device: Device, *, allow: Iterable[Device] | Device = ()) -> I
 
     A temporary on the CPU or on this rank's own device is fine once it is dropped. One on another
     rank's accelerator never is, since that alone costs a CUDA context there. ``allow`` lists other
-    devices that are fine. Only this thread and its backward passes are watched.
+    devices that are fine. It watches this thread, its backward passes, and the threads that start
+    in the block. On simulated devices it also sees what any other thread puts on them.
     """
     __tracebackhide__ = True
     expected = resolve_device(device)
     fine = {expected, *map(resolve_device, [allow] if isinstance(allow, Device) else allow)}
-    with _Watcher(fine) as watcher:
+    watcher = _Watcher(fine)
+    with watcher.watching():
         yield
     if watcher.strays():
         gc.collect()
@@ -70,20 +75,61 @@ class _Origin(NamedTuple):
     op: str
 
 
-class _Watcher(OpWatcher):
-    """Notes the tensors that one ``watch_devices`` block makes elsewhere, in the block's thread."""
+class _Watcher:
+    """Notes the tensors that any thread makes elsewhere during one ``watch_devices`` block."""
 
     def __init__(self, fine: set[torch.device]) -> None:
-        super().__init__()
-        self._fine = fine
+        self.fine = fine
+        self.is_open = True  # a thread may outlive the block
         rank = runtime.current()
         self._own = rank.world.device if rank else None
+        self._thread = threading.local()
+        self._lock = threading.RLock()
         self._if_kept: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]
         self._if_kept = weakref.WeakKeyDictionary()
         self._regardless: list[_Origin] = []
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with (
+                self._mode(in_new_thread=False),
+                mode_in_new_threads(lambda: self._mode(in_new_thread=True)),
+                devices.current().observing(self._see_allocation),
+            ):
+                yield
+        finally:
+            self.is_open = False
+
     def strays(self) -> list[_Origin]:
-        return [*self._regardless, *self._if_kept.values()]
+        with self._lock:
+            return [*self._regardless, *self._if_kept.values()]
+
+    def note(self, tensor: torch.Tensor, origin: _Origin) -> None:
+        with self._lock:
+            if _is_off_accelerator(tensor) or tensor.device == self._own:
+                self._if_kept.setdefault(_memory_of(tensor), origin)
+            else:
+                self._regardless.append(origin)
+
+    def _mode(self, *, in_new_thread: bool) -> "_ThreadWatcher":
+        self._thread.has_mode = True
+        return _ThreadWatcher(self, in_new_thread)
+
+    def _see_allocation(self, tensor: torch.Tensor) -> None:
+        """For the threads that were running already, in which no mode can be entered."""
+        if tensor.device not in self.fine and not hasattr(self._thread, "has_mode"):
+            place = f"in thread {threading.current_thread().name}"
+            self.note(tensor, _Origin(callers.user_line(), tensor.device, place))
+
+
+class _ThreadWatcher(OpWatcher):
+    """Shows a ``_Watcher`` the new tensors of one thread's ops."""
+
+    def __init__(self, watcher: _Watcher, in_new_thread: bool) -> None:
+        super().__init__()
+        self._watcher = watcher
+        self._in_new_thread = in_new_thread
 
     def __torch_dispatch__(
         self,
@@ -96,8 +142,8 @@ class _Watcher(OpWatcher):
         if any(is_traceable_wrapper_subclass(tensor) for tensor in inputs):
             return NotImplemented  # a DTensor, say: see the ops on its local tensors instead
         result = op(*args, **(kwargs or {}))
-        for tensor in op_tensors(result):
-            if tensor.device not in self._fine and not isinstance(tensor, FakeTensor):
+        for tensor in op_tensors(result) if self._watcher.is_open else ():
+            if tensor.device not in self._watcher.fine and not isinstance(tensor, FakeTensor):
                 self._consider(op, tensor, inputs)
         return result
 
@@ -105,14 +151,15 @@ class _Watcher(OpWatcher):
         memory = _memory_of(tensor)
         if op not in _ADOPTING_OPS and any(_memory_of(each) is memory for each in inputs):
             return
-        is_off_accelerator = tensor.device.type in ("cpu", "meta")
-        if is_off_accelerator and _is_bookkeeping(tensor):
-            return
-        origin = _Origin(callers.user_line(), tensor.device, op.name())
-        if is_off_accelerator or tensor.device == self._own:
-            self._if_kept.setdefault(memory, origin)
-        else:
-            self._regardless.append(origin)
+        line = callers.user_line()
+        # torch's own threads stage data on the host: a DataLoader's batches, a checkpoint.
+        is_staging = self._in_new_thread and line is None
+        if not (_is_off_accelerator(tensor) and (is_staging or _is_bookkeeping(tensor))):
+            self._watcher.note(tensor, _Origin(line, tensor.device, op.name()))
+
+
+def _is_off_accelerator(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in ("cpu", "meta")
 
 
 def _memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -5,7 +5,8 @@ package leans on torch's private APIs throughout; tests/sim fails plainly when o
 """
 
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -71,6 +72,16 @@ class Sim(DeviceKind):
         streams.reset()
         statistics.lift_limits()
         machine.exchange_index(self._index_for_tests)
+
+    @contextmanager
+    def observing(self, observer: Callable[["torch.Tensor"], None]) -> Iterator[None]:
+        from harness.sim import memory
+
+        memory.observers.append(observer)
+        try:
+            yield
+        finally:
+            memory.observers.remove(observer)
 
     def allocated(self) -> int:
         from harness.sim import memory

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _first_index = 0  # where a thread starts
 
 class _Current(threading.local):
     index: int | None = None
+    update: Callable[[], None] | None = None  # may change the index, each time before it is read
 
 
 _current = _Current()
@@ -57,6 +58,8 @@ def own_device() -> torch.device:
 
 
 def current_index() -> int:
+    if _current.update is not None:
+        _current.update()
     index = _current.index
     return _first_index if index is None else index
 
@@ -73,12 +76,26 @@ def exchange_index(index: int) -> int:
 @contextlib.contextmanager
 def using(index: int) -> Iterator[None]:
     """Make ``index`` current for the block. A negative one leaves the device as it is."""
-    before = _current.index
-    exchange_index(index)
+    before = exchange_index(index)
     try:
         yield
     finally:
         _current.index = before
+
+
+@contextlib.contextmanager
+def following(changed: Callable[[], int | None]) -> Iterator[None]:
+    """In the block, ask ``changed`` for a new current device whenever the device is needed."""
+
+    def update() -> None:
+        if (index := changed()) is not None:
+            _current.index = index
+
+    before, _current.update = _current.update, update
+    try:
+        yield
+    finally:
+        _current.update = before
 
 
 def index_of(device: Any = None) -> int:

@@ -196,7 +196,7 @@ _format_summary = torch.cuda.memory_summary  # torch's own, which reads the coun
 
 
 def reset_max_memory_allocated(device: Any = None) -> None:
-    reset_peak_memory_stats(device)
+    torch.cuda.reset_peak_memory_stats(device)  # by the name that watch_memory watches
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:

@@ -11,6 +11,7 @@ from harness.sim import (
     gloo_groups,
     host_memory,
     kernels,
+    libraries,
     nccl,
     placement,
     redirects,
@@ -34,5 +35,5 @@ _COMPUTING = (
     autocast,
 )
 _TORCH_CUDA = (bindings, legacy_types, comm, refusals)
-AS_SIM = (*_COMPUTING, *_TORCH_CUDA, gloo_groups, distributed, redirects, compiling)
+AS_SIM = (*_COMPUTING, *_TORCH_CUDA, gloo_groups, distributed, redirects, libraries, compiling)
 AS_CUDA = (*_COMPUTING, *_TORCH_CUDA, identity, nccl, distributed, compiling)

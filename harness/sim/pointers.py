@@ -32,5 +32,5 @@ def _locate_fields() -> tuple[int, int]:
     probe = point_at(address, torch.device("cpu"), nbytes)
     words = list(_words_of(probe))
     if words.count(address) != 1 or words.count(nbytes) != 1:
-        raise RuntimeError(f"sim cannot resize storages on torch {torch.__version__}.")
+        raise RuntimeError(f"The simulator cannot resize storages on torch {torch.__version__}.")
     return words.index(address), words.index(nbytes)

@@ -1,4 +1,4 @@
-"""sim is as strict as CUDA, and its tensors behave like any others."""
+"""The simulator is as strict as CUDA, and its tensors behave like any others."""
 
 import copy
 import io
@@ -17,10 +17,12 @@ import harness
 from harness.sim import host_arguments
 
 pytestmark = pytest.mark.ranks(2, device="sim")
+on_both_names = pytest.mark.ranks(2, device=["sim", "simcuda"])
+on_gpus_too = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
 
 
 def other_device(world):
-    return torch.device("sim", 1 - world.rank)
+    return torch.device(world.device.type, 1 - world.rank)
 
 
 def in_thread(function):
@@ -65,6 +67,7 @@ MIXES = {
 
 
 @pytest.mark.parametrize("name", MIXES)
+@on_both_names
 def test_mixing_devices_raises_and_names_the_line(world, name):
     x = torch.ones(2, device=world.device)
     MIXES[name](x.clone(), x.clone())
@@ -74,6 +77,7 @@ def test_mixing_devices_raises_and_names_the_line(world, name):
         assert f"{__file__}:" in str(caught.value)
 
 
+@on_gpus_too
 def test_what_cuda_allows_is_allowed(world):
     x = torch.tensor([1.0, 2.0], device=world.device)
     assert (x * torch.tensor(3.0)).tolist() == [3, 6]
@@ -165,6 +169,7 @@ def test_a_bare_name_is_the_current_device_everywhere(world, name):
         assert devices() == {other_device(world)}
 
 
+@on_both_names
 def test_new_memory_holds_nan(world):
     x = torch.ones(2, device=world.device)
     freed = x.clone()
@@ -185,6 +190,7 @@ def test_new_memory_holds_nan(world):
     assert x.new_empty(1, dtype=torch.int64).item() == 2**63 - 1
 
 
+@on_both_names
 def test_views_alias_and_survive_a_resize(world):
     x = torch.zeros(2, 2, device=world.device)
     column = x[:, 1]
@@ -202,6 +208,7 @@ class Failing(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient + torch.ones(2))
 
 
+@on_gpus_too
 def test_an_exception_in_backward_is_an_ordinary_one(world):
     x = torch.ones(2, device=world.device, requires_grad=True)
     y = x * 2
@@ -229,12 +236,14 @@ def test_copying_saving_and_loading(world):
         assert (str(moved.device), moved.tolist()) == (place, [0, 1, 2, 3])
 
 
+@on_gpus_too
 def test_conjugate_and_negative_views(world):
     z = torch.tensor([[1 + 2j, 3j], [2, 1 - 1j]])
     for op in (lambda t: t.conj() @ t, lambda t: t.conj().imag * 2, lambda t: t.mH.clone()):
         harness.assert_matches(op(z.to(world.device)), op(z))
 
 
+@on_gpus_too
 def test_random_numbers_come_from_the_devices_own_generator(world):
     torch.manual_seed(1)
     cpu_state, state = torch.get_rng_state(), torch.cuda.get_rng_state()
@@ -244,7 +253,7 @@ def test_random_numbers_come_from_the_devices_own_generator(world):
     assert first.tolist() not in (second.tolist(), torch.rand(4).tolist())
     torch.cuda.set_rng_state(state)
     assert torch.equal(torch.rand(4, device=world.device), first)
-    generator = torch.Generator("sim").manual_seed(1)
+    generator = torch.Generator(world.device.type).manual_seed(1)
     assert isinstance(generator, torch.Generator)
     assert torch.equal(torch.rand(4, device=world.device, generator=generator), first)
     with pytest.raises(RuntimeError, match="device type for generator"):
@@ -253,8 +262,10 @@ def test_random_numbers_come_from_the_devices_own_generator(world):
         torch.randperm(4, generator=generator)
 
 
-@pytest.mark.parametrize("name", ["sim", "cuda"])
-def test_autocast_follows_cudas_lists(world, name):
+@on_gpus_too
+@pytest.mark.parametrize("by_its_type", [True, False])
+def test_autocast_follows_cudas_lists(world, by_its_type):
+    name = world.device.type if by_its_type else "cuda"
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2).cuda()
     with torch.autocast(name, dtype=torch.bfloat16):
         assert torch.is_autocast_enabled(name)
@@ -310,11 +321,13 @@ def test_code_that_says_cuda(world):
 
 
 @pytest.mark.parametrize("turn", range(2))
+@on_gpus_too
 def test_the_current_device_is_reset_between_tests(world, turn):
     assert torch.cuda.current_device() == world.rank
     torch.cuda.set_device(other_device(world))
 
 
+@on_gpus_too
 def test_a_hard_coded_device_passes_on_rank_0_only(world):
     try:
         torch.ones(1, device=world.device) + torch.ones(1, device="cuda:0")
@@ -354,7 +367,7 @@ def test_tags_are_ignored_as_on_nccl(world):
         assert (first.item(), second.item()) == (2, 1)
 
 
-@pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
 def test_what_cuda_has_and_the_cpu_lacks(world):
     assert dist.is_nccl_available()
     experts = torch.tensor([0, 2, 2], device=world.device)
@@ -403,7 +416,7 @@ TAKE_CPU_SCALARS = {
 }
 
 
-@pytest.mark.ranks(1, device=["sim", "cuda"])
+@pytest.mark.ranks(1, device=["sim", "simcuda", "cuda"])
 def test_only_some_ops_take_a_cpu_scalar(world):
     def attempt(op, device, scalar_device):
         try:
