@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device=["simcuda", "cuda"])
+on_both = pytest.mark.ranks(2, device=["simcuda", "cuda"])
 # Python warns of a fork in a process with threads, and torch of more workers than cores.
 forks = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:This DataLoader will create")
 
@@ -24,6 +24,7 @@ def here():
     return torch.ones(1, device="cuda").get_device()
 
 
+@on_both
 def test_a_new_thread_starts_on_device_0_and_the_default_stream(world):
     with torch.cuda.stream(torch.cuda.Stream()):
         assert in_thread(lambda: torch.cuda.current_stream(world.device).cuda_stream) == 0
@@ -37,6 +38,22 @@ def test_a_rank_that_makes_its_own_group_starts_on_device_0(world):
     assert (here(), world.device.index) == (0, world.rank)
 
 
+def test_a_forgotten_set_device_fails_in_all_gather_object():
+    """pytorch issue 68973: each rank stages its object on cuda:0, and a real job hangs or fails."""
+
+    def script(world, sets_device):
+        if sets_device:
+            torch.cuda.set_device(world.rank)
+        dist.init_process_group("nccl")
+        dist.all_gather_object(ranks := [None, None], world.rank)
+        return ranks
+
+    options = {"world_size": 2, "device": "simcuda", "init": False}
+    with pytest.raises(dist.DistBackendError, match=r"Duplicate GPU.*cuda:0.*set_device"):
+        harness.run(script, False, **options)
+    assert harness.run(script, True, **options) == [[0, 1], [0, 1]]
+
+
 @pytest.mark.ranks(2, device="simcuda", check_leaks=True)
 @pytest.mark.parametrize("turn", range(2))
 def test_a_tests_choices_do_not_reach_the_next(world, turn):
@@ -47,6 +64,17 @@ def test_a_tests_choices_do_not_reach_the_next(world, turn):
     assert here() == 1 - world.rank
 
 
+@pytest.mark.ranks(2, device="simcuda")
+def test_watch_memory_measures_another_ranks_device(world):
+    other = torch.device("cuda", 1 - world.rank)
+    with harness.watch_memory(other) as use:
+        kept = torch.ones(250, device=other)
+        torch.ones(500, device=other)
+        torch.cuda.memory.reset_peak_memory_stats(other)
+    assert (use.peak, use.retained, here()) == (3000, kept.nbytes, world.rank)
+
+
+@on_both
 def test_backward_runs_each_node_on_its_own_device(world):
     seen = []
 
@@ -72,6 +100,7 @@ def test_backward_runs_each_node_on_its_own_device(world):
     assert seen == [own]
 
 
+@on_both
 def test_a_callback_runs_on_the_collectives_device(world):
     x, seen, done = torch.ones(1, device=world.device), [], threading.Event()
     for _ in range(20):  # some are still running when their callback is attached
@@ -83,6 +112,7 @@ def test_a_callback_runs_on_the_collectives_device(world):
     assert done.wait(30) and seen == [world.rank]
 
 
+@on_both
 def test_a_ddp_hook_and_its_callback_run_on_the_models_device(world):
     seen = []
 

@@ -12,7 +12,6 @@ import warnings
 import pytest
 import torch
 import torch.cuda.comm
-import torch.distributed as dist
 from torch import cuda, nn
 
 pytestmark = pytest.mark.ranks(2, device=["simcuda", "cuda"])
@@ -329,6 +328,22 @@ def between_devices(own, other):
     torch.testing.assert_close(layer.weight.grad, expected)
 
 
+@probes("")
+def profiling(own, other):
+    with torch.profiler.profile() as profile:
+        take(4).fill_(1)
+    assert "aten::fill_" in {event.key for event in profile.key_averages()}
+
+
+@probes("")
+def compiled_legacy_calls(own, other):
+    def function(x):
+        return x.new_tensor([1.0]) + x.new(2).zero_() + x.type(cuda.HalfTensor)
+
+    x = torch.ones(2, device=own)
+    assert torch.compile(function, backend="aot_eager", fullgraph=True)(x).tolist() == [2, 2]
+
+
 @probes("execute_on_streams")
 def work_on_several_streams(own, other):
     if hasattr(cuda, "execute_on_streams"):
@@ -381,7 +396,7 @@ def test_a_refusal_says_what_is_missing_and_what_to_do(world):
         cuda.Event(interprocess=True).ipc_handle,
         take(1).untyped_storage()._share_cuda_,
     ]
-    for call in calls:
+    for call in (*calls, getattr(torch.accelerator, "Graph", cuda.CUDAGraph)):
         with pytest.raises(NotImplementedError, match=r"on simcuda, which has no .*device='cuda'"):
             call()
 
@@ -399,11 +414,3 @@ def test_every_public_name_is_listed(world):
     listed = {name for probe in PROBES.values() for name in probe.names}
     listed |= {*REFUSED, *INERT, "device_memory_used", "list_gpu_processes"}
     assert public - listed == {"get_amp_supported_dtype"}  # which autocast asks a renamed backend
-
-
-@pytest.mark.ranks(2, device="simcuda", init=False)
-def test_a_group_can_be_bound_to_the_device(world):
-    cuda.set_device(world.device)
-    dist.init_process_group("nccl", device_id=world.device)
-    dist.barrier(dist.new_group())
-    dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -55,9 +56,9 @@ _LACKS = (
 )
 
 
-def _refuse(name: str, lack: _Lack) -> None:
+def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
     *path, last = name.split(".")
-    owner: Any = torch.cuda
+    owner: Any = under
     for part in path:
         owner = getattr(owner, part, None)
     if not hasattr(owner, last):
@@ -66,7 +67,7 @@ def _refuse(name: str, lack: _Lack) -> None:
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         __tracebackhide__ = True
-        raise machine.refusal(f"torch.cuda.{name}", lack.what, lack.advice)
+        raise machine.refusal(f"{under.__name__}.{name}", lack.what, lack.advice)
 
     if isinstance(real, type):  # it stays a class, for isinstance and annotations
         real.__new__ = staticmethod(refuse)  # type: ignore[method-assign]
@@ -94,6 +95,7 @@ def install() -> None:
     for lack in _LACKS:
         for name in lack.names.split():
             _refuse(name, lack)
+    _refuse("accelerator.Graph", _LACKS[0], under=torch)
     vars(torch._C).update(
         _cuda_record_memory_history=_record_memory_history,
         _cuda_record_memory_history_legacy=_record_memory_history,
