@@ -29,10 +29,11 @@ class TorchReducer:
             return _device_or_name, (str(value),)
         elif isinstance(value, torch.Generator) and hasattr(value, "reduce_for_any_process"):
             return value.reduce_for_any_process()  # a simulated device's
-        elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return _op_named, (str(value),)
-        elif isinstance(value, torch._ops._OpNamespace):
-            return _op_named, (value.name,)
+        else:
+            from harness._compat.op_names import dotted_name
+
+            if (name := dotted_name(value)) is not None:
+                return _op_named, (name,)
         return NotImplemented
 
 
