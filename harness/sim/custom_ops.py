@@ -105,7 +105,7 @@ def _let_autocast_through_higher_order_ops() -> None:
     for op in torch._ops._higher_order_ops.values():
         if (kernel := op.py_kernels.get(torch._C.DispatchKey.AutocastCUDA)) is None:
             op.fallthrough(_AUTOCAST)
-        else:
+        elif _AUTOCAST not in op.py_kernels:  # torch 2.16 has its own for flex_attention
             op.py_impl(_AUTOCAST)(functools.partial(_autocast, kernel))
 
 
