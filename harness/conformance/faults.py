@@ -29,7 +29,7 @@ class Fault:
     shows_on_sim: bool = True
     shows_on_simcuda: bool = False  # for a fault of gloo's: NCCL has it too, and it is simulated
     fixed_in: str | None = None
-    spared_on_sim: Cells = dataclasses.field(default_factory=dict)  # where sim follows NCCL
+    spared_on_sim: Cells = dataclasses.field(default_factory=dict)  # where sim computes without it
     on_nccl: Cells = dataclasses.field(default_factory=dict)  # going by torch's source
 
     @property
@@ -75,7 +75,7 @@ FAULTS = [
             "nn.scatter": ("strided",),
         },
         upstream=192920,
-        spared_on_sim={"dist.reduce_scatter": ("transposed", "channels_last")},
+        spared_on_sim={"dist.reduce dist.reduce_scatter": _VIEWS},
         on_nccl={
             "dist.gather* dist.scatter dist.reduce_scatter_* nn.gather nn.scatter": _VIEWS,
             "dist.all_gather* dist.all_to_all* nn.all_gather nn.all_to_all*": ("channels_last",),

@@ -26,14 +26,20 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
         return _all_to_all(call, gloo, inputs * size, by_sender, outputs)
     if is_flat and call.name == "_allgather_base_":
         call.args[:2] = outputs[0].view(-1), inputs[0].view(-1)
-    if any(_is_float8(tensor) for tensor in inputs or outputs):  # which gloo lacks
-        call.convert_tensors(lambda tensor: tensor.view(torch.uint8))
+    if any(tensor.is_complex() or _is_float8(tensor) for tensor in call.tensors):
+        call.convert_tensors(_in_a_dtype_of_gloo)
         return works.followed_by([call.on_gloo()], lambda: outputs)
     return call.on_gloo()
 
 
 def _is_float8(tensor: Tensor) -> bool:
     return tensor.itemsize == 1 and tensor.is_floating_point()
+
+
+def _in_a_dtype_of_gloo(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.view(torch.uint8) if _is_float8(tensor) else tensor
 
 
 def _gather_into_copies(call: Operation) -> dist.Work:

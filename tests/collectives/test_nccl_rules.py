@@ -11,7 +11,7 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import harness
-from harness import backends
+from harness import backends, devices
 from harness.collectives import comparison
 from harness.collectives.calls import Call
 from harness.collectives.in_rank import hazards, nccl
@@ -156,7 +156,7 @@ def test_the_real_nccl_takes_these_paths_and_gloo_does_not(world):
     )
 
 
-as_nccl = pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+as_nccl = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
 
 
 def reduced_each_way(world, values, op):
@@ -189,7 +189,7 @@ def test_a_mean_of_integers_is_truncated(world):
 
 @as_nccl
 def test_float8_is_reduced(world):
-    if world.device.type == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+    if devices.current().is_hardware and torch.cuda.get_device_capability() < (9, 0):
         pytest.xfail("NCCL reduces float8 only from sm_90 on")
     values = torch.tensor([1.125 + world.rank, 320], device=world.device).to(torch.float8_e4m3fn)
     assert reduced_each_way(world, values, dist.ReduceOp.SUM).tolist() == [3, 448]
@@ -213,7 +213,9 @@ def test_reduce_leaves_the_other_ranks_buffers_alone(world):
 
 
 # The source of the NCCL backend that is new in torch 2.15 leaves open whether it takes these.
-@pytest.mark.ranks(2, device=["sim"] + ["cuda"] * (torch.__version__ < "2.15"), verify=True)
+@pytest.mark.ranks(
+    2, device=["sim", "simcuda"] + ["cuda"] * (torch.__version__ < "2.15"), verify=True
+)
 def test_the_even_lists_of_reduce_scatter_and_all_gather_may_be_strided(world):
     matrix = torch.arange(4.0, device=world.device).view(2, 2)
     dist.reduce_scatter(own := matrix.new_empty(2), list(matrix.T))

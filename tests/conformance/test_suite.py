@@ -130,6 +130,28 @@ def test_sim_follows_nccl_where_gloo_has_a_fault():
     } < agreeing
 
 
+@pytest.mark.parametrize(
+    ("rows", "features"),
+    [
+        (["dist.*"], ["uneven", "channels_last", "complex", "premul_sum", "min and max of nan"]),
+        pytest.param(["*"], ["*"], marks=pytest.mark.thorough),
+    ],
+)
+def test_no_fault_of_gloos_shows_on_simcuda(rows, features):
+    report = conformance.run(
+        devices="simcuda", world_sizes=[2], collectives=rows, features=features, examples=2
+    )
+    assert report.passed, str(report)
+    of_nccl = {"nan-min-max", *(fault.name for fault in faults.FAULTS if not fault.gloo_only)}
+    assert {cell.fault for cell in report.cells} <= {None, *of_nccl}
+    lacking = {
+        cell.collective
+        for cell in report.cells
+        if cell.feature in ("uneven", "complex", "premul_sum") and cell.status != "agrees"
+    }
+    assert {row for row in lacking if row.startswith("dist.")} <= {"dist.all_gather_coalesced"}
+
+
 def test_on_nccl_only_its_own_faults_are_excused_and_none_is_demanded():
     def annotated(row, feature):
         return faults.annotate(conformance.Cell(row, feature, "cuda", "nccl", 2, "wrong", 1))

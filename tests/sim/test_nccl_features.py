@@ -1,5 +1,6 @@
 """What NCCL has and gloo lacks works under both of the simulator's names, and is verified."""
 
+import copy
 import datetime
 import math
 import time
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import P2POp, ReduceOp
+from torch.distributed import P2POp, ReduceOp, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import harness
@@ -255,3 +256,25 @@ def test_what_nccl_refuses_is_refused_without_the_checks(world):
     matrix = torch.arange(4.0, device=world.device).view(2, 2)
     (dist.recv if world.rank else dist.send)(x if world.rank else matrix.T, peer)
     assert x.tolist() == ([[0, 1], [2, 3]] if world.rank else [[1, 1], [1, 1]])  # in memory order
+
+
+@pytest.mark.ranks(2, device="simcuda", verify=True, check_leaks=True)
+def test_a_pipeline_runs_on_batches(world):
+    torch.manual_seed(0)
+    layers = [nn.Linear(2, 2).to(world.device) for _ in range(2)]
+    x, reference = torch.randn(4, 2).to(world.device), copy.deepcopy(nn.Sequential(*layers))
+    reference(x).sum().backward()
+    stage = pipelining.PipelineStage(layers[world.rank], world.rank, 2, world.device)
+    schedule = pipelining.Schedule1F1B(stage, 2, lambda out, _: out.sum(), scale_grads=False)
+    schedule.step(target=x) if world.rank else schedule.step(x)
+    torch.testing.assert_close(layers[world.rank].weight.grad, reference[world.rank].weight.grad)
+
+
+@pytest.mark.ranks(2, device="simcuda", check_leaks=True)
+def test_the_copies_that_gloo_reduces_are_not_the_users(world):
+    x, own = full(world, 2, 1), full(world, 1, 0)
+    before = torch.cuda.memory_allocated()
+    with harness.watch_devices(world.device):
+        scatter_single(own, x)
+        dist.all_to_all([own, own.clone()], list(x.split(1)))
+    assert torch.cuda.memory_allocated() == before

@@ -108,7 +108,8 @@ def _difference(got: Tensor, wanted: Tensor, magnitude: Tensor | None, call: Cal
 
 def _nan_hazard(call: Call) -> CollectiveHazard:
     return CollectiveHazard(
-        f"{call.name} at {reports.where(call)} takes the {call.op} of a NaN, which survives or not "
-        "depending on the rank that holds it. Reduce x.isnan() by itself, or use a sum. "
+        f"{call.name} at {reports.where(call)} takes the {call.op} of a NaN, which NCCL drops, and "
+        "gloo keeps or not depending on the rank that holds it. Reduce x.isnan() by itself, or "
+        "use a sum. "
         "To allow it, pass allow_hazards=['nan-min-max']."
     )
