@@ -1,9 +1,10 @@
-"""How many of torch's ops give the CPU's values on sim, over their float32 OpInfo samples.
+"""How many of torch's ops give the CPU's values when simulated, over their float32 OpInfo samples.
 
-Run it with: python benchmarks/sim_op_coverage.py [samples per op, default all]
+Run it with: python benchmarks/sim_op_coverage.py [samples per op] [--device simcuda]
 It is outside the package because it imports torch.testing._internal.
 """
 
+import argparse
 import collections
 import copy
 import itertools
@@ -15,8 +16,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-from harness import sim
-from harness.sim import generators
+from harness import devices
+from harness.sim import generators, machine
 
 RANDOM = "random, and equal to the CPU when given its stream of numbers"
 UNINITIALISED = "not counted, since they have no values"
@@ -27,13 +28,14 @@ HOST_ARGUMENTS = {"tensor_split": (1,)}
 def to_sim(value):
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         # The whole storage, since as_strided and its like look outside the view.
-        moved = torch.empty(0, dtype=value.dtype, device="sim")
+        moved = torch.empty(0, dtype=value.dtype, device=machine.TYPE)
         storage = value.untyped_storage().to(device=moved.device)
         moved.set_(storage, value.storage_offset(), value.shape, value.stride())
         return moved.conj() if value.is_conj() else moved
     if isinstance(value, torch.Tensor):
-        return value.to("sim")
-    return "sim" if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+        return value.to(machine.TYPE)
+    is_cpu = isinstance(value, str | torch.device) and str(value) == "cpu"
+    return machine.TYPE if is_cpu else value
 
 
 def snapshot(value):
@@ -86,9 +88,9 @@ def agree(actual, expected):
     return True
 
 
-def main(limit):
+def main(limit, kind):
     warnings.simplefilter("ignore")
-    sim.install(index=1, count=2)
+    devices.named(kind).set_up(1, devices.Seat(1, 2, 1, 2), has_group=True)
     verdicts = {}
     for op in op_db:
         if torch.float32 in op.supported_dtypes("cpu"):
@@ -102,7 +104,7 @@ def main(limit):
         by_reason[reason].append(name)
     total = len(verdicts) - len(by_reason[UNINITIALISED])
     same = len(by_reason.pop(None))
-    print(f"torch {torch.__version__}: {same} of {total} ops", end=" ")
+    print(f"torch {torch.__version__}, {kind}: {same} of {total} ops", end=" ")
     print(f"({same / total:.1%}) give the CPU's values on every sample")
     for reason, names in by_reason.items():
         print(f"{reason} ({len(names)}): {', '.join(names)}")
@@ -110,4 +112,8 @@ def main(limit):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else None))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("limit", nargs="?", type=int, help="samples per op")
+    parser.add_argument("--device", choices=("sim", "simcuda"), default="sim")
+    arguments = parser.parse_args()
+    sys.exit(main(arguments.limit, arguments.device))

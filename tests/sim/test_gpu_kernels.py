@@ -2,6 +2,7 @@
 
 import importlib.util
 import textwrap
+import uuid
 
 import pytest
 import torch
@@ -88,13 +89,12 @@ def test_a_custom_op_autocasts_as_registered_for_cuda(world):
 def test_a_kernel_that_was_registered_before_the_simulator(world):
     from harness.sim import custom_ops
 
-    @torch.library.custom_op("gpu_kernels_test::early", mutates_args=(), device_types="meta")
-    def early(x: torch.Tensor) -> torch.Tensor:
-        return x.clone()
-
-    torch.library.Library.impl.__wrapped__(early._lib, "early", lambda x: x + 3, "CUDA")
-    custom_ops._adopt_earlier_kernels()
-    assert early(torch.ones(1, device="cuda")).item() == 4
+    name = f"early_{uuid.uuid4().hex}"  # since such a kernel stays for the life of the rank
+    with scratch_library() as library:
+        library.define(f"{name}(Tensor x) -> Tensor")
+        torch.library.Library.impl.__wrapped__(library, name, lambda x: x + 3, "CUDA")
+        custom_ops._adopt_earlier_kernels()
+        assert getattr(torch.ops.gpu_kernels_test, name)(torch.ones(1).cuda()).item() == 4
 
 
 @simulated

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness._compat.dispatcher import register
@@ -109,11 +110,12 @@ def _fused(backend: SDPBackend, request: Request, scale: float | None) -> Tensor
 def _on_sim(request: Request, scale: float | None) -> Tensor:
     """sim refuses nothing, and gives plain tensors the CPU's choice, so that they round alike."""
     query, key, value, mask, dropout, is_causal, enable_gqa = request
-    if not all(type(each) in _PLAIN for each in request[:4]):
-        backend = rules.choose(request)  # DTensor has sharding rules for CUDA's kernels
+    if isinstance(query, DTensor):  # its sharding rules are for CUDA's kernels
+        backend = rules.choose(request)
         suits_kernel = mask is None or mask.dtype in (torch.bool, query.dtype)
         if backend is not None and backend != SDPBackend.MATH and suits_kernel:
             return _fused(backend, request, scale)
+    if not all(type(each) in _PLAIN for each in request[:4]):
         return _by_torch(request, scale)
     if not torch.backends.cuda.math_sdp_enabled():  # the user asked for one of CUDA's own kernels
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
