@@ -16,6 +16,7 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 _GATHERS = ("_allgather_base_", "allgather_into_tensor_coalesced_")
 _SCATTERS = ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
 _PREMULTIPLIED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SENDABLE = {getattr(torch, name) for name in backends.NCCL.dtypes or ()}
 _CONTIGUOUS = "Pass y = x.contiguous(), and if the call writes to it, x.copy_(y) afterwards"
 
 
@@ -104,29 +105,27 @@ def _check_reduction(call: Operation, op: str, tensor: Tensor) -> None:
 def check_support(call: Operation) -> None:
     """What gloo could do and NCCL cannot. On sim that is a hazard, which a test may allow."""
     __tracebackhide__ = True
-    nccl, op = backends.NCCL, call.reduce_op
+    op = call.reduce_op
     if call.name == "recv_any_source_":
         problem = "ProcessGroupNCCL does not support recvAnysource"
         _refuse(NotImplementedError, problem, "Name the sender")
     if call.name == "allgather_coalesced_" and torch.__version__ < "2.15":
         problem = "ProcessGroupNCCL does not support allgather_coalesced"
         _refuse(NotImplementedError, problem, "Call all_gather for each tensor")
-    if op and op.lower() in nccl.missing_ops:
+    if op and op.lower() in backends.NCCL.missing_ops:
         problem = f"Cannot use ReduceOp.{op} with NCCL"
         _refuse(ValueError, problem, "Use MIN or MAX, or gather and combine")
-    inputs, outputs = call.inputs, call.outputs
     dtypes = {tensor.dtype for tensor in call.tensors}
-    for name in (str(dtype).removeprefix("torch.") for dtype in dtypes):
-        if name not in (nccl.dtypes or ()):
-            problem = f"Input tensor data type is not supported for NCCL process group: {name}"
-            _refuse(TypeError, problem, "Convert it, or view it as uint8")
-        if op and name not in (nccl.reducible_dtypes or ()):
-            problem = f"Unsupported Float8 type for NCCL reduction: {name}"
-            _refuse(RuntimeError, problem, "Convert it to a wider float")
+    for dtype in dtypes - _SENDABLE:
+        problem = f"Input tensor data type is not supported for NCCL process group: {dtype}"
+        _refuse(TypeError, problem, "Convert it, or view it as uint8")
+    for dtype in dtypes - reductions.REDUCIBLE if op else ():
+        problem = f"Unsupported Float8 type for NCCL reduction: {dtype}"
+        _refuse(RuntimeError, problem, "Convert it to a wider float")
     if call.name == "allreduce_coalesced_" and len(dtypes) > 1:
         _refuse(TypeError, "Tensors must have identical type", "Reduce each dtype by itself")
     if not all(tensor.is_contiguous() for tensor in call.tensors):
-        _check_layouts(call, inputs, outputs)
+        _check_layouts(call, call.inputs, call.outputs)
 
 
 def _check_layouts(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:

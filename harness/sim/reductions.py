@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness import backends
 from harness._util.patching import wrap
 from harness.sim import machine, works
 from harness.sim.operations import Operation
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+REDUCIBLE = {getattr(torch, name) for name in backends.NCCL.reducible_dtypes or ()}
 _SUMS = ("AVG", "PREMUL_SUM")
 _CAN_UNBOX = hasattr(dist.ReduceOp, "unbox")
 
@@ -34,6 +36,8 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
     outputs, op = call.outputs, call.reduce_op
     rank, size = gloo.rank(), gloo.size()
     if call.name.startswith("allreduce") and _gloo_agrees(op, outputs[0].dtype):
+        return call.on_gloo()
+    if any(each.dtype not in REDUCIBLE for each in outputs):  # a hazard that the test has allowed
         return call.on_gloo()
     # Each sum is of a list of pieces, and its output gets the elements from some start on.
     if call.name == "reduce_scatter_":

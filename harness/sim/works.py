@@ -129,14 +129,22 @@ class WorkOfBatch(dist.Work):
 
 
 def _wait(work: dist.Work, timeout: datetime.timedelta) -> bool:
+    """A work that was made from a future takes no timeout, and keeps its error to itself."""
     __tracebackhide__ = True
     try:
-        return _gloo_wait(work, timeout)
+        result = _gloo_wait(work, timeout)
     except RuntimeError as error:
         if "FutureWrappingWork::wait() with finite timeout" not in str(error):
             raise
-    _wait_for_future(_gloo_future(work), timeout)
-    return True
+        _wait_for_future(_gloo_future(work), timeout)
+        return True
+    try:
+        future = _gloo_future(work)
+    except RuntimeError:  # a message has none
+        return result
+    if future is not None and future.done():
+        future.value()
+    return result
 
 
 def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:

@@ -278,3 +278,23 @@ def test_the_copies_that_gloo_reduces_are_not_the_users(world):
         scatter_single(own, x)
         dist.all_to_all([own, own.clone()], list(x.split(1)))
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.ranks(2, device=["sim", "simcuda"])
+def test_a_rebuilt_collective_reports_its_timeout(world):
+    groups = [dist.new_group(timeout=datetime.timedelta(seconds=30)) for _ in range(3)]
+    x, own = full(world, 2, 1), full(world, 1, 0)
+    if world.rank == 0:
+        for group in groups:
+            group.set_timeout(datetime.timedelta(milliseconds=50))
+        with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
+            scatter_single(own, x, group=groups[0])
+        with (
+            pytest.raises(RuntimeError, match=r"Timed out|timeout"),
+            dist._coalescing_manager(groups[1]),
+        ):
+            scatter_single(own, x, group=groups[1])
+            scatter_single(own.clone(), x, group=groups[1])
+        with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
+            dist.all_to_all([own, own.clone()], list(x.split(1)), groups[2])
+    world.gather(None)

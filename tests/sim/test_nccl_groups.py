@@ -131,10 +131,22 @@ def test_abort_ends_a_waiting_call_and_refuses_later_ones(world):
 
 
 @started
+def test_a_group_that_torch_would_wrap_for_debugging(world):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        group = dist.new_group()
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+    assert (backend_of(group).name(), total(world.device, group)) == ("nccl", 2)
+
+
+@started
 def test_a_gloo_group_is_gloo_on_any_device(world):
     group = dist.new_group(backend="gloo")
     assert dist.get_backend(group) == backend_of(group).name() == "gloo"
     assert total("cpu", group) == total(world.device, group) == total("cuda:0", group) == 2
+    dist.barrier(group)
+    dist.monitored_barrier(group)
     work = dist.all_reduce(torch.ones(1, device="cuda:0"), group=group, async_op=True)
     assert work.get_future().wait()[0].device == torch.device("cuda:0")
     dist.all_reduce(sparse := torch.eye(2, device=world.device).to_sparse(), group=group)
@@ -264,3 +276,8 @@ def test_a_failing_rank_frees_its_peer(tmp_path):
     with pytest.raises(KeyError, match="the cause"):
         harness.run(fail, device="simcuda")
     assert (tmp_path / "freed").exists()
+
+
+def test_no_test_inherits_an_aborted_default_group():
+    harness.run(lambda world: dist.group.WORLD.abort(), device="simcuda")
+    assert harness.run(lambda world: total(world.device), device="simcuda") == [2, 2]
