@@ -10,9 +10,8 @@ from torch import Tensor
 from harness._compat.pytree import tree_leaves, tree_map_only
 from harness.checks.collective import WrongResult
 from harness.checks.values import assert_matches
-from harness.conformance.apis import Api
+from harness.conformance.apis import Api, LocalCall
 from harness.reference import comm as references
-from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out
 
 # The collective whose inputs each function borrows.
@@ -26,9 +25,10 @@ _SHAPED_LIKE = {
 }
 
 
-def check(f: Callable[..., Any], call: CollectiveCall, gpus: list[int]) -> None:
+def check(name: str, f: Callable[..., Any], gpus: list[int], local: LocalCall) -> None:
     """``gpus`` are the call's members."""
-    name, inputs, root = f.__name__, call.inputs(), gpus[call.root]
+    call = local.call
+    inputs, root = call.inputs(), gpus[call.root]
     place = functools.partial(laid_out, layout=call.layout)
     placed = [
         tree_map_only(Tensor, functools.partial(place, device=f"cuda:{gpu}"), own)
@@ -55,7 +55,7 @@ _FEATURES = ("basic", "subgroup", "uneven", "transposed", "strided", "floats", "
 ROWS = [
     Api(
         f"comm.{name}",
-        lambda f, gpus, site: check(f, site.call, gpus),
+        functools.partial(check, name),
         computes=like,
         features=_FEATURES,
     )

@@ -155,8 +155,8 @@ def annotate(cell: Cell) -> Cell:
     """With the fault that covers it. That predicts a status only where it has been measured."""
     for fault in FAULTS:
         if fault.covers(cell):
-            is_hardware = devices.named(cell.device).is_hardware
-            is_measured = cell.world_size > 1 and not is_hardware and _is_gloo(cell)
+            is_on_host = _is_gloo(cell) and not devices.named(cell.device).is_accelerator
+            is_measured = cell.world_size > 1 and (is_on_host or _traits(cell).is_simulated)
             expected = fault.status if is_measured else None
             return dataclasses.replace(cell, fault=fault.name, link=fault.link, expected=expected)
     return cell

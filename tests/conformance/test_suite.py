@@ -187,3 +187,8 @@ def test_every_damaged_value_in_a_report_is_named(tmp_path, capsys):
             owner[name] = value
     assert "has no 'status'" in show(text.replace('"status": "agrees",', ""))
     assert "'fine', which is no status" in show(text.replace('"agrees"', '"fine"'))
+
+
+def test_cuda_comm_on_simcuda():
+    report = conformance.run(devices="simcuda", world_sizes=[2], collectives=["comm.*"], examples=2)
+    assert {cell.status for cell in report.cells} == {"agrees"}, str(report)
