@@ -86,6 +86,25 @@ def test_statistics_gathered_with_one_count(world):
     harness.assert_matches(actual, (mean, (variance + 0.1).rsqrt()))
 
 
+@pytest.mark.parametrize("shares", [[1, 4], [5, 0]], ids=["uneven", "empty"])
+def test_ddp_with_unequal_shares(world, shares):
+    torch.manual_seed(world.seed)
+    alone = nn.Sequential(nn.Linear(2, 3, bias=False), random_norm(nn.BatchNorm1d), nn.Tanh())
+    model = nn.parallel.DistributedDataParallel(convert(copy.deepcopy(alone)).cuda())
+    whole = torch.randn(5, 2)
+    # DDP averages over the ranks, so each rank's sum counts twice.
+    for forward, x, weight in (
+        (alone, whole, 1),
+        (model, whole.split(shares)[world.rank].cuda(), 2),
+    ):
+        optimizer = torch.optim.SGD(forward.parameters(), lr=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (forward(x).sum() * weight).backward()
+            optimizer.step()
+    harness.assert_matches(model.module, alone)
+
+
 class NormThenTanh(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x).tanh()

@@ -66,7 +66,7 @@ def backward(
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
     rest: tuple[Tensor, ...] = ()
     if not for_bias and _suits_fused(query, keys, values, options):
-        tensors = (grad, query, keys, values, out.contiguous(), lse)
+        tensors = (grad, query, keys, values, out if out.stride(3) == 1 else out.contiguous(), lse)
         for_query, for_keys, for_values = _fused_backward(
             *tensors, 0.0, options.after == 0, attn_mask=bias, scale=options.scale
         )

@@ -42,12 +42,18 @@ def _padded(lse: Tensor, queries: int, is_wanted: bool) -> Tensor:
     return torch.constant_pad_nd(lse, (0, width - lse.shape[-1]), torch.inf).contiguous()
 
 
-def _state(seed: int) -> tuple[OnHost, OnHost]:
-    return OnHost(torch.tensor(seed, device=CPU)), OnHost(torch.tensor(0, device=CPU))
+def _state(seed: int) -> tuple[OnHost, ...]:
+    made = (torch.scalar_tensor(each, dtype=torch.int64, device=CPU) for each in (seed, 0))
+    return tuple(map(OnHost, made))
 
 
 def _length_first(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.transpose(1, 2).to(dtype).contiguous()
+    """``values``, which has heads before length, with the two the other way round in memory."""
+    _, heads, length, features = values.shape
+    strides = (length * heads * features, features, heads * features, 1)
+    if values.dtype is dtype and values.stride() == strides:
+        return values
+    return values.new_empty_strided(values.shape, strides, dtype=dtype).copy_(values)
 
 
 def _bias_gradient(values: Tensor, bias: Tensor) -> Tensor:
@@ -75,7 +81,7 @@ def _sdpa(
     _check(query, key, value, bias)
     seed = compute.draw_seed(dropout)
     out, lse = compute.forward(query, key, value, bias, _options(scale, dropout, seed, is_causal))
-    out = _length_first(out, query.dtype).transpose(1, 2)
+    out = _length_first(out, query.dtype)
     return out, _padded(lse, query.shape[2], wants_lse), *_state(seed)
 
 
@@ -99,7 +105,7 @@ def _sdpa_backward(
     lse = _unpadded(lse, query.shape[2])
     grads = compute.backward(grad, query, key, value, bias, out, lse, options, wanted[3])
     for_bias = _bias_gradient(grads[3], bias) if bias is not None and wanted[3] else None
-    return *(_length_first(each, query.dtype).transpose(1, 2) for each in grads[:3]), for_bias
+    return *(_length_first(each, query.dtype) for each in grads[:3]), for_bias
 
 
 def _forward(
@@ -133,7 +139,7 @@ def _forward(
         out, lse = compute.forward(
             query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), bias, options
         )
-        out, lse = _length_first(out, query.dtype), _padded(lse, max_q, wants_lse)
+        out, lse = _length_first(out, query.dtype).transpose(1, 2), _padded(lse, max_q, wants_lse)
     else:
         if max_q is None:
             raise RuntimeError("cu_seqlens_q requires max_seqlen_q")
