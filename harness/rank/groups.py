@@ -87,9 +87,8 @@ def calls_made() -> dict[str, int]:
 
 def has_reusable_name(group: dist.ProcessGroup) -> bool:
     """A name hashed from the ranks comes up again, and then finds stale addresses in the store."""
-    is_safe = all(
-        getattr(each, "uses_fresh_keys", False) for each in torch_groups.backends_of(group)
-    )
+    own = torch_groups.backends_of(group)
+    is_safe = own and all(getattr(each, "uses_fresh_keys", False) for each in own)  # simcuda's do
     return not (group.group_name.isdigit() or is_safe)
 
 
