@@ -23,8 +23,8 @@ DEFAULT = "cpu"
 _BUILT_IN = {
     "cpu": "harness.cpu:Cpu",
     "sim": "harness.sim:Sim",
-    "simcuda": "harness.sim:SimCuda",
     "cuda": "harness.cuda:Cuda",
+    "simcuda": "harness.sim:SimCuda",
 }
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.

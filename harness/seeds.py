@@ -23,22 +23,20 @@ def seed_all(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         # torch.manual_seed would also queue a call, with its stack, for each idle backend.
         torch.default_generator.manual_seed(seed)
-    if (kind := devices.current()).is_accelerator:
-        kind.module.manual_seed(seed)
+    devices.current().seed(seed)
 
 
 def save_all() -> Callable[[], None]:
     """Return a function that puts every generator back where it is now."""
-    restorers = [functools.partial(random.setstate, random.getstate())]
+    restorers = [devices.current().save_generators()]
+    restorers.append(functools.partial(random.setstate, random.getstate()))
     if numpy := sys.modules.get("numpy"):
         state = numpy.random.get_state(legacy=False)
         if "key" in state["state"]:  # NumPy reads it item by item, far faster from a list
             state["state"]["key"] = state["state"]["key"].tolist()
         restorers.append(functools.partial(numpy.random.set_state, state))
-    kind = devices.current()
-    for module in (sys.modules.get("torch"), kind.module if kind.is_accelerator else None):
-        if module is not None:
-            restorers.append(functools.partial(module.set_rng_state, module.get_rng_state()))
+    if torch := sys.modules.get("torch"):
+        restorers.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
 
     def restore() -> None:
         for restorer in restorers:

@@ -30,7 +30,7 @@ def test_block(pytester, name):
     if "def test_" not in code:
         code = f"def test_script():\n    exec({code!r}, {{'__name__': '__main__'}})"
     pytester.makepyfile(code)
-    result = pytester.runpytest_inprocess("--harness-devices=cpu,sim", "-Wdefault")
+    result = pytester.runpytest_inprocess("--harness-devices=cpu,simcuda,sim", "-Wdefault")
     assert result.ret == pytest.ExitCode.OK
     assert result.parseoutcomes()["passed"] > 0
 

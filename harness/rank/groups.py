@@ -138,7 +138,6 @@ def hang_up() -> None:
             with contextlib.suppress(Exception):
                 if devices.current().traits(backend.name()).can_hang_up:
                     _time_out(group, backend)
-                    break
 
 
 def _time_out(group: dist.ProcessGroup, backend: Any) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 import harness
+from harness import seeds
 
 on_both = pytest.mark.ranks(2, device=["simcuda", "cuda"])
 # Python warns of a fork in a process with threads, and torch of more workers than cores.
@@ -36,6 +37,16 @@ def test_a_new_thread_starts_on_device_0_and_the_default_stream(world):
 @pytest.mark.ranks(2, device="simcuda", init=False)
 def test_a_rank_that_makes_its_own_group_starts_on_device_0(world):
     assert (here(), world.device.index) == (0, world.rank)
+
+
+@pytest.mark.ranks(2, device="simcuda", init=False)
+def test_the_generator_of_every_device_is_seeded_and_restored(world):
+    def initial_seeds():
+        return {generator.initial_seed() for generator in torch.cuda.default_generators}
+
+    with seeds.seeded(7):
+        assert initial_seeds() == {7}
+    assert initial_seeds() == {seeds.derive(world.seed, world.rank)}
 
 
 def test_a_forgotten_set_device_fails_in_all_gather_object():
