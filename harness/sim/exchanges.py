@@ -14,21 +14,21 @@ from harness.sim.operations import Operation
 def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
     inputs, outputs, size = call.inputs, call.outputs, gloo.size()
     if call.name == "alltoall_":  # no rank can tell from its own lists that all are even
-        return _all_to_all(call, gloo, inputs, outputs, outputs)
+        return _all_to_all(call, gloo, inputs, outputs)
     if call.name == "allgather_" and any(each.shape != inputs[0].shape for each in outputs):
         if any(each.numel() != inputs[0].numel() for each in outputs):
-            return _all_to_all(call, gloo, inputs * size, outputs, outputs)
+            return _all_to_all(call, gloo, inputs * size, outputs)
         return _gather_into_copies(call)
     is_flat = all(tensor.is_contiguous() for tensor in call.tensors)
     if is_flat and call.name == "allgather_into_tensor_coalesced_":  # whose dtypes may differ, too
         rows = [tensor.view(size, tensor.numel() // size) for tensor in outputs]
         by_sender = [tensor[sender] for sender in range(size) for tensor in rows]
-        return _all_to_all(call, gloo, inputs * size, by_sender, outputs)
+        return _all_to_all(call, gloo, inputs * size, by_sender)
     if is_flat and call.name == "_allgather_base_":
         call.args[:2] = outputs[0].view(-1), inputs[0].view(-1)
     if any(tensor.is_complex() or _is_float8(tensor) for tensor in call.tensors):
         call.convert_tensors(_in_a_dtype_of_gloo)
-        return works.followed_by([call.on_gloo()], lambda: outputs)
+        return works.followed_by([call.on_gloo()], outputs, lambda: None)
     return call.on_gloo()
 
 
@@ -47,7 +47,7 @@ def _gather_into_copies(call: Operation) -> dist.Work:
     outputs, own = call.outputs, _bytes(call.inputs[0])
     copies = [torch.empty_like(own) for _ in outputs]
     call.args[:2] = [copies], [own]
-    return works.followed_by([call.on_gloo()], lambda: _fill(outputs, copies))
+    return works.followed_by([call.on_gloo()], outputs, lambda: _fill(outputs, copies))
 
 
 def _all_to_all(
@@ -55,7 +55,6 @@ def _all_to_all(
     gloo: dist.ProcessGroupGloo,
     sent: list[Tensor],
     received: list[Tensor],
-    results: list[Tensor],
 ) -> dist.Work:
     """Both lists hold equally many tensors for each rank, in the ranks' order."""
     outgoing = torch.cat([_bytes(tensor) for tensor in sent])
@@ -71,11 +70,8 @@ def _all_to_all(
         gloo, incoming, outgoing, by_rank(received), by_rank(sent), options
     )
 
-    def write_results() -> list[Tensor]:
-        _fill(received, list(incoming.split_with_sizes(sizes)))
-        return results
-
-    return works.followed_by([work], write_results)
+    pieces = list(incoming.split_with_sizes(sizes))
+    return works.followed_by([work], call.outputs, lambda: _fill(received, pieces))
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -83,8 +79,7 @@ def _bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def _fill(outputs: list[Tensor], pieces: list[Tensor]) -> list[Tensor]:
+def _fill(outputs: list[Tensor], pieces: list[Tensor]) -> None:
     for output, piece in zip(outputs, pieces, strict=True):
         if output.numel():  # the clone aligns the bytes
             output.copy_(piece.clone().view(output.dtype).view(output.shape))
-    return outputs

@@ -52,13 +52,12 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
     parts = [dist.ProcessGroupGloo.allreduce(gloo, [copy], options) for copy in copies]  # type: ignore[attr-defined]
     keeps_own = call.get("root_rank") not in (None, rank)  # NCCL's reduce only reads such a buffer
 
-    def write_results() -> list[Tensor]:
+    def write_results() -> None:
         for copy, (_, output, start) in zip([] if keeps_own else copies, sums, strict=False):
             total = _conclude(copy[..., start : start + output.numel()], output.dtype, op, size)
             output.copy_(total.reshape(output.shape))
-        return outputs
 
-    return works.followed_by(parts, write_results)
+    return works.followed_by(parts, outputs, write_results)
 
 
 def _gloo_agrees(op: str, dtype: torch.dtype) -> bool:

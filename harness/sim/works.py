@@ -6,6 +6,7 @@ hangs in a second one, so it and a batch get a ``_Completion`` that does the wai
 
 import collections
 import datetime
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,9 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from harness._compat.dispatcher import functional_waits, native, register
 from harness._util.patching import wrap
 from harness.sim import machine, memory
-from harness.sim.operations import map_tensors
+from harness.sim.operations import leaves, map_tensors
 
 from_future: Callable[[Future[Any]], dist.Work]
 from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
@@ -44,17 +46,37 @@ def finished(results: Sequence[Tensor] = ()) -> dist.Work:
     return from_future(future)
 
 
-def followed_by(parts: Sequence[dist.Work], last_step: Callable[[], list[Tensor]]) -> dist.Work:
+def followed_by(
+    parts: Sequence[dist.Work], outputs: list[Tensor], last_step: Callable[[], object]
+) -> dist.Work:
     """A work that ends with ``last_step``, which runs in gloo's thread once the parts are done."""
     futures = [_gloo_future(part) for part in parts]
 
     def finish(done: Future[Any]) -> list[Tensor]:
-        done.value()  # raises gloo's error
-        with torch.inference_mode():  # in which the caller may have made the tensors
-            return last_step()
+        try:
+            done.value()  # raises gloo's error
+            with torch.inference_mode():  # in which the caller may have made the tensors
+                last_step()
+        except Exception as error:
+            for output in outputs:
+                vars(output.untyped_storage())["failure"] = str(error)
+            raise
+        return outputs
 
     together = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
     return from_future(together.then(finish))
+
+
+def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor]) -> Any:
+    """C++ learns of no error from a work made of a future, so its outputs carry the message."""
+    __tracebackhide__ = True
+    result = wait(awaited)
+    for tensor in leaves(awaited):
+        if tensor.layout is torch.strided and tensor.device.type == machine.TYPE:
+            host = memory.backing_of(tensor.untyped_storage()).host
+            if (failure := vars(host).pop("failure", None)) is not None:
+                raise RuntimeError(failure)
+    return result
 
 
 class _Completion:
@@ -157,6 +179,9 @@ def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
 
 
 def install() -> None:
+    for name in functional_waits():
+        register(name, "PrivateUse1", functools.partial(_functional_wait, native(name)))
+
     @wrap(dist.Work, "wait")
     def wait(original: Any, work: dist.Work, timeout: datetime.timedelta = _NO_TIMEOUT) -> bool:
         __tracebackhide__ = True

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import P2POp, ReduceOp, pipelining
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import harness
@@ -281,8 +282,9 @@ def test_the_copies_that_gloo_reduces_are_not_the_users(world):
 
 
 @pytest.mark.ranks(2, device=["sim", "simcuda"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_rebuilt_collective_reports_its_timeout(world):
-    groups = [dist.new_group(timeout=datetime.timedelta(seconds=30)) for _ in range(3)]
+    groups = [dist.new_group(timeout=datetime.timedelta(seconds=30)) for _ in range(4)]
     x, own = full(world, 2, 1), full(world, 1, 0)
     if world.rank == 0:
         for group in groups:
@@ -297,4 +299,15 @@ def test_a_rebuilt_collective_reports_its_timeout(world):
             scatter_single(own.clone(), x, group=groups[1])
         with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
             dist.all_to_all([own, own.clone()], list(x.split(1)), groups[2])
+        with pytest.raises(RuntimeError, match="Timed out"):  # which C++ waits for
+            funcol.reduce_scatter_tensor(x, "sum", 0, groups[3]).wait()
     world.gather(None)
+
+
+def test_a_functional_collective_that_one_rank_leaves_out_is_a_deadlock():
+    def reduce(world):
+        if world.rank == 0:
+            funcol.all_reduce(full(world, 1, 1), "max", dist.group.WORLD).wait()
+
+    with pytest.raises(harness.Deadlock, match="all_reduce max"):
+        harness.run(reduce, device="simcuda")
