@@ -19,7 +19,7 @@ DEFAULT_SHRINK_SECONDS = 60.0
 _OPTIONS = {
     "devices": (
         "KINDS",
-        "devices for tests that name none, such as cpu,sim; tests on other kinds are deselected "
+        "devices for tests that name none, such as cpu,simcuda; other kinds are deselected "
         "(default: cpu, and cuda where a GPU is visible)",
     ),
     "ranks": ("SIZES", "world sizes, such as 2,4, in place of those in every marker"),
