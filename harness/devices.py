@@ -28,6 +28,7 @@ _BUILT_IN = {
 }
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
+# It may have a method ``check`` with the same arguments, which only refuses bad ones.
 Launch = Callable[..., object]
 
 
