@@ -27,20 +27,17 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
-        chosen = harness_settings.read(config)
-        slow = {item for item in items if _is_left_to_thorough_runs(item, chosen)}
+        ids = {item.nodeid for item in items}
+        slow = {i for i in items if i.get_closest_marker("thorough") or _repeats_simcuda(i, ids)}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
     _excuse_worlds_that_do_not_fit(config, items)
 
 
-def _is_left_to_thorough_runs(item, chosen):
-    """sim and simcuda are one simulator, so a test that names no device takes only the second."""
-    variant = marker.variant_if_any(item, chosen)
-    if variant and variant.options.world.device == "sim" and "simcuda" in (chosen.devices or ()):
-        is_repeat = not any("device" in mark.kwargs for mark in variant.marks)
-        return is_repeat or bool(item.get_closest_marker("thorough"))
-    return bool(item.get_closest_marker("thorough"))
+def _repeats_simcuda(item, ids):
+    """sim and simcuda are one simulator, so a quick run takes only its basic rules on both."""
+    twin = item.nodeid.replace("[sim-ws", "[simcuda-ws")
+    return twin != item.nodeid and twin in ids and item.path.name != "test_semantics.py"
 
 
 def _excuse_worlds_that_do_not_fit(config, items):

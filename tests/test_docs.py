@@ -30,7 +30,7 @@ def test_block(pytester, name):
     if "def test_" not in code:
         code = f"def test_script():\n    exec({code!r}, {{'__name__': '__main__'}})"
     pytester.makepyfile(code)
-    result = pytester.runpytest_inprocess("--harness-devices=cpu,simcuda,sim", "-Wdefault")
+    result = pytester.runpytest_inprocess("--harness-devices=cpu,simcuda", "-Wdefault")
     assert result.ret == pytest.ExitCode.OK
     assert result.parseoutcomes()["passed"] > 0
 
@@ -44,6 +44,7 @@ def test_the_report_in_the_readme_is_real(pytester, monkeypatch):
     assert shown in pytester.runpytest_inprocess("--harness-devices=cpu").stdout.str()
 
 
+@pytest.mark.thorough
 def test_an_undocumented_public_name_fails_the_build(tmp_path):
     pytest.importorskip("sphinx", reason="needs the docs extra")
     names = ["harness.OpReport", "harness.World.mesh", "harness.run", "harness.strategies.splits"]

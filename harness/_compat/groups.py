@@ -25,6 +25,11 @@ def alive() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
+def name_of(group: dist.ProcessGroup) -> str:
+    """``group_name`` raises for a third party's group that is written in Python."""
+    return c10d._world.pg_names.get(group) or group.group_name
+
+
 def made_so_far() -> int:
     """torch names a group after this count, so the ranks must agree on it."""
     return c10d._world.group_count

@@ -81,7 +81,9 @@ def lift_default_timeouts() -> None:
 
 
 def calls_made() -> dict[str, int]:
-    counts = {group.group_name: torch_groups.calls_made(group) for group in torch_groups.alive()}
+    counts = {
+        torch_groups.name_of(each): torch_groups.calls_made(each) for each in torch_groups.alive()
+    }
     return {name: count for name, count in counts.items() if count is not None}
 
 
@@ -89,7 +91,7 @@ def has_reusable_name(group: dist.ProcessGroup) -> bool:
     """A name hashed from the ranks comes up again, and then finds stale addresses in the store."""
     own = torch_groups.backends_of(group)
     is_safe = own and all(getattr(each, "uses_fresh_keys", False) for each in own)  # simcuda's do
-    return not (group.group_name.isdigit() or is_safe)
+    return not (torch_groups.name_of(group).isdigit() or is_safe)
 
 
 def retire(groups: Iterable[dist.ProcessGroup]) -> None:

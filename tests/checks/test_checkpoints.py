@@ -218,7 +218,7 @@ def test_misuse():
         harness.run(lambda world: check(models.rows()))
 
 
-@pytest.mark.ranks(2, device=["sim", "cuda"])
+@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
 @settings(max_examples=settings().max_examples * 2 // 5)
 @given(
     state=hs.state_dict_settings(),

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 import harness
 
-on_accelerators = pytest.mark.ranks(2, device=["sim", "cuda"], check_leaks=True)
+on_accelerators = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], check_leaks=True)
 
 
 @on_accelerators

@@ -90,8 +90,11 @@ def torchrun(pytester):
 
     def run(source, keys=(KEY, KEY), processes=1):
         pytester.makepyfile(test_it=source)
-        with socket.create_server(("127.0.0.1", 0)) as probe:  # torchrun takes only a number
-            port = probe.getsockname()[1]
+        # torchrun takes only a number. Bound but not listening, this keeps others off that port.
+        reservation = stack.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port = reservation.getsockname()[1]
         nodes = []
         for node, key in enumerate(keys):
             command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]

@@ -114,6 +114,7 @@ def test_the_warning_as_an_error_fails_the_test_and_hides_no_other_failure(suite
     )
 
 
+@pytest.mark.thorough
 def test_thousands_of_channels_leave_the_checks_on():
     def exchange(world, fixed):
         call = dist.irecv if world.rank else dist.isend

@@ -29,7 +29,7 @@ def machine(monkeypatch, tmp_path):
     source, library = Path(__file__).with_name("libcuda.c"), tmp_path / "libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(gpus, "_counted_by_torch", lambda: 2)
     for variable in ("HARNESS_GPUS", "CUDA_DEVICE_ORDER"):
         monkeypatch.delenv(variable, raising=False)
 

@@ -17,6 +17,7 @@ def before_a_crash():
 """
 
 
+@pytest.mark.thorough
 def test_coverage_counts_lines_and_branches_run_in_ranks(suite, pytester):
     pytester.mkpydir("library").joinpath("code.py").write_text(LIBRARY)
     source = """

@@ -16,7 +16,7 @@ SEVERAL = '''
 '''
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", [pytest.param("0", marks=pytest.mark.thorough), "2"])
 def test_accepting_goes_through_one_writer(suite, pytester, monkeypatch, workers):
     suite(SEVERAL).assert_outcomes(failed=4)
     with monkeypatch.context() as patch:

@@ -357,7 +357,7 @@ def test_a_script_written_for_nccl(world):
     dist.destroy_process_group()
 
 
-@pytest.mark.ranks(2, device=["sim", "cuda"], verify=True)
+@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
 def test_tags_are_ignored_as_on_nccl(world):
     first, second = (torch.tensor([value], device=world.device) for value in (1, 2))
     if world.rank == 0:

@@ -88,7 +88,7 @@ def forbid_writing_files():
     [
         ["-c", "import harness\ntry: harness.run(id)\nexcept harness.HarnessError as e: exit(e)"],
         ["-m", "pytest", "-s", "--harness-devices=cpu"],
-        ["-m", "harness.conformance"],
+        pytest.param(["-m", "harness.conformance"], marks=pytest.mark.thorough),
     ],
     ids=["run", "pytest", "conformance"],
 )
