@@ -19,6 +19,7 @@ from harness.errors import (
     PicklingError,
     RankCrash,
     RankTimeout,
+    StreamRace,
     TrainingMismatch,
 )
 
@@ -59,6 +60,7 @@ __all__ = [
     "RankCrash",
     "RankPool",
     "RankTimeout",
+    "StreamRace",
     "TrainingMismatch",
     "TrainingReport",
     "World",

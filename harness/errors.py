@@ -24,6 +24,10 @@ class CollectiveHazard(HarnessError):
     """A call that would corrupt data on gloo or fail on NCCL."""
 
 
+class StreamRace(HarnessError):
+    """A GPU could run two accesses to the same memory in either order, and one is a write."""
+
+
 class HarnessWarning(UserWarning):
     """Base of the harness's warnings. Each says that a verdict may be wrong, and how to fix that.
 

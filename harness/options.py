@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 MAX_WORLD_SIZE = 256
 DEFAULT_WORLD_SIZE = 2
 DEFAULT_TIMEOUT = 120.0
-HAZARDS = ("strided", "aliased", "bool-sum", "gloo-only", "nan-min-max")
+HAZARDS = (
+    *("strided", "aliased", "bool-sum", "gloo-only", "nan-min-max"),
+    *("stream-race", "host-race", "early-free", "missing-wait"),
+    *("p2p-order", "group-order"),
+)
 
 
 class GivenOptions(TypedDict, total=False):

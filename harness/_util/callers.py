@@ -10,6 +10,7 @@ import torch
 
 from harness._util import PACKAGE_ROOT
 
+Site = tuple[CodeType, int] | None  # an instruction in the user's code
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
@@ -34,6 +35,25 @@ def user_line(start: FrameType | None = None) -> tuple[str, int] | None:
             break
         frame = frame.f_back
     return None
+
+
+def user_site() -> Site:
+    """``user_line`` for hot paths. It leaves the line's number, which is slow, to ``line_of``."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if not is_machinery(code.co_filename):
+            return code, frame.f_lasti
+        frame = frame.f_back
+    return None
+
+
+def line_of(site: Site) -> tuple[str, int] | None:
+    if site is None:
+        return None
+    code, offset = site
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return code.co_filename, next(lines, code.co_firstlineno)
 
 
 def describe(line: tuple[str, int] | None) -> str:

@@ -84,9 +84,9 @@ class Sim(DeviceKind):
             memory.observers.remove(observer)
 
     def allocated(self) -> int:
-        from harness.sim import memory
+        from harness.sim import usage
 
-        return sum(usage.allocated for usage in tuple(memory.usage.values()))
+        return sum(each.allocated for each in tuple(usage.by_device.values()))
 
     def resolve(self, device: "torch.device") -> "torch.device":
         from harness.sim import machine

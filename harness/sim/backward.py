@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from harness._util.patching import wrap
-from harness.sim import machine, memory
+from harness.sim import machine, usage
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()
@@ -84,7 +84,7 @@ class _NodeDevices:
 
 def _uses_other_devices() -> bool:
     current = machine.current_index()
-    return any(usage.allocated for index, usage in tuple(memory.usage.items()) if index != current)
+    return any(each.allocated for at, each in tuple(usage.by_device.items()) if at != current)
 
 
 def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:

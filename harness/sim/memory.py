@@ -4,10 +4,7 @@ So addresses, sizes and aliasing are all true, and C++ that reads the memory fin
 Ops run on host views, which are CPU tensors over the same bytes.
 """
 
-import collections
-import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,76 +13,28 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from harness._compat.dispatcher import native
+from harness._util import callers
 from harness.sim import machine
 from harness.sim.machine import CPU
 from harness.sim.pointers import point_at, repoint
+from harness.sim.usage import Block, Usage, by_device
 
 _alias = native("aten::alias")
 set_storage = native("aten::set_.source_Storage_storage_offset")
 
 
-@dataclasses.dataclass(slots=True)
-class Usage:
-    """What this process has on one device, in bytes and in blocks. A block is one storage."""
-
-    allocated: int = 0
-    peak: int = 0
-    ever_allocated: int = 0
-    ever_freed: int = 0
-    blocks: int = 0
-    peak_blocks: int = 0
-    allocations: int = 0
-    frees: int = 0
-    limit: int | None = None
-    refusals: int = 0
-
-    def admit(self, nbytes: int) -> None:
-        if self.limit is not None and self.allocated + nbytes > self.limit:
-            self.refusals += 1
-            raise torch.OutOfMemoryError(
-                f"CUDA out of memory. Tried to allocate {nbytes} bytes on {machine.NAME}, where "
-                f"{self.allocated} are in use and set_per_process_memory_fraction allows "
-                f"{self.limit}. Allocated at {machine.where()}."
-            )
-
-
-usage: dict[int, Usage] = collections.defaultdict(Usage)  # by device index
 observers: list[Callable[[Tensor], None]] = []  # told of each tensor on new memory, in its thread
-_counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
 
 
-class Backing:
+class Backing(Block):
     """What a sim storage keeps alive: its host storage, and its share of the device's usage."""
 
-    __slots__ = ("base", "host", "nbytes", "usage")
+    __slots__ = ("base", "host")
 
     def __init__(self, base: Tensor, host: UntypedStorage, usage: Usage) -> None:
         self.base = base  # some CPU tensor on the host storage, to take views of
         self.host = host
-        self.usage = usage
-        self.nbytes = 0
-        if usage.limit is not None:
-            usage.admit(host.nbytes())
-        self.count(host.nbytes())
-
-    def count(self, nbytes: int) -> None:
-        usage = self.usage
-        with _counting:
-            before, self.nbytes = self.nbytes, nbytes
-            if before:
-                usage.allocated -= before
-                usage.ever_freed += before
-                usage.blocks -= 1
-                usage.frees += 1
-            if nbytes:
-                usage.allocated += nbytes
-                usage.ever_allocated += nbytes
-                usage.blocks += 1
-                usage.allocations += 1
-                if usage.allocated > usage.peak:
-                    usage.peak = usage.allocated
-                if usage.blocks > usage.peak_blocks:
-                    usage.peak_blocks = usage.blocks
+        super().__init__(usage, host.nbytes(), callers.user_site())
 
     def __del__(self) -> None:
         self.count(0)
@@ -129,7 +78,7 @@ def to_sim(host: Tensor, device: torch.device) -> Tensor:
         if host.is_conj() or host.is_neg():
             base = _tensor_over(host_storage, host.dtype)
         storage = point_at(host_storage.data_ptr(), device, host_storage.nbytes())
-        storage.backing = Backing(base, host_storage, usage[device.index])
+        storage.backing = Backing(base, host_storage, by_device[device.index])
         host_storage.sim_storage = weakref.ref(storage)
     tensor: Tensor = _alias(_template(device, host.dtype, torch.is_inference_mode_enabled()))
     set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.sim import machine, memory
+from harness.sim import machine, usage
 from harness.sim.generators import default_generator
 from harness.sim.machine import device_count, index_of
 from harness.sim.streams import Event, Stream, current_stream, default_stream, set_stream, stream
@@ -179,11 +179,11 @@ def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
 
 
 def memory_allocated(device: Any = None) -> int:
-    return memory.usage[index_of(device)].allocated
+    return usage.by_device[index_of(device)].allocated
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return memory.usage[index_of(device)].peak
+    return usage.by_device[index_of(device)].peak
 
 
 memory_reserved = memory_allocated

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.sim import generators, host_memory, machine, memory, streams
+from harness.sim import generators, host_memory, machine, memory, streams, usage
 from harness.sim.torch_cuda import properties, statistics
 
 # What the kernels of an A100 take, for torch.accelerator.get_device_capability.
@@ -72,7 +72,7 @@ def _set_sync_debug_mode(mode: int) -> None:
 
 
 def _memory_used(device: Any = None) -> int:
-    return memory.usage[machine.index_of(device)].allocated
+    return usage.by_device[machine.index_of(device)].allocated
 
 
 def _list_processes(device: Any = None) -> str:

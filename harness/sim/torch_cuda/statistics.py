@@ -6,7 +6,7 @@ storage is a segment of its own, in the large pool.
 
 from typing import Any
 
-from harness.sim import machine, memory
+from harness.sim import machine, usage
 from harness.sim.torch_cuda import properties
 
 _ZERO = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
@@ -14,8 +14,8 @@ _EVENTS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
 _fractions: dict[int, float] = {}
 
 
-def _usage(device: Any) -> memory.Usage:
-    return memory.usage[machine.index_of(device)]
+def _usage(device: Any) -> usage.Usage:
+    return usage.by_device[machine.index_of(device)]
 
 
 def _by_pool(counts: dict[str, int]) -> dict[str, dict[str, int]]:
