@@ -25,3 +25,25 @@ def growth_since(before: int, kind: DeviceKind) -> int:
     if kind.allocated() > before:
         settle(kind)
     return max(0, kind.allocated() - before)
+
+
+class Sweeper:
+    """Collects cyclic garbage that holds device memory, before the next user of a rank sees it.
+
+    Left to Python, it would leave the counters at any moment, and count against a limit until then.
+    A full collection is slow, so there is one only when the memory in use has changed.
+    """
+
+    def __init__(self, kind: DeviceKind) -> None:
+        self._kind = kind
+        self._kept = 0  # the bytes that were in use after the latest sweep
+
+    def sweep(self) -> None:
+        if self._kind.is_accelerator:
+            if self._kind.allocated() not in (0, self._kept):
+                gc.collect()
+            self._kept = self._kind.allocated()
+
+    def expect_garbage(self) -> None:
+        """Something that was kept has been dropped, which the counters do not show."""
+        self._kept = 0

@@ -84,6 +84,8 @@ class Runtime:
         self.kind, index = spec.kind, 0 if spec.share_gpu else seat.local_rank
         self.kind.set_up(index, seat, has_group=spec.init)
         devices.make_current(self.kind)
+        self._between_tests = memory.Sweeper(self.kind)
+        self._between_examples = memory.Sweeper(self.kind)
         device = self.kind.device(index)
         if seat.nodes == 1:
             pages = ledger.Ledger(descriptors.pop(0)).pages
@@ -127,6 +129,8 @@ class Runtime:
             if update.filters is not None:
                 self._filters = mirror.open_filters(update.filters)
         mirror.install_filters(self._filters)
+        self._between_tests.sweep()
+        self._between_examples.expect_garbage()
 
     def begin_test(self, seed: int, options: Options) -> None:
         self._memory_before = None
@@ -145,7 +149,7 @@ class Runtime:
             self._test = None
             self._open_scopes.remove(test)
             self._mesh_owners.remove(test)
-            self.close_scope(test)
+            self._close(test)
             self.kind.reset(self.world.device)
 
     def check_for_leaks(self) -> None:
@@ -171,11 +175,12 @@ class Runtime:
         scope = Scope()
         self._open_scopes.append(scope)
         torch_groups.forget_dtensor_seed()
+        self._between_examples.sweep()
         try:
             yield
         finally:
             self._open_scopes.remove(scope)
-            self.close_scope(scope)
+            self._close(scope)
 
     @contextlib.contextmanager
     def outliving_the_test(self, scope: Scope, seed: int) -> Iterator[None]:
@@ -185,6 +190,7 @@ class Runtime:
         try:
             with seeds.seeded(seeds.derive(seed, self.world.rank)):
                 yield
+            memory.Sweeper(self.kind).sweep()  # or only its first test would see its garbage
         finally:
             self._mesh_owners.remove(scope)
             self.world.seed = test_seed
@@ -193,6 +199,11 @@ class Runtime:
                 inner.exempt += scope.made
 
     def close_scope(self, scope: Scope) -> None:
+        """End one that has outlived its test."""
+        self._between_tests.expect_garbage()
+        self._close(scope)
+
+    def _close(self, scope: Scope) -> None:
         scope.close()
         if any(map(groups.has_reusable_name, scope.made)):
             self._reusable = False
