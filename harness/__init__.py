@@ -26,6 +26,7 @@ from harness.errors import (
 if TYPE_CHECKING:
     from harness import reference, strategies
     from harness.checks.collective import check_collective
+    from harness.checks.distinct import assert_distinct
     from harness.checks.memory import MemoryUse, watch_memory
     from harness.checks.ops import OpReport, check_op
     from harness.checks.placement import assert_on_device
@@ -64,6 +65,7 @@ __all__ = [
     "TrainingMismatch",
     "TrainingReport",
     "World",
+    "assert_distinct",
     "assert_matches",
     "assert_on_device",
     "assert_replicated",
@@ -92,6 +94,7 @@ _HOMES = {
     "RankPool": "spawn",
     "TrainingReport": "checks.training.comparison",
     "World": "rank.world",
+    "assert_distinct": "checks.distinct",
     "assert_matches": "checks.values",
     "assert_on_device": "checks.placement",
     "assert_replicated": "checks.values",
