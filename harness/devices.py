@@ -162,6 +162,12 @@ class DeviceKind:
         """The bytes in use on all its devices."""
         return sum(map(self.module.memory_allocated, range(self.module.device_count())))
 
+    def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
+        """For ``gpu_memory``, before a test. None lifts an earlier test's limit."""
+        total = self.module.get_device_properties(device).total_memory
+        self.module.set_per_process_memory_fraction(min(1.0, (nbytes or total) / total), device)
+        self.module.empty_cache()  # blocks that are cached would be handed out beyond the limit
+
     def release_workspaces(self) -> None:
         """Free what its libraries keep for themselves, before memory is counted."""
 

@@ -88,6 +88,11 @@ class Sim(DeviceKind):
 
         return sum(each.allocated for each in tuple(usage.by_device.values()))
 
+    def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
+        from harness.sim import usage
+
+        usage.configure(nbytes, round_up=nbytes is not None)
+
     def resolve(self, device: "torch.device") -> "torch.device":
         from harness.sim import machine
 

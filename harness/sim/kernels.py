@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
-from harness.sim import generators, host_arguments, machine, memory, sparse
+from harness.sim import foresight, generators, host_arguments, machine, memory, sparse, usage
 from harness.sim.machine import CPU
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -125,6 +125,8 @@ class Kernel:
                 raise RuntimeError(f"Only dense CPU tensors can be pinned. At {machine.where()}.")
             for hint in ("pin_memory", "non_blocking"):
                 host_kwargs.pop(hint, None)
+        if usage.capacity is not None:
+            foresight.admit_result(self._name, device, host_args, host_kwargs)
         if torch.is_autocast_enabled("cpu"):  # it is meant for the user's CPU tensors
             with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
                 return self._compute(call, device, host_args, host_kwargs)

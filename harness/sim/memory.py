@@ -100,7 +100,7 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
     backing = backing_of(storage)
     host, kept = backing.host, backing.host.nbytes()
     if nbytes > kept:
-        backing.usage.admit(nbytes - kept)
+        backing.usage.admit(nbytes)  # CUDA copies from the old block, so both must fit
     host.resize_(nbytes)
     if nbytes > kept:
         _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
@@ -108,6 +108,7 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    by_device[device.index].admit(nbytes)
     return to_sim(
         torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU), device
     ).untyped_storage()
@@ -138,7 +139,11 @@ def _follow_host_storage(storage: Any) -> None:
     host = backing.host
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
         repoint(storage, host.data_ptr(), host.nbytes())
-        backing.count(host.nbytes())
+        try:
+            if host.nbytes() > backing.nbytes:  # an op's out= has not been through resize
+                backing.usage.admit(host.nbytes())
+        finally:
+            backing.count(host.nbytes())
 
 
 def _tensor_over(host: UntypedStorage, dtype: torch.dtype) -> Tensor:

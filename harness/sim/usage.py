@@ -1,53 +1,98 @@
 """Counting the memory that this process holds on each simulated device."""
 
-import collections
 import dataclasses
 import threading
-
-import torch
+from collections.abc import Callable
 
 from harness._util import callers
-from harness.sim import machine
+from harness.sim import out_of_memory
+
+# The constants of CUDA's caching allocator, from c10/core/AllocatorConfig.h.
+_SMALLEST_BLOCK = 512
+_LARGEST_SMALL_BLOCK = 2**20
+_NEEDS_OWN_SEGMENT = 10 * 2**20
+_SEGMENT_STEP = 2 * 2**20
+
+capacity: int | None = None  # of each device. Without one, it is the host's memory.
+is_rounded = False
+observers: list[Callable[["Usage"], None]] = []  # told of each change, in its thread
 
 
-@dataclasses.dataclass(slots=True)
+def rounded(nbytes: int) -> int:
+    """The block that the caching allocator cuts from a new segment for such a request."""
+    size = -(-nbytes // _SMALLEST_BLOCK) * _SMALLEST_BLOCK
+    # What is left of a large segment is split off only if it could serve another large request.
+    if size >= _NEEDS_OWN_SEGMENT and (rest := -size % _SEGMENT_STEP) <= _LARGEST_SMALL_BLOCK:
+        return size + rest
+    return size
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class Usage:
     """What this process has on one device, in bytes and in blocks. A block is one storage."""
 
+    index: int | None = None  # None for memory that is counted elsewhere
+    limit: int | None = None
     allocated: int = 0
     peak: int = 0
     ever_allocated: int = 0
     ever_freed: int = 0
+    requested: int = 0  # before rounding
+    peak_requested: int = 0
+    ever_requested: int = 0
+    ever_returned: int = 0
     blocks: int = 0
     peak_blocks: int = 0
     allocations: int = 0
     frees: int = 0
-    limit: int | None = None
     refusals: int = 0
 
     def admit(self, nbytes: int) -> None:
-        if self.limit is not None and self.allocated + nbytes > self.limit:
+        """Raise ``torch.OutOfMemoryError`` unless a new block of that size fits."""
+        __tracebackhide__ = True
+        size = rounded(nbytes) if is_rounded else nbytes
+        if size and self.limit is not None and self.allocated + size > self.limit:
             self.refusals += 1
-            raise torch.OutOfMemoryError(
-                f"CUDA out of memory. Tried to allocate {nbytes} bytes on {machine.NAME}, where "
-                f"{self.allocated} are in use and set_per_process_memory_fraction allows "
-                f"{self.limit}. Allocated at {machine.where()}."
-            )
+            raise out_of_memory.error(self, size, capacity, Block)
+
+    def reset_peaks(self) -> None:
+        self.peak, self.peak_requested = self.allocated, self.requested
+        self.peak_blocks = self.blocks
+
+    def reset_totals(self) -> None:
+        self.ever_allocated = self.ever_freed = self.ever_requested = self.ever_returned = 0
+        self.allocations = self.frees = self.refusals = 0
 
 
-by_device: dict[int, Usage] = collections.defaultdict(Usage)
+class _ByDevice(dict[int, Usage]):
+    def __missing__(self, index: int) -> Usage:
+        return self.setdefault(index, Usage(index, capacity))
+
+
+by_device = _ByDevice()
 _counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
+
+
+def configure(nbytes: int | None, *, round_up: bool) -> None:
+    """Give each device that much memory. Blocks that exist keep their sizes."""
+    global capacity, is_rounded
+    if (capacity, is_rounded) != (nbytes, round_up):
+        capacity, is_rounded = nbytes, round_up
+        for each in tuple(by_device.values()):
+            each.limit = nbytes
+            each.reset_peaks()
 
 
 class Block:
     """One storage's share of a device's memory. Its owner calls ``count`` when its size changes."""
 
-    __slots__ = ("made_at", "nbytes", "usage")
+    __slots__ = ("made_at", "nbytes", "size", "usage")
 
     def __init__(self, usage: Usage, nbytes: int, made_at: callers.Site) -> None:
+        __tracebackhide__ = True
         self.usage = usage
         self.made_at = made_at
-        self.nbytes = 0
+        self.nbytes = self.size = 0  # as requested, and as counted
         if usage.limit is not None:
             usage.admit(nbytes)
         self.count(nbytes)
@@ -55,18 +100,28 @@ class Block:
     def count(self, nbytes: int) -> None:
         usage = self.usage
         with _counting:
-            before, self.nbytes = self.nbytes, nbytes
-            if before:
-                usage.allocated -= before
-                usage.ever_freed += before
+            if self.nbytes:
+                usage.allocated -= self.size
+                usage.ever_freed += self.size
+                usage.requested -= self.nbytes
+                usage.ever_returned += self.nbytes
                 usage.blocks -= 1
                 usage.frees += 1
+            self.nbytes = nbytes
+            self.size = size = rounded(nbytes) if is_rounded else nbytes
             if nbytes:
-                usage.allocated += nbytes
-                usage.ever_allocated += nbytes
+                usage.allocated += size
+                usage.ever_allocated += size
+                usage.requested += nbytes
+                usage.ever_requested += nbytes
                 usage.blocks += 1
                 usage.allocations += 1
                 if usage.allocated > usage.peak:
                     usage.peak = usage.allocated
+                if usage.requested > usage.peak_requested:
+                    usage.peak_requested = usage.requested
                 if usage.blocks > usage.peak_blocks:
                     usage.peak_blocks = usage.blocks
+            if observers and usage.index is not None:
+                for observer in observers:
+                    observer(usage)

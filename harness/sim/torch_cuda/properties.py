@@ -1,4 +1,4 @@
-"""What a simulated device says of itself: the figures of an A100, with the host's memory."""
+"""What a simulated device says of itself: the figures of an A100, with the memory asked for."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import uuid
 
 import psutil
 
-from harness.sim import machine
+from harness.sim import machine, usage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,10 @@ class DeviceProperties:
 
 
 def of(device: object = None) -> DeviceProperties:
-    return _of_index(machine.index_of(device))
+    return _of_index(machine.index_of(device), usage.capacity)
 
 
 @functools.cache
-def _of_index(index: int) -> DeviceProperties:
-    return DeviceProperties(psutil.virtual_memory().total, uuid.UUID(int=index + 1), index + 1)
+def _of_index(index: int, capacity: int | None) -> DeviceProperties:
+    total = capacity or psutil.virtual_memory().total
+    return DeviceProperties(total, uuid.UUID(int=index + 1), index + 1)

@@ -1,7 +1,7 @@
 """The memory counters, under the keys of CUDA's caching allocator.
 
-Nothing is cached or rounded up, so reserved, requested and allocated are all the exact bytes. Each
-storage is a segment of its own, in the large pool.
+Nothing is cached, so reserved is the same as allocated. Each storage is a segment of its own, in
+the large pool.
 """
 
 from typing import Any
@@ -36,8 +36,15 @@ def nested(device: Any = None) -> dict[str, Any]:
         "allocated": usage.allocations,
         "freed": usage.frees,
     }
-    sizes = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    requested = {
+        "current": usage.requested,
+        "peak": usage.peak_requested,
+        "allocated": usage.ever_requested,
+        "freed": usage.ever_returned,
+    }
+    sizes = ("allocated_bytes", "reserved_bytes", "active_bytes")
     return {
+        "requested_bytes": _by_pool(requested),
         **{name: _by_pool(nbytes) for name in sizes},
         **{name: _by_pool(blocks) for name in ("allocation", "segment", "active")},
         **{name: _by_pool(_ZERO) for name in ("inactive_split", "inactive_split_bytes")},
@@ -51,18 +58,16 @@ def nested(device: Any = None) -> dict[str, Any]:
 
 
 def reset_peaks(device: Any = None) -> None:
-    usage = _usage(device)
-    usage.peak, usage.peak_blocks = usage.allocated, usage.blocks
+    _usage(device).reset_peaks()
 
 
 def reset_totals(device: Any = None) -> None:
-    usage = _usage(device)
-    usage.ever_allocated = usage.ever_freed = usage.allocations = usage.frees = usage.refusals = 0
+    _usage(device).reset_totals()
 
 
 def free_and_total(device: Any = None) -> tuple[int, int]:
     total = properties.of(device).total_memory
-    return total - _usage(device).allocated, total
+    return max(0, total - _usage(device).allocated), total
 
 
 def set_fraction(fraction: float, device: Any = None) -> None:
@@ -76,4 +81,4 @@ def get_fraction(device: Any = None) -> float:
 
 def lift_limits() -> None:
     while _fractions:
-        _usage(_fractions.popitem()[0]).limit = None
+        _usage(_fractions.popitem()[0]).limit = usage.capacity
