@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypedDict
 
 from harness import backends, devices
+from harness._util import sizes
 from harness._util.text import words
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class GivenOptions(TypedDict, total=False):
     allow_hazards: str | Collection[str]
     check_leaks: bool
     share_gpu: bool
+    gpu_memory: str | int | None
 
 
 OPTION_NAMES = tuple(GivenOptions.__annotations__)
@@ -77,6 +79,7 @@ class Options:
     same_line: bool
     allow_hazards: tuple[str, ...]
     check_leaks: bool
+    gpu_memory: int | None = None  # bytes
 
 
 def parse_size(size: object) -> int:
@@ -139,7 +142,20 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         same_line=_parse_flag("same_line", given.get("same_line", False)),
         allow_hazards=parse_hazards(given.get("allow_hazards", ())),
         check_leaks=_parse_flag("check_leaks", given.get("check_leaks", False)),
+        gpu_memory=_parse_gpu_memory(given.get("gpu_memory"), kind),
     )
+
+
+def _parse_gpu_memory(value: object, kind: devices.DeviceKind) -> int | None:
+    if value is None:
+        return None
+    nbytes = sizes.parse("gpu_memory", value)
+    if not kind.is_accelerator:
+        raise ValueError(
+            f"gpu_memory cannot be checked on {kind.name}, where torch counts no memory. Add "
+            "device='simcuda', or device='sim' or 'cuda'."
+        )
+    return nbytes
 
 
 def parse_hazards(value: object) -> tuple[str, ...]:

@@ -67,6 +67,7 @@ class Runtime:
         self._mesh_owners: list[Scope] = []
         self._reusable = True
         self._memory_before: int | None = None
+        self._gpu_memory: int | None = None
 
     def perform(self, task: Task) -> object:
         # Not by calling it, which would put a frame of functools into every traceback.
@@ -131,6 +132,9 @@ class Runtime:
         mirror.install_filters(self._filters)
         self._between_tests.sweep()
         self._between_examples.expect_garbage()
+        if update.options.gpu_memory or self._gpu_memory:
+            self._gpu_memory = update.options.gpu_memory
+            self.kind.limit_memory(self.world.device, self._gpu_memory)
 
     def begin_test(self, seed: int, options: Options) -> None:
         self._memory_before = None

@@ -49,11 +49,16 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
             kinds = devices.parse_kinds(named)
         else:
             kinds = settings.devices or devices.default_kinds(settings.no_skip)
-        found += [
-            Variant(parse_options(size, {**given, "device": kind}), marks)
-            for kind in kinds
-            for size in settings.ranks or mark.args or (DEFAULT_WORLD_SIZE,)
-        ]
+        # The CPU may run beside a device whose memory is limited, but never in its place.
+        limited = [kind for kind in kinds if devices.named(kind).is_accelerator]
+        if limited:
+            given.setdefault("gpu_memory", settings.gpu_memory)
+        for kind in kinds:
+            unlimited = {"gpu_memory": None} if limited and kind not in limited else {}
+            found += [
+                Variant(parse_options(size, {**given, **unlimited, "device": kind}), marks)
+                for size in settings.ranks or mark.args or (DEFAULT_WORLD_SIZE,)
+            ]
     return list(dict.fromkeys(found))
 
 

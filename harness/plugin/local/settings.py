@@ -9,6 +9,7 @@ from typing import TypeVar
 import pytest
 
 from harness import devices
+from harness._util import sizes
 from harness._util.text import words
 from harness.driver import fleet
 from harness.options import DEFAULT_TIMEOUT, parse_hazards, parse_seconds, parse_sizes
@@ -42,6 +43,7 @@ _OPTIONS = {
     ),
     "timeout": ("SECONDS", f"timeout of tests that name none (default: {DEFAULT_TIMEOUT:g})"),
     "allow-hazards": ("NAMES", "hazards to let through, in tests that name none"),
+    "gpu-memory": ("SIZE", "each GPU's memory, such as 24GiB, in tests that name none"),
     "shrink-time": (
         "SECONDS",
         f"longest that Hypothesis may shrink one test (default: {DEFAULT_SHRINK_SECONDS:g})",
@@ -71,6 +73,7 @@ class Settings:
     same_line: bool
     allow_hazards: tuple[str, ...]
     check_leaks: bool
+    gpu_memory: int | None
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -129,6 +132,7 @@ def read(config: pytest.Config) -> Settings:
         same_line=option("same-line", _parse_flag, False),
         allow_hazards=option("allow-hazards", parse_hazards, ()),
         check_leaks=option("check-leaks", _parse_flag, False),
+        gpu_memory=option("gpu-memory", lambda text: sizes.parse("it", text), None),
     )
     demanded = settings.no_skip if config.getoption("--harness-no-skip") else ()
     if absent := [kind for kind in demanded if kind not in (settings.devices or demanded)]:
