@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -20,12 +21,14 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 RUN_ID = "sharding-harness"
 ENTRY_POINTS = "sharding_harness.devices"
 DEFAULT = "cpu"
+SIMULATION = "HARNESS_SIM"  # the variable in which harness-sim describes its machine
 _BUILT_IN = {
     "cpu": "harness.cpu:Cpu",
     "sim": "harness.sim:Sim",
     "cuda": "harness.cuda:Cuda",
     "simcuda": "harness.sim:SimCuda",
 }
+_UNDER_HARNESS_SIM = {"cuda": "harness.sim.as_hardware:SimulatedCuda"}
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
 # It may have a method ``check`` with the same arguments, which only refuses bad ones.
@@ -63,6 +66,8 @@ class DeviceKind:
     is_hardware = False
     """Whether a machine has only so many. They are then counted and leased, and since a kernel's
     error stays with its process, ranks are replaced after any test that ends early."""
+    is_simulated_hardware = False
+    """Whether it only poses as hardware, as ``cuda`` does under harness-sim. Reports say so."""
     has_torch_cuda = False
     """Whether torch's own code takes it for CUDA, so that ``torch.cuda.comm`` works."""
     why_absent = "Check its driver"
@@ -84,7 +89,8 @@ class DeviceKind:
 
     def environment(self, leased: Sequence[str] | None = None) -> dict[str, str]:
         """The variables that decide what its ranks may see, or without a lease their server."""
-        return {"CUDA_VISIBLE_DEVICES": ""}
+        # Its ranks make their own devices, so harness-sim must leave them alone.
+        return {"CUDA_VISIBLE_DEVICES": ""} | ({SIMULATION: ""} if is_under_harness_sim() else {})
 
     def traits(self, backend: str) -> backends.Backend:
         """How the backend of that name treats this kind's tensors."""
@@ -187,9 +193,14 @@ _loaded: dict[str, DeviceKind] = {}
 _current = DEFAULT
 
 
+def is_under_harness_sim() -> bool:
+    return bool(os.environ.get(SIMULATION))
+
+
 def named(name: str) -> DeviceKind:
     if name not in _loaded:
-        target = _BUILT_IN.get(name) or _from_entry_points()[name]
+        built_in = _BUILT_IN | _UNDER_HARNESS_SIM if is_under_harness_sim() else _BUILT_IN
+        target = built_in.get(name) or _from_entry_points()[name]
         try:
             kind = pkgutil.resolve_name(target)()
             if not isinstance(kind, DeviceKind) or kind.name != name:

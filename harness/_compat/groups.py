@@ -102,6 +102,11 @@ def wrap_group_creation(wrapper: Wrapper) -> None:
     wrap(c10d, "_new_process_group_helper")(wrapper)
 
 
+def wrap_default_group_changes(wrapper: Wrapper) -> None:
+    """It gets the new default group, or None once that has been destroyed or aborted."""
+    wrap(c10d, "_update_default_pg")(wrapper)
+
+
 def wrap_default_timeout(wrapper: Wrapper) -> None:
     wrap(c10d, "_get_default_timeout")(wrapper)
 

@@ -21,7 +21,7 @@ _PROBE_SECONDS = 120
 def visible() -> list[str]:
     """In CUDA's order, after ``CUDA_VISIBLE_DEVICES``, which may hold indices or UUIDs."""
     if declared := os.environ.get("HARNESS_GPUS"):
-        return _chosen_from(list(words(declared)))
+        return chosen_from(list(words(declared)))
     if (shown := _shown_by_cuda()) is not None:
         return list(shown)
     # With no UUIDs to be had, an index stands for its GPU.
@@ -63,7 +63,8 @@ def _whole(names: list[str]) -> list[str]:
     return [name for name in names if not name.startswith("MIG-")]
 
 
-def _chosen_from(installed: list[str]) -> list[str]:
+def chosen_from(installed: list[str]) -> list[str]:
+    """Those that ``CUDA_VISIBLE_DEVICES`` shows, in its order."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return installed
     found: list[str] = []

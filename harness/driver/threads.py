@@ -24,6 +24,8 @@ _SERVICES = (
     "tqdm/_monitor.py",
     "multiprocessing/resource_sharer.py",
     "torch/utils/data/_utils/pin_memory.py",
+    "torch/testing/_internal/common_distributed.py",  # MultiProcessTestCase's event listener
+    "tensorboard/summary/writer/event_file_writer.py",
 )
 _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 

@@ -6,13 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._dynamo import device_interface, utils
-from torch._dynamo.variables import ctx_manager
-from torch._dynamo.variables import torch as dynamo_rules
 from torch._prims import rng_prims
 from torch._subclasses import FakeTensor
 
 from harness._compat.dispatcher import op_names, register
+from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim import machine
 from harness.sim.attention import flex
@@ -85,7 +83,10 @@ def _replace_inductor() -> None:
 
 
 def _update_dynamos_copies() -> None:
-    """Dynamo took these out of ``torch.cuda`` when it was imported, before they were replaced."""
+    """Dynamo takes these out of ``torch.cuda`` when it is imported, perhaps before we came."""
+    from torch._dynamo import device_interface, utils
+    from torch._dynamo.variables import ctx_manager
+
     cuda = torch.cuda
     interface = device_interface.CudaInterface
     for name in ("Event", "Stream"):
@@ -103,11 +104,17 @@ def _update_dynamos_copies() -> None:
 
 
 def install() -> None:
-    _replace_inductor()
-    _update_dynamos_copies()
     wrap(SimGenerator, "get_state")(_untraced)
     wrap(rng_prims, "get_device")(_generator_kind)
     wrap(FakeTensor, "__new__")(_new_fake)
+    once_imported("torch._dynamo", _adapt_dynamo)  # which takes as long to import as torch
+
+
+def _adapt_dynamo(_: types.ModuleType) -> None:
+    from torch._dynamo.variables import torch as dynamo_rules
+
+    _replace_inductor()
+    _update_dynamos_copies()
     rules = vars(dynamo_rules)
     # Dynamo knows constants by identity, and steps into our Tensor.cuda. sim's is_available must
     # stay out: it answers by who calls it, and the caller would be Dynamo.

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from harness._util.patching import wrap
 from harness.sim import communicators, machine
@@ -53,6 +52,8 @@ def _install_communicators() -> None:
 
 def _install_device_choices() -> None:
     """Where torch looks for the name "nccl" to choose the accelerator."""
+    # Only here, because it is too slow for simcuda's start.
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
 
     def barrier(
         original: Any,

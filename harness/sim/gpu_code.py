@@ -1,50 +1,13 @@
 """Stopping Triton kernels and builds of CUDA sources, before they look for a driver or nvcc."""
 
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import inspect
 import os
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim import machine
-
-
-class _ImportHook(importlib.abc.MetaPathFinder):
-    """Patches a module once it is imported, since importing it ourselves would slow every rank."""
-
-    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
-        self._name, self._patch = name, patch
-        self._is_searching = False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True  # the search comes through here again, on its way to the others
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None:
-
-            @wrap(spec.loader, "exec_module")
-            def load_and_patch(load: Callable[[ModuleType], None], module: ModuleType) -> None:
-                load(module)
-                if module.__name__ == name:
-                    self._patch(module)
-
-        return spec
-
-
-def _once_imported(name: str, patch: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportHook(name, patch))
 
 
 def _guard_triton(runtime: Any) -> None:
@@ -84,5 +47,5 @@ def _guard_extensions(builder: Any) -> None:
 
 
 def install() -> None:
-    _once_imported("triton.runtime", _guard_triton)
-    _once_imported("torch.utils.cpp_extension", _guard_extensions)
+    once_imported("triton.runtime", _guard_triton)
+    once_imported("torch.utils.cpp_extension", _guard_extensions)

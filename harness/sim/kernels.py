@@ -178,11 +178,12 @@ class Kernel:
         assert call.conflict is not None
         name, device = call.conflict
         first = (call.first_name, call.device)
-        raise RuntimeError(
+        error = RuntimeError(
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{first[1]} and {device}! In {self._name}, {first[0]!r} is on {first[1]} and "
             f"{name!r} is on {device}. Called at {machine.where()}."
         )
+        raise machine.fault(error)
 
 
 def _no_cpu_kernel(name: str) -> NotImplementedError:

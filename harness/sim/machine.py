@@ -3,18 +3,24 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+from harness import devices
 from harness._util import callers
+
+Error = TypeVar("Error", bound=BaseException)
 
 CPU = torch.device("cpu")
 NAME = "sim"  # the kind of device, for messages: "sim" or "simcuda"
 TYPE = "sim"  # what torch calls the simulated devices: "cuda" in a simcuda rank
-is_forked = False  # whether this process was forked from the one that set the machine up
+is_forked = False  # whether this process was forked from one that had started the machine
+fault_observers: list[Callable[[BaseException], None]] = []
 _count = 0
+_slots: Sequence[int] = ()  # where each of this process's devices is in the machine
+_find_slots: Callable[[], Sequence[int]] | None = None  # until the machine has started
 _own_index = 0
 _first_index = 0  # where a thread starts
 
@@ -28,15 +34,33 @@ _current = _Current()
 
 
 def set_up(name: str, device_type: str, *, count: int, own_index: int, first_index: int) -> None:
-    global NAME, TYPE, _count, _own_index, _first_index
+    global NAME, TYPE, _count, _slots, _own_index, _first_index
     NAME, TYPE = name, device_type
-    _count, _own_index, _first_index = count, own_index, first_index
+    _count, _slots, _own_index, _first_index = count, range(count), own_index, first_index
     os.register_at_fork(after_in_child=_note_fork)
+
+
+def start_at_first_use(find_slots: Callable[[], Sequence[int]]) -> None:
+    """As CUDA does. Until then the process may fork, and choose which devices it sees."""
+    global _find_slots
+    _find_slots = find_slots
+
+
+def has_started() -> bool:
+    return _find_slots is None
+
+
+def start() -> None:
+    global _count, _slots, _find_slots
+    if (find_slots := _find_slots) is not None:
+        if not (slots := find_slots()):
+            raise RuntimeError("No CUDA GPUs are available")
+        _count, _slots, _find_slots = len(slots), slots, None
 
 
 def _note_fork() -> None:
     global is_forked
-    is_forked = True
+    is_forked = has_started()
 
 
 def refuse_if_forked() -> None:
@@ -49,7 +73,13 @@ def refuse_if_forked() -> None:
 
 
 def device_count() -> int:
-    return _count
+    find_slots = _find_slots
+    return _count if find_slots is None else len(find_slots())
+
+
+def slot_of(index: int) -> int:
+    """The number that every process has for this device, whichever devices it sees."""
+    return _slots[index_of(index)]
 
 
 def own_device() -> torch.device:
@@ -100,6 +130,8 @@ def following(changed: Callable[[], int | None]) -> Iterator[None]:
 
 def index_of(device: Any = None) -> int:
     """The index that an argument of a ``torch.cuda`` function stands for."""
+    if _find_slots is not None:
+        torch.cuda.init()  # which calls start
     if device is None:
         return current_index()
     if isinstance(device, str | torch.device):
@@ -110,9 +142,11 @@ def index_of(device: Any = None) -> int:
         return index_of(parsed.index)
     index = int(getattr(device, "idx", device))  # torch.cuda.device(1) also names a device
     if not 0 <= index < _count:
+        reason = f"The {NAME} machine has one device for each rank, {_count} in all"
+        if devices.is_under_harness_sim():
+            reason = f"--gpus and CUDA_VISIBLE_DEVICES give this process {_count} in all"
         raise RuntimeError(
-            f"invalid device ordinal: there is no {TYPE}:{index}. The {NAME} machine has one "
-            f"device for each rank, {_count} in all. Asked for at {where()}."
+            f"invalid device ordinal: there is no {TYPE}:{index}. {reason}. Asked for at {where()}."
         )
     return index
 
@@ -135,6 +169,13 @@ def rename(name: Any) -> Any:
 
 def where() -> str:
     return callers.describe(callers.user_line())
+
+
+def fault(error: Error) -> Error:
+    """For a bug of the program's, about to be raised. It counts even if the program drops it."""
+    for observer in fault_observers:
+        observer(error)
+    return error
 
 
 def refusal(what: str, lacks: str, advice: str) -> NotImplementedError:

@@ -46,7 +46,7 @@ class Membership:
     def connect(self, gloo: dist.ProcessGroupGloo, device: torch.device) -> None:
         """Blocks until every member has come, as NCCL does. All of them see a duplicate."""
         __tracebackhide__ = True
-        own = torch.tensor([_node, device.index], device=machine.CPU)
+        own = torch.tensor([_node, machine.slot_of(device.index)], device=machine.CPU)
         rows = [torch.empty_like(own) for _ in range(self._size)]
         dist.ProcessGroupGloo.allgather(gloo, [rows], [own]).wait()  # type: ignore[attr-defined]
         places = {rank: _Place(*row.tolist()) for rank, row in enumerate(rows)}
@@ -109,12 +109,12 @@ class Membership:
         __tracebackhide__ = True
         if peer in self._unchecked_peers and self._message_device is not None:
             if theirs := self._published("messages", peer) or self._places.get(peer):
-                ours = _Place(_node, self._message_device.index)
+                ours = _Place(_node, machine.slot_of(self._message_device.index))
                 _refuse_duplicates({self._rank: ours, peer: theirs})
             self._unchecked_peers.discard(peer)
 
     def _publish(self, topic: str, device: torch.device) -> None:
-        self._store.set(f"{topic} of {self._rank}", f"{_node} {device.index}")
+        self._store.set(f"{topic} of {self._rank}", f"{_node} {machine.slot_of(device.index)}")
 
     def _published(self, topic: str, rank: int) -> _Place | None:
         key = f"{topic} of {rank}"

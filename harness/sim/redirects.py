@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d, remote_device
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from harness._util.patching import convert_argument, wrap
 from harness.sim import generators, machine, memory, module
@@ -84,6 +83,8 @@ def _redirect_autocast() -> None:
 def _redirect_distributed() -> None:
     vars(dist)["is_nccl_available"] = _by_caller(dist.is_nccl_available, module.is_available)
     convert_argument(DeviceMesh, "__init__", "device_type", machine.rename)
+    from torch.distributed.fsdp import FullyShardedDataParallel  # too slow for simcuda's start
+
     convert_argument(FullyShardedDataParallel, "__init__", "device_id", machine.rename)
     for owner in (dist, distributed_c10d):
         # A bound device makes meshes split NCCL communicators, which gloo does not have.

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness._compat.dispatcher import register
@@ -109,6 +108,8 @@ def _fused(backend: SDPBackend, request: Request, scale: float | None) -> Tensor
 
 def _on_sim(request: Request, scale: float | None) -> Tensor:
     """sim refuses nothing, and gives plain tensors the CPU's choice, so that they round alike."""
+    from torch.distributed.tensor import DTensor  # too slow for simcuda's start
+
     query, key, value, mask, dropout, is_causal, enable_gqa = request
     if isinstance(query, DTensor):  # its sharding rules are for CUDA's kernels
         backend = rules.choose(request)

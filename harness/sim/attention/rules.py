@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.attention import SDPBackend
 
 from harness.sim import machine
@@ -50,6 +49,8 @@ def _general_objection(
         heads != groups and not (may_share and groups > 0 and heads % groups == 0)
     ):
         return f"it cannot share {groups} heads of keys among {heads} heads of queries here"
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # sympy is slow to import
+
     if guard_or_false(query.shape[2] == 0) or guard_or_false(key.shape[2] == 0):
         return "it takes no empty sequence"
     if any(each is not None and each.stride()[-1:] != (1,) for each in (query, key, value, mask)):

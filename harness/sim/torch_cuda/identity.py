@@ -1,5 +1,6 @@
 """On simcuda, torch itself is told that it has CUDA, and that the simulator's tensors are on it."""
 
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch
@@ -16,6 +17,18 @@ def _no_array_interface(tensor: Tensor) -> NoReturn:
     raise AttributeError(
         "a simcuda tensor has no __cuda_array_interface__, because its memory is not on a GPU. "
         "Pass tensor.cpu(), or run this test with device='cuda'."
+    )
+
+
+def start_at_first_use(find_slots: Callable[[], Sequence[int]], then: Callable[[], None]) -> None:
+    """Undo the start that ``install`` made, and leave it to torch's own lazy initialisation."""
+    machine.start_at_first_use(find_slots)
+    vars(torch._C)["_cuda_init"] = machine.start
+    vars(torch.cuda).update(
+        _initialized=False,
+        _cached_device_count=None,
+        _device_count_nvml=machine.device_count,
+        _queued_calls=[(then, [])],  # without torch's checks of its build against the GPUs
     )
 
 

@@ -1,0 +1,3 @@
+from harness.simulate.command import main
+
+main()

@@ -1,0 +1,151 @@
+"""The ``harness-sim`` command."""
+
+import argparse
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from harness import options
+from harness._util import scratch
+from harness.errors import HarnessError
+from harness.sim.as_hardware import visible_slots
+from harness.simulate.in_command import environment, output
+from harness.simulate.in_command.child import Child, exit_like
+from harness.simulate.in_command.watcher import Watcher
+from harness.simulate.settings import EXPECTED_TIMEOUTS, Settings
+
+_FAULT_STATUS = 1
+_CANNOT_START, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127  # as env and timeout have them
+_LONGEST_TEMPORARY_FOLDER = 70  # a socket's path may have about 100 bytes
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    given = _parse(arguments)
+    try:
+        scratch.require_temporary_folder()
+    except HarnessError as error:
+        output.say(f"error: {error}")
+        exit_like(_CANNOT_START)
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    with tempfile.TemporaryDirectory(prefix="harness-sim-", dir=None if is_short else "/tmp") as at:
+        names = {field.name for field in dataclasses.fields(Settings)}
+        settings = Settings(folder=at, **{k: v for k, v in vars(given).items() if k in names})
+        status = _run(given.command, settings)
+    exit_like(status)
+
+
+def _run(command: Sequence[str], settings: Settings) -> int:
+    child = Child()
+    watcher = Watcher(settings, child.wake_up)
+    output.say(output.banner(settings.gpus, len(visible_slots(settings.gpus))))
+    status = None
+    try:
+        try:
+            child.start(command, environment.for_command(settings))
+        except OSError as error:
+            return _explain_failed_start(command[0], error)
+        while (status := child.poll()) is None:
+            watcher.step()
+    finally:
+        watcher.close()
+        is_cut_short = status is None or status < 0 or child.was_told_to_end
+        child.close(ends_descendants=is_cut_short or bool(watcher.job_faults))
+    return _conclude(watcher, status)
+
+
+def _conclude(watcher: Watcher, status: int) -> int:
+    for doubt in watcher.doubts:
+        output.say(f"warning: {doubt}")
+    raised = output.raised_faults(watcher.clients)
+    for text in raised:
+        output.say(text)
+    if not (count := len(raised) + len(watcher.job_faults)):
+        return status
+    output.say(output.verdict(count, was_swallowed=status == 0))
+    return status or _FAULT_STATUS
+
+
+def _explain_failed_start(program: str, error: OSError) -> int:
+    is_missing = isinstance(error, FileNotFoundError)
+    problem = "command not found" if is_missing else f"cannot be run ({error.strerror})"
+    hint = ""
+    if program.endswith(".py"):
+        hint = f" To run a script, name its interpreter or launcher: python {program}"
+    elif " " in program:
+        hint = " Give the command without quotes around it, or as: sh -c 'COMMAND'"
+    elif "=" in program:
+        hint = f" Set variables before harness-sim, or with: env {program} COMMAND"
+    output.say(f"error: {program}: {problem}.{hint}")
+    return _NOT_FOUND if is_missing else _CANNOT_EXECUTE
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """A flag whose name is a field of ``Settings`` goes there."""
+    parser = argparse.ArgumentParser(
+        prog="harness-sim",
+        usage="%(prog)s [--gpus N] [options] COMMAND [ARGUMENT ...]",
+        description="Run a command on a machine with simulated GPUs. Every Python process under "
+        "it finds them once it imports torch, and its collectives and streams are checked.",
+        epilog="example: harness-sim --gpus 4 torchrun --nproc-per-node 4 train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--gpus",
+        type=_parsed_by(_parse_gpus),
+        default=options.DEFAULT_WORLD_SIZE,
+        metavar="N",
+        help="how many GPUs the machine has (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--allow-hazards",
+        type=_parsed_by(options.parse_hazards),
+        action="extend",
+        default=[],
+        metavar="NAMES",
+        help=f"let these pass, with commas between them: {', '.join(options.HAZARDS)}",
+    )
+    parser.add_argument(
+        "--verify",
+        action=argparse.BooleanOptionalAction,
+        help="also recompute the result of every collective, or turn the checks off",
+    )
+    parser.add_argument(
+        "--same-line",
+        action="store_true",
+        help="demand that all ranks make each collective call from the same line",
+    )
+    parser.add_argument(
+        "--expected-timeouts",
+        type=_parsed_by(lambda text: options.parse_seconds("it", float(text))),
+        default=EXPECTED_TIMEOUTS,
+        metavar="SECONDS",
+        help="a call with a shorter timeout is left to run into it, and is no deadlock "
+        "(default: %(default)g)",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    given = parser.parse_args(arguments)
+    if given.command[:1] == ["--"]:
+        del given.command[0]
+    if not given.command:
+        parser.error("no command to run. Name one, as in: harness-sim --gpus 2 python train.py")
+    return given
+
+
+def _parse_gpus(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= options.MAX_WORLD_SIZE):
+        raise ValueError(f"expected a number from 1 to {options.MAX_WORLD_SIZE}, not {text!r}.")
+    return int(text)
+
+
+def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse would replace a ValueError's text by its own."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except (TypeError, ValueError) as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert

@@ -1,0 +1,41 @@
+"""The variables that put a command on the simulated machine."""
+
+import os
+from pathlib import Path
+
+from harness import devices
+from harness.sim.as_hardware import gpu_names
+from harness.simulate.settings import Settings
+
+_STARTUP = Path(__file__).parent.with_name("startup")
+_DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
+
+
+def for_command(settings: Settings) -> dict[str, str]:
+    folder = Path(settings.folder)
+    return {
+        "GLOO_SOCKET_IFNAME": devices.LOOPBACK,
+        **os.environ,
+        **settings.as_variables(),
+        **_put_first("PYTHONPATH", _STARTUP),
+        **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
+        # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
+        "HARNESS_GPUS": ",".join(gpu_names(settings.gpus)),
+        "HARNESS_LEASES": str(folder / "leases"),
+    }
+
+
+def _put_first(variable: str, folder: Path) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
+
+
+def _hide_the_driver(folder: Path) -> Path:
+    """CUDA_VISIBLE_DEVICES is the program's own, so it cannot be what hides the real GPUs.
+
+    The dynamic loader gives up at the first file of the right name that is no library. To every
+    program, in Python or not, the machine then has no NVIDIA driver.
+    """
+    folder.mkdir()
+    for name in _DRIVER_LIBRARIES:
+        (folder / name).touch()
+    return folder

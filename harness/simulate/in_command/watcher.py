@@ -1,0 +1,136 @@
+"""Listening to the processes under the command, and keeping what they have to report."""
+
+import selectors
+import socket
+import time
+from collections.abc import Collection
+
+from harness.simulate import messages
+from harness.simulate.in_command import output
+from harness.simulate.in_command.clients import Client
+from harness.simulate.in_command.jobs import Job
+from harness.simulate.settings import Settings
+
+_TICK = 0.02
+_IDLE_TICK = 0.5
+
+
+class Watcher:
+    """One for each run of harness-sim."""
+
+    def __init__(self, settings: Settings, wake_up: socket.socket) -> None:
+        """``wake_up`` becomes readable when the caller has something else to attend to."""
+        self.clients: list[Client] = []
+        self.job_faults: list[tuple[int, Exception]] = []  # with the job's number, already shown
+        self.doubts: dict[str, None] = {}
+        self.jobs_started = 0
+        self._settings = settings
+        self._jobs: list[Job] = []
+        self._job_of: dict[Client, Job] = {}
+        self._next_check = 0.0
+        self._listener = socket.create_server(
+            settings.socket_path, family=socket.AF_UNIX, backlog=1024
+        )
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(wake_up, selectors.EVENT_READ)
+
+    def step(self) -> None:
+        """Wait a moment for messages, and look at the jobs."""
+        self._pump(_TICK if self._jobs else _IDLE_TICK)
+        if time.monotonic() >= self._next_check:
+            self._check_jobs()
+            self._next_check = time.monotonic() + _TICK
+
+    def close(self) -> None:
+        """Once the command has ended. Ranks that are still in a job exit."""
+        while self._pump(0):
+            pass
+        self._check_jobs()
+        for job in self._jobs:
+            job.close()
+        for client in self.clients:
+            client.connection.close()
+        self._listener.close()
+        self._selector.close()
+
+    def _check_jobs(self) -> None:
+        for job in list(self._jobs):
+            was_over = not job.running
+            job.check()
+            if was_over:
+                if len(job.members) < job.size and job.has_made_calls:
+                    self.doubts[output.incomplete_job(job.members, job.size)] = None
+                self._jobs.remove(job)
+                job.close()
+
+    def _pump(self, seconds: float) -> bool:
+        """Whether any process had something to say."""
+        has_heard = False
+        for key, _ in self._selector.select(seconds):
+            if key.fileobj is self._listener:
+                client = Client(self._listener.accept()[0])
+                self.clients.append(client)
+                self._selector.register(client.connection, selectors.EVENT_READ, client)
+            elif key.data is not None:
+                self._read(key.data)
+            else:
+                continue
+            has_heard = True
+        return has_heard
+
+    def _read(self, client: Client) -> None:
+        for message in client.read_messages():
+            self._handle(client, message)
+        if not client.is_connected:
+            self._selector.unregister(client.connection)
+            client.connection.close()
+            if (job := self._job_of.pop(client, None)) and client.rank is not None:
+                job.members[client.rank].close()
+
+    def _handle(self, client: Client, message: object) -> None:
+        match message:
+            case messages.Hello(pid):
+                client.pid = pid
+            case messages.Faults(texts):
+                client.faults = texts
+            case messages.Doubt(text):
+                self.doubts[text] = None
+            case messages.Results(by_topic):
+                client.results = by_topic
+            case messages.Join():
+                job = self._job_of[client] = self._job_for(message)
+                job.admit(client, message.rank)
+            case _ if (its := self._job_of.get(client)) in self._jobs:
+                assert its is not None and client.rank is not None
+                _handle_in_job(its, client.rank, message)
+
+    def _job_for(self, join: messages.Join) -> Job:
+        for job in self._jobs:
+            if job.has_seat_for(join):
+                return job
+        self.jobs_started += 1
+        job = Job(self.jobs_started, join, self._settings, self._report, self._has_unread_messages)
+        self._jobs.append(job)
+        return job
+
+    def _report(self, job: Job, fault: Exception) -> str:
+        self.job_faults.append((job.number, fault))
+        return output.say(output.job_fault(job.number, fault))
+
+    def _has_unread_messages(self, clients: Collection[Client]) -> bool:
+        return any(key.data in clients for key, _ in self._selector.select(0))
+
+
+def _handle_in_job(job: Job, rank: int, message: object) -> None:
+    match message:
+        case messages.Leave():
+            job.note_leave(rank, message)
+        case messages.LostPeer(entry):
+            job.note_lost_peer(rank, entry)
+        case messages.Mismatch(notice):
+            job.note_mismatch(rank, notice)
+        case messages.ReadyToEnd():
+            job.members[rank].is_ready_to_end = True
+        case _:
+            job.hear(rank, message)

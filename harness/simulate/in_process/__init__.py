@@ -1,0 +1,1 @@
+"""The half that runs in each process under harness-sim, once that has imported torch."""

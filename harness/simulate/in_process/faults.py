@@ -1,0 +1,55 @@
+"""Keeping the harness-sim process told of the faults that are raised here."""
+
+from typing import cast
+
+from harness._util import callers
+from harness.collectives.in_rank.doubts import Doubts, Line
+from harness.errors import CollectiveHazard
+from harness.simulate.messages import Doubt, Faults
+from harness.wire.link import Link
+
+_MOST_TOLD = 5
+
+
+class ToldDoubts(Doubts):
+    """It tells at once, since a process under another's launcher may end in any way.
+
+    A fault counts from when it is raised, unless ``pytest.raises`` or ``assertRaises`` takes it.
+    """
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+        self._kinds: dict[str, str] = {}  # by the fault's text
+        self._told: tuple[str, ...] = ()
+
+    def add(self, text: str, line: Line) -> None:
+        if text not in self._warnings:
+            super().add(text, line)
+            self._link.tell(Doubt(f"{callers.describe(line)}: {text}"))
+
+    def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
+        self._kinds[str(hazard)] = type(hazard).__name__
+        super().follow(hazard, line)
+        self._tell()
+        return hazard
+
+    def follow_fault(self, error: BaseException) -> None:
+        """One that the simulator found, such as a race or an op on two devices."""
+        self.follow(cast(CollectiveHazard, error), None)
+
+    def forget(self) -> None:
+        """In a forked child. Its parent answers for what it has raised."""
+        self._hazards.clear()
+        self._told = ()
+
+    def _account_for(self, error: BaseException | None) -> None:
+        super()._account_for(error)
+        self._tell()
+
+    def _tell(self) -> None:
+        first = dict.fromkeys(text for text, _ in self._hazards[:_MOST_TOLD])
+        texts = tuple(f"{self._kinds[text]}: {text}" for text in first)
+        if texts != self._told:
+            self._told = texts
+            self._link.tell(Faults(texts))

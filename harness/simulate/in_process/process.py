@@ -1,0 +1,132 @@
+"""One process's life under harness-sim: joining jobs, leaving them, and its results at the end."""
+
+import contextlib
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from harness import backends, devices
+from harness._compat import groups
+from harness._util.patching import wrap
+from harness.collectives import ledger
+from harness.collectives.in_rank.intercept import Interceptor
+from harness.sim import machine
+from harness.simulate.in_process import orders
+from harness.simulate.in_process.connection import Connection
+from harness.simulate.in_process.exits import Exit
+from harness.simulate.in_process.faults import ToldDoubts
+from harness.simulate.in_process.tracking import JobTracker
+from harness.simulate.messages import Join, Leave, ReadyToEnd, Results
+from harness.simulate.settings import Settings
+
+_STORE_KEY = "harness-sim"
+
+
+class Process:
+    """One for each process that has imported torch. A forked child takes its parent's over."""
+
+    interceptor: Interceptor
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.results: dict[str, Callable[[], object]] = {}
+        """By topic, what to send at the end. The values that they return are pickled."""
+        self._options = settings.options()
+        self._link = Connection(settings.socket_path)
+        self.tracker = JobTracker(self._link)
+        self.tracker.doubts = self._doubts = ToldDoubts(self._link)
+        self._exit = Exit(self._finish)
+        self._orders: socket.socket | None = None  # while it is in a job
+        self._has_aborted = False
+        self._is_active = False  # it has used a GPU or joined a job, and is yet to finish
+        os.register_at_fork(after_in_child=self._forget_parent)
+
+    def install_checks(self, kind: devices.DeviceKind) -> None:
+        self.interceptor = Interceptor(self.tracker, kind.collective_launcher())
+        self.interceptor.begin_epoch(self._options)
+        self.tracker.leave_seat()
+        groups.wrap_group_creation(self._make_group)
+        groups.wrap_default_group_changes(self._change_default_group)
+        wrap(dist.ProcessGroup, "abort")(self._abort)
+        if self.settings.verify is not False:
+            machine.fault_observers.append(self._doubts.follow_fault)
+
+    def note_first_use(self) -> None:
+        if not self._is_active:
+            self._is_active = True
+            self._exit.watch_child()
+
+    def _make_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        size, rank, ranks_of_subgroup, backend, store = args[:5]
+        if ranks_of_subgroup or dist.is_initialized() or not _has_processes(backend):
+            return original(*args, **kwargs)
+        self._join(store, rank, size)
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            self._leave()
+            raise
+
+    def _join(self, store: dist.Store, rank: int, size: int) -> None:
+        """Before the backend is made. No rank gets past that until all have been here."""
+        self.note_first_use()
+        name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
+        pages, line = self._link.join(Join(name.decode(), rank, size))
+        self.tracker.take_seat(rank, ledger.Ledger(pages).pages)
+        os.close(pages)
+        self.interceptor.begin_epoch(self._options)
+        self._has_aborted = False
+        self._orders = socket.socket(fileno=line)
+        self._orders.settimeout(None)
+        orders.serve(self._orders, self._prepare_to_end)
+
+    def _change_default_group(self, original: Any, group: dist.ProcessGroup | None) -> None:
+        if group is None:
+            self._leave()
+        original(group)
+
+    def _abort(self, original: Any, group: dist.ProcessGroup) -> None:
+        self._has_aborted = True  # it has given up, and its peers' calls are no fault of theirs
+        original(group)
+
+    def _leave(self) -> None:
+        if self._orders is not None:
+            self._orders = None
+            leave = Leave(self._has_aborted or self._exit.is_failing(), self.tracker.traffic())
+            self.tracker.leave_seat()
+            with contextlib.suppress(OSError, EOFError):  # the command has ended
+                self._link.ask(leave)
+
+    def _send_results(self) -> None:
+        if self._is_active:
+            self._is_active = False
+            self._link.tell(Results({topic: get() for topic, get in self.results.items()}))
+
+    def _prepare_to_end(self) -> None:
+        self._send_results()
+        self._link.tell(ReadyToEnd())
+
+    def _finish(self) -> None:
+        self._leave()
+        self._send_results()
+        self._link.close()
+
+    def _forget_parent(self) -> None:
+        self._is_active = False
+        self._doubts.forget()
+        if self._orders is not None:
+            self._orders.close()
+            self._orders = None
+            self.tracker.leave_seat()
+
+
+def _has_processes(backend: str) -> bool:
+    """Whether its ranks are known to be processes that meet, unlike the fake backend's."""
+    names = backends.names_in(backend).values()
+    known = (backends.GLOO, backends.NCCL)
+    return backend == dist.Backend.UNDEFINED or any(backends.named(n) in known for n in names)

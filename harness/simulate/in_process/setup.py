@@ -1,0 +1,26 @@
+"""Setting a process up, right after it has imported torch."""
+
+import sys
+
+from harness import devices
+from harness._util.imports import once_imported
+from harness.rank import dynamo
+from harness.sim import as_hardware
+from harness.simulate.in_process.process import Process
+from harness.simulate.settings import Settings
+
+# A rank of our own driver gets the GPUs too, but it has its own checks, and its driver reports.
+_OUR_RANKS = ("harness.rank.server", "harness.rank.main")
+
+
+def install(variable: str) -> None:
+    settings = Settings.inherited(variable)
+    if any(name in sys.modules for name in _OUR_RANKS):
+        as_hardware.install(settings.gpus, at_first_use=lambda: None)
+        return
+    process = Process(settings)
+    as_hardware.install(settings.gpus, at_first_use=process.note_first_use)
+    kind = devices.named("simcuda")
+    devices.make_current(kind)
+    process.install_checks(kind)
+    once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())

@@ -1,0 +1,45 @@
+"""The tracker of a process that may be a rank of one job after another."""
+
+import re
+import threading
+from collections.abc import Callable, Sequence
+
+from harness.collectives import ledger
+from harness.collectives.in_rank.tracker import Posting, Result, Tracker
+from harness.simulate.messages import LostPeer
+from harness.wire.link import Link
+
+_CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed")
+
+
+class JobTracker(Tracker):
+    """It is off between jobs."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link, 0, 1, ledger.private_page(), ledger.Peers(()))
+
+    def take_seat(self, rank: int, pages: Sequence[ledger.Page]) -> None:
+        self.rank, self.size = rank, len(pages)
+        self._page, self._peers = pages[rank], ledger.Peers(pages)
+        self._main_thread = threading.get_ident()
+
+    def leave_seat(self) -> None:
+        """The job's page stays as it is, for the ranks that are still there."""
+        self.is_on = False
+        self.take_seat(0, [ledger.private_page()])
+        self.unwaited.clear()
+
+    def wait_timed(self, wait: Callable[[], Result]) -> Result:
+        __tracebackhide__ = True
+        try:
+            return super().wait_timed(wait)
+        except RuntimeError as error:
+            vars(error)["was_timed"] = True  # so the program is ready for its peer not to come
+            raise
+
+    def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
+        """Under the marker a rank that has returned keeps its connections. Here it may exit."""
+        is_lost = _CLOSED.search(str(error)) and not hasattr(error, "was_timed")
+        if self.is_on and is_lost and posting is not None:
+            self.link.ask(LostPeer(ledger.Entry(posting.channel, posting.position, posting.call)))
+        super().note_error(error, posting)

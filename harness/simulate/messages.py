@@ -1,0 +1,91 @@
+"""What a process and the harness-sim process say to each other, beside the collective checks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from harness.collectives.ledger import Entry
+from harness.collectives.messages import Disagreed, Traffic
+from harness.wire.messages import Notice, Question
+
+
+@dataclasses.dataclass(frozen=True)
+class Hello(Notice):
+    """A process's first message."""
+
+    pid: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Join(Question[None]):
+    """It is making a default group. The job's ledger and a line for orders follow the answer."""
+
+    store: str  # the same for all who meet in one store
+    rank: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Leave(Question[None]):
+    """It has destroyed its default group, or is exiting."""
+
+    has_failed: bool
+    traffic: Traffic | None
+
+
+@dataclasses.dataclass(frozen=True)
+class LostPeer(Question[None]):
+    """This call failed because a connection closed. If that is a deadlock, no answer comes."""
+
+    entry: Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch(Question[None]):
+    """In place of the notice, so that the rank stands still. Only a job of one gets an answer."""
+
+    notice: Disagreed
+
+
+@dataclasses.dataclass(frozen=True)
+class Faults(Notice):
+    """The faults raised in this process that no test has said it expects. It replaces the last."""
+
+    texts: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubt(Notice):
+    """Something went unchecked."""
+
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Results(Notice):
+    """What a process that used a GPU has to show at its end, by topic."""
+
+    by_topic: Mapping[str, object]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadyToEnd(Notice):
+    """The answer to ``PrepareToEnd``."""
+
+
+# Orders, to a rank's own thread. If their line closes without ``Dismiss``, the rank exits.
+
+
+class DumpStacks(NamedTuple):
+    """Write them to the line, as faulthandler does."""
+
+
+class PrepareToEnd(NamedTuple):
+    """Flush, and send the results. The job has a fault that it cannot go on from."""
+
+    report: str
+    shown_in: tuple[int, int] | None  # the device and inode of the file that already has the report
+
+
+class Dismiss(NamedTuple):
+    """The rank has left its job."""
