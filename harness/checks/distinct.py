@@ -49,9 +49,7 @@ def assert_distinct(tensor: Tensor, group: dist.ProcessGroup | DeviceMesh | None
             raise TypeError(f"assert_distinct takes a tensor, and rank {rank} passed {instead}.")
     digests = {rank: digest for rank, (digest, _) in by_rank.items() if digest}
     if not digests:
-        raise AssertionError(
-            "assert_distinct got only empty tensors, so it compared nothing."
-        )
+        raise AssertionError("assert_distinct got only empty tensors, so it compared nothing.")
     lines = [
         f"  {name_ranks(same)} are identical"
         for same in ranks_by_value(digests).values()

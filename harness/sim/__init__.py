@@ -65,6 +65,9 @@ class Sim(DeviceKind):
     def named_range(self, name: str) -> AbstractContextManager[None]:
         return nvtx_range(name)
 
+    def synchronize(self, device: "torch.device") -> None:
+        """A kernel raises at once here, and this must not stand in for a wait that is missing."""
+
     def reset(self, device: "torch.device") -> None:
         from harness.sim import machine, streams
         from harness.sim.torch_cuda import statistics

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
-from harness.sim import foresight, generators, host_arguments, machine, memory, sparse, usage
+from harness.sim import (
+    foresight,
+    generators,
+    host_arguments,
+    machine,
+    memory,
+    sparse,
+    streams,
+    usage,
+)
 from harness.sim.machine import CPU
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -40,6 +49,8 @@ _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
 )
 _COPIES = ("copy_", "_foreach_copy_", "fill_")
+# The host needs a value or a size from the device for these.
+_HOST_WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 # A random op leaves the generator alone when this argument is 0 or False.
 _RANDOM_SWITCHES = ("dropout_p", "train", "training")
@@ -87,6 +98,7 @@ class Kernel:
             None,
         )
         self._takes_device = any(a.name == "device" and a.kwarg_only for a in arguments)
+        self._may_block = short in (*_HOST_WAITS, "copy_", "_to_copy")
         self._takes_numbers = torch._C._should_allow_numbers_as_tensors(short)
         self._slots = [
             _Slot(
@@ -117,6 +129,8 @@ class Kernel:
             return self._run_mixed(call, args, kwargs)
 
         device = call.device
+        if self._may_block:
+            self._block_the_host(args, kwargs)
         if self._takes_device:
             if (asked := kwargs.get("device")) is not None:
                 device = machine.resolve(asked)
@@ -131,6 +145,17 @@ class Kernel:
             with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
                 return self._compute(call, device, host_args, host_kwargs)
         return self._compute(call, device, host_args, host_kwargs)
+
+    def _block_the_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ends = [args[0].device]
+        if self._short not in _HOST_WAITS:
+            other = kwargs.get("device") if len(args) == 1 else getattr(args[1], "device", None)
+            ends.append(other or ends[0])
+            if CPU not in ends or kwargs.get("non_blocking") or any(args[2:]):
+                return
+        for device in ends:
+            if device.type == machine.TYPE:
+                streams.current_stream(device).synchronize()
 
     def _compute(self, call: "_Call", device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from harness.collectives.in_rank import syncs
 from harness.sim import machine
 
 _NativeStream: Any = torch.Stream
@@ -80,7 +81,8 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return True
 
     def synchronize(self) -> None:
-        pass
+        for listener in syncs.listeners:
+            listener.stream_synchronized(self)
 
     def is_capturing(self) -> bool:
         return False
@@ -168,19 +170,24 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         return 0 if self._recorded_on is None else id(self)
 
     def record(self, stream: Any = None) -> None:
-        device = (current_stream() if stream is None else stream).device
+        stream = current_stream() if stream is None else stream
+        device = stream.device
         if self._recorded_on not in (None, device):
             raise RuntimeError(
                 f"Event device {self._recorded_on} does not match recording stream's device "
                 f"{device}. Make one event for each device. Recorded at {machine.where()}."
             )
         self._recorded_on, self._recorded_at = device, time.perf_counter()
+        for listener in syncs.listeners:
+            listener.event_recorded(self, stream)
 
     def wait(self, stream: Any = None) -> None:
-        pass
+        for listener in syncs.listeners:
+            listener.stream_waited(current_stream() if stream is None else stream, self)
 
     def synchronize(self) -> None:
-        pass
+        for listener in syncs.listeners:
+            listener.event_synchronized(self)
 
     def query(self) -> bool:
         return True

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from harness.collectives.in_rank import syncs
 from harness.sim import generators, host_memory, machine, memory, streams, usage
 from harness.sim.torch_cuda import properties, statistics
 
@@ -24,8 +25,11 @@ def _nothing(*args: Any) -> None:
 
 
 def synchronize(device: Any = None) -> None:
+    __tracebackhide__ = True
     machine.refuse_if_forked()
-    machine.index_of(device)
+    index = machine.index_of(device)
+    for listener in syncs.listeners:
+        listener.device_synchronized(index)
 
 
 def _exchange_device(index: int) -> int:
