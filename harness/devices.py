@@ -70,6 +70,8 @@ class DeviceKind:
     """Whether it only poses as hardware, as ``cuda`` does under harness-sim. Reports say so."""
     has_torch_cuda = False
     """Whether torch's own code takes it for CUDA, so that ``torch.cuda.comm`` works."""
+    can_prepare = False
+    """Whether it has a ``prepare`` after which a process is still safe to fork."""
     why_absent = "Check its driver"
     """Advice for a machine that has none."""
 
@@ -105,6 +107,12 @@ class DeviceKind:
 
         module: ModuleType = torch.get_device_module(self.device_type)
         return module
+
+    def prepare(self, count: int) -> None:
+        """The part of ``set_up`` that all ``count`` ranks of a machine have in common.
+
+        It may have run in a process from which the rank was forked, so it must start no thread.
+        """
 
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
         """Once, before all else. ``has_group`` is false where the test makes the default group."""

@@ -6,7 +6,7 @@ import sys
 
 from harness.cluster import channel
 from harness.driver.hosts import LINES, LocalHost
-from harness.driver.launcher import Launcher
+from harness.driver.launcher import Launcher, Needs
 from harness.errors import NodeLost
 from harness.wire import messages
 
@@ -48,7 +48,7 @@ def start_rank(
     start: str,
     preload: tuple[str, ...],
     variables: dict[str, str],
-    helpers: tuple[str, ...],
+    needs: Needs,
     path: list[str],
 ) -> None:
     sys.path[:] = path
@@ -56,4 +56,4 @@ def start_rank(
     launcher = _launchers.setdefault(repr(settings), Launcher(*settings))
     with contextlib.ExitStack() as stack:
         lines = [stack.enter_context(channel.connect(place, key)) for _ in LINES]
-        launcher.launch(rank, [line.fileno() for line in lines], helpers)
+        launcher.launch(rank, [line.fileno() for line in lines], needs)

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.cluster import agent, channel
 from harness.driver.hosts import LINES, LocalHost, listen
-from harness.driver.launcher import Launcher
+from harness.driver.launcher import Launcher, Needs
 from harness.errors import NodeLost
 from harness.wire import messages
 
@@ -27,7 +27,7 @@ class Node:
         connection.settimeout(channel.SILENCE_SECONDS)
 
     def start_rank(
-        self, launcher: Launcher, rank: int, helpers: tuple[str, ...], shared: Sequence[int]
+        self, launcher: Launcher, rank: int, needs: Needs, shared: Sequence[int]
     ) -> dict[str, int]:
         """The agent connects once for each line, and gives its ends to the rank."""
         host = self._connection.getsockname()[0]
@@ -45,7 +45,7 @@ class Node:
                 launcher.start,
                 launcher.preload,
                 launcher.variables,
-                helpers,
+                needs,
                 path,
             )
             lines: dict[str, int] = self._request(agent.start_rank, *request, then=accept_lines)

@@ -17,7 +17,7 @@ from harness.collectives.in_driver import reports
 from harness.collectives.in_driver.monitor import Monitor, is_balanced
 from harness.driver import outcomes
 from harness.driver.hosts import Machines, listen
-from harness.driver.launcher import Launcher, rank_defaults
+from harness.driver.launcher import Launcher, Needs, rank_defaults
 from harness.driver.leases import Lease
 from harness.driver.listener import Listener
 from harness.driver.process import RankProcess
@@ -80,6 +80,8 @@ class Crew:
     def start(self, helpers: tuple[str, ...], listener: Listener) -> None:
         machines, seats = self._machines, self._machines.seats(self.spec.size)
         is_local = seats[0].nodes == 1
+        has_template = is_local and self.spec.kind.can_prepare
+        needs = Needs(helpers, (self.spec.device, self.spec.size) if has_template else None)
         try:
             # Bound here and handed to rank 0, so no other process can take the port in between.
             with (
@@ -92,7 +94,7 @@ class Crew:
                 for seat in seats:
                     host = machines.hosts[seat.node]
                     shared = [book.fileno()] * is_local + [store.fileno()] * (seat.rank == 0)
-                    lines = host.start_rank(self._launcher, seat.rank, helpers, shared)
+                    lines = host.start_rank(self._launcher, seat.rank, needs, shared)
                     self._processes.append(RankProcess(seat.rank, self._selector, host, lines))
 
             def task_for(rank: int) -> bytes:

@@ -23,10 +23,16 @@ def is_dying(pid: int) -> bool:
 
 
 def dying_ranks(pids: Sequence[int]) -> list[int]:
-    """Those that are dying, or whose fork server is: its ranks die with it."""
-    servers = {pid: _parent_if_alive(pid) for pid in pids}
-    alive = {server for server in {*servers.values()} if server and not is_dying(server)}
-    return [pid for pid in pids if servers[pid] not in alive]
+    """Those that are dying, or whose fork server or template is: its ranks die with it."""
+    verdicts = {os.getpid(): False}
+
+    def is_doomed(pid: int) -> bool:
+        if pid not in verdicts:
+            parent = _parent_if_alive(pid)
+            verdicts[pid] = not parent or is_doomed(parent)  # an orphan's line ends at pid 0
+        return verdicts[pid]
+
+    return list(filter(is_doomed, pids))
 
 
 def _parent_if_alive(pid: int) -> int | None:

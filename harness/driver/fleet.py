@@ -12,7 +12,7 @@ from harness.driver import sharing
 from harness.driver.crew import Crew
 from harness.driver.hosts import Machines
 from harness.driver.idle import IdleCrews
-from harness.driver.launcher import START_METHODS, Launcher
+from harness.driver.launcher import START_METHODS, Launcher, Needs
 from harness.driver.listener import Handler, Listener
 from harness.options import Options
 from harness.protocol import Task
@@ -77,7 +77,7 @@ class Fleet:
 
     def warm_up(self, *modules: str) -> None:
         """Have the fork server begin its imports, and those of ``modules``."""
-        self._launcher(devices.named(devices.DEFAULT)).warm_up((*self.helpers(), *modules))
+        self._launcher(devices.named(devices.DEFAULT)).warm_up(Needs((*self.helpers(), *modules)))
 
     def take(self, options: Options, listener: Listener) -> Crew:
         """A crew for the caller alone, until ``give_back``."""

@@ -11,7 +11,7 @@ import psutil
 
 from harness import devices
 from harness.driver import deaths
-from harness.driver.launcher import Launcher
+from harness.driver.launcher import Launcher, Needs
 from harness.driver.procfs import stat_fields
 
 # In the order in which the fork server takes them.
@@ -24,7 +24,7 @@ class Host(Protocol):
     interface: str  # the network interface for the ranks' traffic
 
     def start_rank(
-        self, launcher: Launcher, rank: int, helpers: tuple[str, ...], shared: Sequence[int]
+        self, launcher: Launcher, rank: int, needs: Needs, shared: Sequence[int]
     ) -> dict[str, int]:
         """Returns the driver's end of each of ``LINES``."""
 
@@ -50,7 +50,7 @@ class LocalHost:
         self.interface = interface
 
     def start_rank(
-        self, launcher: Launcher, rank: int, helpers: tuple[str, ...], shared: Sequence[int]
+        self, launcher: Launcher, rank: int, needs: Needs, shared: Sequence[int]
     ) -> dict[str, int]:
         pairs = {
             name: [end.detach() for end in socket.socketpair()]
@@ -59,7 +59,7 @@ class LocalHost:
             for name in LINES
         }
         try:
-            launcher.launch(rank, [*(far for _, far in pairs.values()), *shared], helpers)
+            launcher.launch(rank, [*(far for _, far in pairs.values()), *shared], needs)
         except BaseException:
             for near, _ in pairs.values():
                 os.close(near)

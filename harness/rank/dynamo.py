@@ -21,12 +21,20 @@ _CALLED_BY_TORCH = (
     "harness.sim",
     "harness.wire.link",
 )
+_done: set[str] = set()
+_modules_at_last_call = 0
 
 
 def skip_our_frames() -> None:
     """Have our loaded functions, and all that they call, run as written."""
+    global _modules_at_last_call
+    # The fork server has mostly done it. Even to read a name would copy its page into the rank.
+    if len(sys.modules) == _modules_at_last_call:
+        return
+    _modules_at_last_call = len(sys.modules)
     for name, module in list(sys.modules.items()):
-        if name.startswith(_CALLED_BY_TORCH):
+        if name.startswith(_CALLED_BY_TORCH) and name not in _done:
+            _done.add(name)
             for code in _code_in(module, name):
                 never_compile(code)
 

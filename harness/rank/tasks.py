@@ -8,7 +8,7 @@ import torch.distributed as dist
 from harness import protocol
 from harness._compat import groups as torch_groups
 from harness.errors import HarnessError
-from harness.rank import debugger
+from harness.rank import debugger, preparation
 from harness.rank.bodies import run_body
 from harness.rank.runtime import Runtime, performer
 from harness.wire.parcels import Parcel, pack
@@ -16,6 +16,7 @@ from harness.wire.parcels import Parcel, pack
 
 @performer.register
 def _start(task: protocol.Start, runtime: Runtime) -> int:
+    preparation.raise_if_failed()
     runtime.start(task)
     debugger.install(runtime)
     return runtime.hang_up_thread

@@ -23,22 +23,33 @@ class Sim(DeviceKind):
 
     name = device_type = "sim"
     preload = ("harness.sim.parts",)
+    can_prepare = True
+    _is_prepared = False
 
     def traits(self, backend: str) -> backends.Backend:
         real = backends.named(backend)
         return backends.SIMULATED_NCCL if real in (backends.GLOO, backends.NCCL) else real
 
+    def prepare(self, count: int) -> None:
+        from harness.sim import machine
+
+        machine.set_up(self.name, self.device_type, count=count, own_index=0, first_index=0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
+            self._install()
+        self._is_prepared = True
+
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
         from harness.sim import machine
 
+        if not self._is_prepared:
+            self.prepare(seat.local_size)
+        machine.is_forked = False  # the process that prepared it has not used it
         first = self._first_index(index)
         machine.set_up(
             self.name, self.device_type, count=seat.local_size, own_index=index, first_index=first
         )
         self._index_for_tests = index if has_group else first
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
-            self._install()
         super().set_up(index, seat, has_group)
 
     def _first_index(self, own_index: int) -> int:

@@ -17,11 +17,12 @@ _BOOTSTRAP = (
 
 
 class Request(NamedTuple):
-    """Import modules and, if descriptors came with the request, start a rank."""
+    """Import modules and, if descriptors came with the request, start a rank or a template."""
 
     path: list[str]
     preload: tuple[str, ...]
     new_interpreter_environment: dict[str, str] | None = None  # None forks
+    template: tuple[str, int] | None = None  # a kind of device, and how many of them
 
 
 def python_command(module: str, *args: int) -> list[str]:

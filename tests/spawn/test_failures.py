@@ -16,7 +16,7 @@ import pytest
 import torch.distributed as dist
 
 import harness
-from harness.driver import launcher
+from harness.driver import servers
 
 
 def report_of(kind, fn, **options):
@@ -163,10 +163,10 @@ def test_a_killed_fork_server_fails_the_call_and_is_replaced():
 def test_a_killed_server_counts_as_ending_as_soon_as_its_pipes_close():
     for _ in range(200):  # it can be reaped a moment later, which only some tries come before
         with subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE) as server:
-            was_ending = launcher._is_ending(server)
+            was_ending = servers._is_ending(server)
             os.kill(server.pid, signal.SIGKILL)
             server.stdout.read()
-            assert (was_ending, launcher._is_ending(server)) == (False, True)
+            assert (was_ending, servers._is_ending(server)) == (False, True)
 
 
 def test_a_body_that_never_ran_fails():
