@@ -15,6 +15,8 @@ from harness._util.text import words
 if TYPE_CHECKING:
     import torch
 
+    from harness.tracing.logs import Log
+
 __all__ = ["DeviceKind", "Seat"]
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -170,6 +172,10 @@ class DeviceKind:
         self, observer: Callable[["torch.Tensor"], None]
     ) -> contextlib.AbstractContextManager[object]:
         """In the block, report each tensor that any thread makes on its devices, if it can."""
+        return contextlib.nullcontext()
+
+    def tracing(self, log: "Log") -> contextlib.AbstractContextManager[object]:
+        """In the block, write what its streams and its memory do to a trace's log, if it can."""
         return contextlib.nullcontext()
 
     def allocated(self) -> int:

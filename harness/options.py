@@ -80,6 +80,7 @@ class Options:
     allow_hazards: tuple[str, ...]
     check_leaks: bool
     gpu_memory: int | None = None  # bytes
+    trace_folder: str | None = None  # where ranks write their logs. No caller gives this one.
 
 
 def parse_size(size: object) -> int:

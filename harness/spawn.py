@@ -75,7 +75,10 @@ class Booking:
         assert self.crew is not None
         if self._options.fresh:
             self.crew.retire()
-        return self.crew.run(order, listener, self._options, timeout, self._fleet.initializer())
+        options = self._options
+        if (folder := self._fleet.trace_folder) is not None:
+            options = dataclasses.replace(options, trace_folder=folder)
+        return self.crew.run(order, listener, options, timeout, self._fleet.initializer())
 
     def retire(self) -> None:
         """Its ranks will be stopped when they are given back."""

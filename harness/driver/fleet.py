@@ -47,6 +47,7 @@ class Fleet:
         self.initializer: Callable[[], Task | None] = lambda: None  # done before a test
         self.handlers: dict[type, Handler] = {}
         self.machines = Machines()
+        self.trace_folder: str | None = None  # for the ranks' logs, while a trace is wanted
         self._idle = IdleCrews()
         self.gpus = sharing.GpuSharing(self._idle)
         self._busy: set[Crew] = set()

@@ -61,6 +61,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "replay": ReplayCommands(chosen),
     }.items():
         config.pluginmanager.register(plugin, f"harness-{name}")
+    if chosen.trace is not None:
+        from harness.plugin.local.traces import Traces
+
+        config.pluginmanager.register(Traces(chosen.trace, hooks.stage.fleet), "harness-traces")
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,10 @@ from typing import NoReturn
 from harness import devices, protocol
 from harness._util import callers
 from harness.errors import Interrupted, PeerLeft, RankCrash
-from harness.rank import tasks  # noqa: F401  (it registers them)
+from harness.rank import (
+    tasks,  # noqa: F401  (it registers them)
+    tracing,
+)
 from harness.rank.runtime import Runtime
 from harness.wire import failures
 from harness.wire.link import Link
@@ -67,6 +70,8 @@ def _run_task(runtime: Runtime, order: protocol.Order) -> None:
     if error is not None:
         if isinstance(error, SystemExit | KeyboardInterrupt):
             error = _as_crash(error)
+        if not isinstance(error, PeerLeft | Interrupted):
+            tracing.mark(error)
         failure = failures.capture(error)
         if order.show_locals and not isinstance(error, PeerLeft):
             link.send(protocol.Failing(failure))

@@ -21,9 +21,10 @@ from harness.collectives.in_rank.tracker import Tracker
 from harness.errors import HarnessError, PicklingError
 from harness.options import Options
 from harness.protocol import Health, Start, Task, Update, Warned
-from harness.rank import dynamo, groups, memory
+from harness.rank import dynamo, groups, memory, tracing
 from harness.rank.scopes import Scope
 from harness.rank.world import World
+from harness.tracing.records import Seat
 from harness.wire import mirror, parcels
 from harness.wire.link import Link
 
@@ -68,6 +69,7 @@ class Runtime:
         self._reusable = True
         self._memory_before: int | None = None
         self._gpu_memory: int | None = None
+        self._recording: tracing.Recording | None = None
 
     def perform(self, task: Task) -> object:
         # Not by calling it, which would put a frame of functools into every traceback.
@@ -81,6 +83,9 @@ class Runtime:
             here = here._replace(environment=start.inherited)
         start.surroundings.changes_since(here).apply()
         os.environ.update({**start.defaults, **os.environ, **start.variables})
+        # For traces. Its store's port tells this crew from one that replaces it.
+        self._seat = Seat(start.variables["MASTER_PORT"], seat.rank)
+        tracing.take_seat(*self._seat)
         _share_cores_politely()
         self.kind, index = spec.kind, 0 if spec.share_gpu else seat.local_rank
         self.kind.set_up(index, seat, has_group=spec.init)
@@ -122,6 +127,7 @@ class Runtime:
     def follow_driver(self, update: Update) -> None:
         self.end_test()
         groups.destroy_retired()
+        self._record_into(update.options.trace_folder)
         self.interceptor.begin_epoch(update.options)
         update.changes.apply(keep=self._own_variables)
         with self.link.untimed_imports():
@@ -135,6 +141,13 @@ class Runtime:
         if update.options.gpu_memory or self._gpu_memory:
             self._gpu_memory = update.options.gpu_memory
             self.kind.limit_memory(self.world.device, self._gpu_memory)
+
+    def _record_into(self, folder: str | None) -> None:
+        if self._recording is not None and self._recording.folder != folder:
+            self._recording.stop()
+            self._recording = None
+        if self._recording is None and folder is not None:
+            self._recording = tracing.Recording(folder, self.kind, self._seat)
 
     def begin_test(self, seed: int, options: Options) -> None:
         self._memory_before = None

@@ -17,6 +17,8 @@ from harness.devices import DeviceKind, Launch, Seat
 if TYPE_CHECKING:
     import torch
 
+    from harness.tracing.logs import Log
+
 
 class Sim(DeviceKind):
     """The simulated accelerator, under a name of its own."""
@@ -96,6 +98,11 @@ class Sim(DeviceKind):
             yield
         finally:
             memory.observers.remove(observer)
+
+    def tracing(self, log: "Log") -> AbstractContextManager[object]:
+        from harness.sim import tracing
+
+        return tracing.recording(log)
 
     def allocated(self) -> int:
         from harness.sim import usage

@@ -3,11 +3,13 @@
 import uuid
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 
 from harness.cuda import Cuda, gpus
 from harness.devices import Launch
 from harness.sim import SimCuda
+from harness.tracing.logs import Log
 
 
 def gpu_names(count: int) -> list[str]:
@@ -46,6 +48,9 @@ class SimulatedCuda(Cuda):
 
     def collective_launcher(self) -> Launch:
         return SimCuda().collective_launcher()
+
+    def tracing(self, log: Log) -> AbstractContextManager[object]:
+        return SimCuda().tracing(log)
 
     def may_interrupt(self, frame: FrameType) -> bool:
         return SimCuda().may_interrupt(frame)

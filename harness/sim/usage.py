@@ -16,6 +16,7 @@ _SEGMENT_STEP = 2 * 2**20
 capacity: int | None = None  # of each device. Without one, it is the host's memory.
 is_rounded = False
 observers: list[Callable[["Usage"], None]] = []  # told of each change, in its thread
+refusal_observers: list[Callable[[Exception], None]] = []
 
 
 def rounded(nbytes: int) -> int:
@@ -53,7 +54,7 @@ class Usage:
         size = rounded(nbytes) if is_rounded else nbytes
         if size and self.limit is not None and self.allocated + size > self.limit:
             self.refusals += 1
-            raise out_of_memory.error(self, size, capacity, Block)
+            raise _told(out_of_memory.error(self, size, capacity, Block))
 
     def reset_peaks(self) -> None:
         self.peak, self.peak_requested = self.allocated, self.requested
@@ -62,6 +63,13 @@ class Usage:
     def reset_totals(self) -> None:
         self.ever_allocated = self.ever_freed = self.ever_requested = self.ever_returned = 0
         self.allocations = self.frees = self.refusals = 0
+
+
+def _told(error: Exception) -> Exception:
+    """A function, since a variable in the frame that raises would keep its tensors in a cycle."""
+    for observer in refusal_observers:
+        observer(error)
+    return error
 
 
 class _ByDevice(dict[int, Usage]):

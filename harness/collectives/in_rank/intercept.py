@@ -24,6 +24,7 @@ from harness.collectives.calls import NEW_GROUP, SPLIT, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
 from harness.collectives.in_rank.doubts import Line
 from harness.collectives.in_rank.evidence import Evidence
+from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.in_rank.works import Works
 from harness.collectives.recording import CollectiveLog
@@ -108,7 +109,7 @@ class Interceptor:
             self._known.clear()
         self._tracker.begin_epoch(options)
         self.works.begin_epoch()
-        self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher))
+        self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher or observers))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[CollectiveLog]:
@@ -170,13 +171,23 @@ class Interceptor:
             known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args
-        if known is None or not (known.is_checked and self._tracker.is_on):
-            result = redispatch(*onward)
-        else:
-            result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
-        if known is not None:
-            for log in self._logs:
-                log._add(known.prepared.call)
+        if known is None:
+            return redispatch(*onward)
+        for observer in observers:
+            observer.called(known.prepared, known.is_checked)
+        try:
+            if known.is_checked and self._tracker.is_on:
+                result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
+            else:
+                result = redispatch(*onward)
+        except Exception as error:
+            for observer in observers:
+                observer.returned(known.prepared, error)
+            raise
+        for observer in observers:
+            observer.returned(known.prepared, None)
+        for log in self._logs:
+            log._add(known.prepared.call)
         return result
 
     def _look_at(

@@ -4,6 +4,7 @@ import configparser
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import pytest
@@ -44,6 +45,7 @@ _OPTIONS = {
     "timeout": ("SECONDS", f"timeout of tests that name none (default: {DEFAULT_TIMEOUT:g})"),
     "allow-hazards": ("NAMES", "hazards to let through, in tests that name none"),
     "gpu-memory": ("SIZE", "each GPU's memory, such as 24GiB, in tests that name none"),
+    "trace": ("DIR", "write a Chrome trace of each test's ranks to this folder, for Perfetto"),
     "shrink-time": (
         "SECONDS",
         f"longest that Hypothesis may shrink one test (default: {DEFAULT_SHRINK_SECONDS:g})",
@@ -74,6 +76,7 @@ class Settings:
     allow_hazards: tuple[str, ...]
     check_leaks: bool
     gpu_memory: int | None
+    trace: Path | None
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -133,6 +136,7 @@ def read(config: pytest.Config) -> Settings:
         allow_hazards=option("allow-hazards", parse_hazards, ()),
         check_leaks=option("check-leaks", _parse_flag, False),
         gpu_memory=option("gpu-memory", lambda text: sizes.parse("it", text), None),
+        trace=option("trace", lambda text: _parse_folder(config, text), None),
     )
     demanded = settings.no_skip if config.getoption("--harness-no-skip") else ()
     if absent := [kind for kind in demanded if kind not in (settings.devices or demanded)]:
@@ -164,6 +168,13 @@ def _parse_devices(text: str) -> tuple[str, ...]:
                 f"{kind.name} out."
             )
     return kinds
+
+
+def _parse_folder(config: pytest.Config, text: str) -> Path:
+    if not text.strip():
+        raise ValueError("expected a folder, such as traces.")
+    is_typed = config.getoption("--harness-trace") is not None
+    return (config.invocation_params.dir if is_typed else config.rootpath) / Path(text).expanduser()
 
 
 def _parse_flag(text: str) -> bool:
