@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from harness import options
-from harness._util import scratch
+from harness._util import scratch, sizes
 from harness.errors import HarnessError
 from harness.sim.as_hardware import visible_slots
-from harness.simulate.in_command import environment, output
+from harness.simulate.in_command import environment, measures, output
 from harness.simulate.in_command.child import Child, exit_like
 from harness.simulate.in_command.watcher import Watcher
 from harness.simulate.settings import EXPECTED_TIMEOUTS, Settings
@@ -38,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _run(command: Sequence[str], settings: Settings) -> int:
     child = Child()
+    measures.prepare(settings)
     watcher = Watcher(settings, child.wake_up)
     output.say(output.banner(settings.gpus, len(visible_slots(settings.gpus))))
     status = None
@@ -52,7 +53,8 @@ def _run(command: Sequence[str], settings: Settings) -> int:
         watcher.close()
         is_cut_short = status is None or status < 0 or child.was_told_to_end
         child.close(ends_descendants=is_cut_short or bool(watcher.job_faults))
-    return _conclude(watcher, status)
+    is_shown = measures.show(settings, watcher.marks)
+    return _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
 
 
 def _conclude(watcher: Watcher, status: int) -> int:
@@ -97,6 +99,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=options.DEFAULT_WORLD_SIZE,
         metavar="N",
         help="how many GPUs the machine has (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--gpu-memory",
+        type=_parsed_by(lambda text: sizes.parse("it", text)),
+        metavar="SIZE",
+        help="each GPU's memory, such as 24GiB (default: the host's)",
+    )
+    parser.add_argument(
+        "--trace",
+        type=_parsed_by(measures.parse_trace),
+        metavar="FILE",
+        help="write a Chrome trace of the ranks, for Perfetto",
     )
     parser.add_argument(
         "--allow-hazards",

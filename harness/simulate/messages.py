@@ -17,8 +17,8 @@ class Hello(Notice):
 
 
 @dataclasses.dataclass(frozen=True)
-class Join(Question[None]):
-    """It is making a default group. The job's ledger and a line for orders follow the answer."""
+class Join(Question[int]):
+    """It is making a default group. The job's ledger and a line for orders follow its number."""
 
     store: str  # the same for all who meet in one store
     rank: int

@@ -21,6 +21,8 @@ class Settings:
     same_line: bool = False
     allow_hazards: Sequence[str] = ()
     expected_timeouts: float = EXPECTED_TIMEOUTS  # a shorter timeout may be meant to run out
+    gpu_memory: int | None = None
+    trace: str | None = None
 
     @classmethod
     def inherited(cls, variable: str) -> "Settings":
@@ -32,6 +34,14 @@ class Settings:
     @property
     def socket_path(self) -> str:
         return os.path.join(self.folder, "socket")
+
+    @property
+    def figures_folder(self) -> str:
+        return os.path.join(self.folder, "figures")
+
+    @property
+    def logs_folder(self) -> str:
+        return os.path.join(self.folder, "logs")
 
     def options(self) -> Options:
         """For the checks, which take them as a marker gives them."""

@@ -39,9 +39,11 @@ class Client:
         self._inbox += data
         return list(messages.take_messages(self._inbox))
 
-    def answer(self, error: BaseException | None = None, *descriptors: int) -> None:
+    def answer(
+        self, error: BaseException | None = None, *descriptors: int, value: object = None
+    ) -> None:
         with contextlib.suppress(ConnectionError):  # reading will tell that it has gone
-            self.connection.sendall(messages.encode(messages.Answer(error=error)))
+            self.connection.sendall(messages.encode(messages.Answer(value, error)))
             if descriptors:
                 socket.send_fds(self.connection, [b"!"], descriptors)
 

@@ -65,7 +65,7 @@ class Job:
         self.members[rank] = Member(client, rank, ours)
         client.job, client.rank = self.number, rank
         with theirs:
-            client.answer(None, self._descriptor, theirs.fileno())
+            client.answer(None, self._descriptor, theirs.fileno(), value=self.number)
 
     def close(self) -> None:
         for member in self.members.values():

@@ -10,6 +10,7 @@ from harness.simulate.in_command import output
 from harness.simulate.in_command.clients import Client
 from harness.simulate.in_command.jobs import Job
 from harness.simulate.settings import Settings
+from harness.tracing.records import Fault, now
 
 _TICK = 0.02
 _IDLE_TICK = 0.5
@@ -22,6 +23,7 @@ class Watcher:
         """``wake_up`` becomes readable when the caller has something else to attend to."""
         self.clients: list[Client] = []
         self.job_faults: list[tuple[int, Exception]] = []  # with the job's number, already shown
+        self.marks: list[Fault] = []  # the same, for a trace
         self.doubts: dict[str, None] = {}
         self.jobs_started = 0
         self._settings = settings
@@ -116,6 +118,7 @@ class Watcher:
 
     def _report(self, job: Job, fault: Exception) -> str:
         self.job_faults.append((job.number, fault))
+        self.marks.append(Fault(now(), type(fault).__name__, f"job {job.number}: {fault}"))
         return output.say(output.job_fault(job.number, fault))
 
     def _has_unread_messages(self, clients: Collection[Client]) -> bool:

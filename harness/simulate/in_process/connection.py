@@ -42,10 +42,10 @@ class Connection(Link):
         with contextlib.suppress(OSError):  # this process has outlived the command
             self.send(notice)
 
-    def join(self, request: Join) -> tuple[int, int]:
-        """Returns the descriptors of the job's ledger and of this rank's line for orders."""
+    def join(self, request: Join) -> tuple[int, int, int]:
+        """Returns the job's number, and the descriptors of its ledger and of a line for orders."""
         try:
-            self.ask(request)
+            job = self.ask(request)
             _, (ledger, orders), *_ = socket.recv_fds(self._connection, 1, 2)
         except (OSError, EOFError) as error:
             raise HarnessError(
@@ -53,7 +53,7 @@ class Connection(Link):
                 "it. Have the command wait for the processes that it starts."
             ) from error
         os.set_inheritable(orders, False)
-        return ledger, orders
+        return job, ledger, orders
 
     def close(self) -> None:
         self._connection.close()

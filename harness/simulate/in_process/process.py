@@ -14,6 +14,7 @@ from harness._compat import groups
 from harness._util.patching import wrap
 from harness.collectives import ledger
 from harness.collectives.in_rank.intercept import Interceptor
+from harness.rank import tracing
 from harness.sim import machine
 from harness.simulate.in_process import orders
 from harness.simulate.in_process.connection import Connection
@@ -76,7 +77,8 @@ class Process:
         """Before the backend is made. No rank gets past that until all have been here."""
         self.note_first_use()
         name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
-        pages, line = self._link.join(Join(name.decode(), rank, size))
+        job, pages, line = self._link.join(Join(name.decode(), rank, size))
+        tracing.take_seat(job, rank)
         self.tracker.take_seat(rank, ledger.Ledger(pages).pages)
         os.close(pages)
         self.interceptor.begin_epoch(self._options)

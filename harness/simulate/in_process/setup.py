@@ -6,6 +6,7 @@ from harness import devices
 from harness._util.imports import once_imported
 from harness.rank import dynamo
 from harness.sim import as_hardware
+from harness.simulate.in_process import measures
 from harness.simulate.in_process.process import Process
 from harness.simulate.settings import Settings
 
@@ -17,10 +18,12 @@ def install(variable: str) -> None:
     settings = Settings.inherited(variable)
     if any(name in sys.modules for name in _OUR_RANKS):
         as_hardware.install(settings.gpus, at_first_use=lambda: None)
+        measures.install(settings)
         return
     process = Process(settings)
     as_hardware.install(settings.gpus, at_first_use=process.note_first_use)
     kind = devices.named("simcuda")
     devices.make_current(kind)
     process.install_checks(kind)
+    measures.install(settings)
     once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())
