@@ -115,7 +115,7 @@ def test_a_late_error_belongs_to_its_test_which_runs_in_a_range(suite):
             ranges = []
             monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
             monkeypatch.setattr(torch.cuda.nvtx, "range_pop", ranges.pop)
-            monkeypatch.setattr(torch.sim, "synchronize", synchronize)
+            monkeypatch.setattr(harness.devices.current(), "synchronize", synchronize)
             yield
             assert not ranges
 
@@ -137,11 +137,12 @@ def test_shrinking_replaces_ranks_only_if_their_device_is_spoilt(suite, pytester
         @settings(database=None, derandomize=True)
         @given(st.integers(0, 3))
         def test_a(n):
-            assert torch.sim.synchronize is not kernel_error, "an earlier example's error"
+            kind = harness.devices.current()
+            assert kind.synchronize is not kernel_error, "an earlier example's error"
             with open("pids", "a") as log:
                 print(os.getpid(), file=log)
             if n > 1 and {is_sticky}:
-                torch.sim.synchronize = kernel_error
+                kind.synchronize = kernel_error
             assert n < 2
     """
     result = suite(source, "--harness-devices=sim")
