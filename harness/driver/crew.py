@@ -268,6 +268,8 @@ class Crew:
             supervisor.run(task_for)
             is_whole = not (supervisor.hung_up or any(p.dead for p in self._processes))
         finally:
+            if supervisor.saw_late_import:
+                self._launcher.expect(is_light=False)
             if not is_whole:
                 self.retire(State.BROKEN)
         self._health = supervisor.health

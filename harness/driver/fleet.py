@@ -76,6 +76,12 @@ class Fleet:
             self.close()
             self._adopt(settings)
 
+    def expect(self, is_light: bool) -> None:
+        """Whether ranks on the CPU are likely to do without Dynamo, DTensor and FSDP."""
+        self._launcher(devices.named(devices.DEFAULT)).expect(
+            is_light and not self.settings.preload
+        )
+
     def warm_up(self, *modules: str) -> None:
         """Have the fork server begin its imports, and those of ``modules``."""
         self._launcher(devices.named(devices.DEFAULT)).warm_up(Needs((*self.helpers(), *modules)))
@@ -91,6 +97,8 @@ class Fleet:
             crew = None
         if crew is None:
             launcher = self._launcher(world.kind)
+            if world.kind.is_accelerator:
+                launcher.expect(is_light=False)
             crew = Crew(world, launcher, self.machines, self.gpus.lease(world, self.machines))
             crew.start((*self.helpers(), *world.kind.preload), listener)
         self._busy.add(crew)
@@ -130,6 +138,14 @@ def current() -> Fleet:
         if not _active:
             _active.append(Fleet(Settings()))
         return _active[-1]
+
+
+def start_ahead(*helpers: str) -> Callable[[], None]:
+    """Start the fork server of a fleet that is yet to be made. Returns what stops it if unused."""
+    launcher = Launcher("fork", (), devices.named(devices.DEFAULT).environment())
+    if not _active:  # or else that fleet will borrow one
+        launcher.start_spare(Needs(helpers))
+    return launcher.close_spare
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Starting ranks through a fork server."""
 
 import contextlib
+import importlib.machinery
 import os
 import sys
 import threading
@@ -15,6 +16,9 @@ START_METHODS = ("fork", "spawn")
 
 # As under torchrun. Thread pools would also make the server unsafe to fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_LIGHT = ("harness.rank.main", "numpy.random")
+# Set by pytest or by importing Dynamo, and of no account to the fork server's imports.
+_IMMATERIAL = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def rank_defaults() -> dict[str, str]:
@@ -41,6 +45,11 @@ class Launcher:
         self.variables = variables
         self._lock = threading.RLock()
         self._server: ForkServer | None = None
+        self._is_light: bool | None = None  # whether ranks are forked without Dynamo and FSDP
+
+    def expect(self, is_light: bool) -> None:
+        """Whether ranks can do without those. One "no" decides it, and so does silence."""
+        self._is_light = is_light and self._is_light is not False
 
     def warm_up(self, needs: Needs) -> None:
         """Begin the slow imports, without waiting for them."""
@@ -76,7 +85,8 @@ class Launcher:
         return {**os.environ, **rank_defaults(), **self.variables}
 
     def _request(self, needs: Needs) -> Request:
-        preload = ("harness.rank.preload", *needs.helpers, *self.preload)
+        base = _LIGHT if self._is_light else ("harness.rank.preload",)
+        preload = (*base, *needs.helpers, *self.preload)
         path = [os.path.abspath(entry) for entry in map(str, sys.path)]
         return Request(path, preload if self.start == "fork" else ())
 
@@ -84,5 +94,34 @@ class Launcher:
         if self._server is not None and self._server.is_ending():
             self.close()
         if self._server is None:
-            self._server = ForkServer(self._environment())
+            self._server = self._take_spare() or ForkServer(self._environment())
         return self._server
+
+    def start_spare(self, needs: Needs) -> None:
+        """Start a fork server for whichever launcher first needs one just like it."""
+        self.expect(is_light=True)
+        self.warm_up(needs)
+        _spares.append((self._circumstances(), self))
+
+    def _take_spare(self) -> ForkServer | None:
+        if not _spares or _spares[-1][1].variables != self.variables:
+            return None
+        circumstances, spare = _spares.pop()
+        if circumstances != self._circumstances():  # a conftest or a test module has changed them
+            spare.close()
+        server, spare._server = spare._server, None
+        return server
+
+    def _circumstances(self) -> object:
+        """What decides how torch is imported."""
+        variables = {k: v for k, v in self._environment().items() if k not in _IMMATERIAL}
+        found = importlib.machinery.PathFinder.find_spec("torch")
+        return variables, found and found.origin
+
+    def close_spare(self) -> None:
+        _spares[:] = [each for each in _spares if each[1] is not self]
+        self.close()
+
+
+_spares: list[tuple[object, Launcher]] = []
+os.register_at_fork(after_in_child=_spares.clear)

@@ -55,6 +55,7 @@ class Supervisor:
         self.health: dict[int, protocol.Health] = {}
         self.diagnosis: BaseException | None = None
         self.hung_up: set[int] = set()
+        self.saw_late_import = False
         self._processes = processes
         self._selector = selector
         self._listener = listener
@@ -172,6 +173,9 @@ class Supervisor:
 
     def _on_pause(self, rank: int, pause: messages.Pause) -> None:
         (self._clock.hold if pause.is_paused else self._clock.release)(rank)
+
+    def _on_late_import(self, rank: int, _: messages.ImportedLate) -> None:
+        self.saw_late_import = True
 
     def _serve_debugger(self) -> None:
         self._drain()
@@ -358,5 +362,6 @@ _OWN_HANDLERS: dict[type, Callable[[Supervisor, int, Any], None]] = {
     protocol.Gather: Supervisor._on_gather,
     protocol.Prompt: Supervisor._on_prompt,
     protocol.Warned: Supervisor._on_warning,
+    messages.ImportedLate: Supervisor._on_late_import,
     messages.Pause: Supervisor._on_pause,
 }

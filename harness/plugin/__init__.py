@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from harness.driver.hosts import Machines
-from harness.plugin.local import fixtures, settings, torchrun
+from harness.plugin.local import fixtures, head_start, settings, torchrun
 from harness.plugin.local.clocks import Clocks
 from harness.plugin.local.debugging import Debugging
 from harness.plugin.local.hardware import Hardware
@@ -18,6 +18,11 @@ from harness.plugin.local.testcases import TestCases, _harness_test_case, _harne
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     settings.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    head_start.before_conftests(early_config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,6 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "snapshots": snapshots,
         "clocks": clocks,
         "hooks": hooks,
+        "head-start": head_start.HeadStart(config, chosen, hooks.stage.fleet),
         "test-cases": TestCases(chosen),
         "debugging": Debugging(config, hooks.stage),
         "hardware": Hardware(chosen, machines),

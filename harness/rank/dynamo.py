@@ -5,6 +5,7 @@ That includes our kernels, which torch's dispatcher calls from the parts that ru
 """
 
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -21,22 +22,19 @@ _CALLED_BY_TORCH = (
     "harness.sim",
     "harness.wire.link",
 )
-_done: set[str] = set()
-_modules_at_last_call = 0
+_newest_seen = ""  # the last name in sys.modules at the previous call
 
 
 def skip_our_frames() -> None:
     """Have our loaded functions, and all that they call, run as written."""
-    global _modules_at_last_call
-    # The fork server has mostly done it. Even to read a name would copy its page into the rank.
-    if len(sys.modules) == _modules_at_last_call:
-        return
-    _modules_at_last_call = len(sys.modules)
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_CALLED_BY_TORCH) and name not in _done:
-            _done.add(name)
-            for code in _code_in(module, name):
+    global _newest_seen
+    # The fork server has done most. Even to read their names would copy those pages into the rank.
+    names = list(itertools.takewhile(_newest_seen.__ne__, reversed(sys.modules)))
+    for name in names:
+        if name.startswith(_CALLED_BY_TORCH):
+            for code in _code_in(sys.modules[name], name):
                 never_compile(code)
+    _newest_seen = next(iter(names), _newest_seen)
 
 
 def _code_in(owner: object, module_name: str) -> Iterator[CodeType]:

@@ -15,10 +15,7 @@ from typing import NoReturn
 from harness import devices, protocol
 from harness._util import callers
 from harness.errors import Interrupted, PeerLeft, RankCrash
-from harness.rank import (
-    tasks,  # noqa: F401  (it registers them)
-    tracing,
-)
+from harness.rank import late_imports, tasks, tracing  # noqa: F401  (tasks registers them)
 from harness.rank.runtime import Runtime
 from harness.wire import failures
 from harness.wire.link import Link
@@ -32,6 +29,7 @@ def main(channel: int, stacks: int, *shared: int) -> NoReturn:
     _forget_exit_handlers()
     link = Link(channel)
     _handle_signals(link, stacks)
+    late_imports.install(link)
     runtime = Runtime(link, shared)
     _start_hang_up_thread(runtime)
     callers.outermost.add(_run_task.__code__)

@@ -31,6 +31,10 @@ class Pause(Notice):
     is_paused: bool
 
 
+class ImportedLate(Notice):
+    """The rank has had to import one of torch's slow modules itself."""
+
+
 def encode(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body

@@ -18,7 +18,7 @@ from harness.plugin.common import messages
 from harness.plugin.common.finalizers import raise_all
 from harness.plugin.common.plans import STATE_MACHINE_REFUSAL
 from harness.plugin.common.verdicts import is_early_exit
-from harness.plugin.local import fixtures, line_coverage, marker, scanning
+from harness.plugin.local import fixtures, line_coverage, marker
 from harness.plugin.local.capture import Capture
 from harness.plugin.local.copies import warn_of_lost_changes
 from harness.plugin.local.execution import RankTest, seed_of
@@ -28,8 +28,6 @@ from harness.plugin.local.settings import Settings
 from harness.plugin.local.snapshots import SnapshotWriter
 from harness.plugin.local.stage import Stage
 from harness.plugin.local.testcases import RankTestCase
-
-_REMOTE = "harness.plugin.remote.tasks"  # which ranks import, and the pytest process does not
 
 
 class Plugin:
@@ -47,11 +45,8 @@ class Plugin:
         self._has_marked = False
         self._placeholders: dict[pytest.FixtureDef[Any], fixtures.RankFixture] = {}
         self._driver_is_seeded = False
-        self._warmed_up = False
-        self._expects_hypothesis = False
         self.stage = stage = Stage(fleet.Fleet(settings.fleet), Lender(), Capture(config))
         self._mirror = SessionMirror(config, stage.lender)
-        stage.fleet.helpers = self._helpers
         stage.fleet.initializer = self._mirror.initializer
         stage.fleet.handlers = {
             messages.UseObject: stage.lender.serve,
@@ -75,14 +70,6 @@ class Plugin:
                     f"--harness-preload: no module named {package!r}. It must be installed, or "
                     "in a folder that pytest's pythonpath option names."
                 )
-
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """Start importing torch in the fork server now, while this process imports it too."""
-        if self._warmed_up or not isinstance(collector, pytest.Module) or self._may_select_none():
-            return
-        if scanning.uses_marker(collector.path):
-            self._expects_hypothesis = b"hypothesis" in collector.path.read_bytes()
-            self._warm_up()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -113,25 +100,9 @@ class Plugin:
         for item in marked:
             for chain in fixtures.definitions(item).values():
                 self._used_by_marked.update(chain)
-        if marked and not self._config.getoption("collectonly"):
-            self._warm_up()
-            if os.environ.get("EXPECTTEST_ACCEPT"):
-                self._snapshots.take_over_from_expecttest()
-
-    def _may_select_none(self) -> bool:
-        narrowing = ("collectonly", "keyword", "markexpr", "deselect", "lf", "showfixtures")
-        return any(self._config.getoption(name, None) for name in narrowing) or any(
-            "::" in argument for argument in self._config.args
-        )
-
-    def _warm_up(self) -> None:
-        self._warmed_up = True
-        self.stage.fleet.warm_up()
-
-    def _helpers(self) -> tuple[str, ...]:
-        if self._expects_hypothesis or "hypothesis" in sys.modules:
-            return _REMOTE, "harness.plugin.remote.examples"
-        return (_REMOTE,)
+        is_running = marked and not self._config.getoption("collectonly")
+        if is_running and os.environ.get("EXPECTTEST_ACCEPT"):
+            self._snapshots.take_over_from_expecttest()
 
     # Set-up
 

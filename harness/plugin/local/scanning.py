@@ -3,14 +3,61 @@
 import ast
 import fnmatch
 import os
-from collections.abc import Callable, Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
 
+_LIGHT_PACKAGES = {
+    *("expecttest", "harness", "hypothesis", "numpy", "psutil", "pytest", "torch"),
+    *sys.stdlib_module_names,
+}
+# The parts of torch, and of this package, that lead to Dynamo, DTensor or FSDP.
+_HEAVY_WORDS = re.compile(
+    rb"optim|compile|dynamo|export|checkpoint|fsdp|DataParallel|DispatchMode|pipelining"
+    rb"|distributed\.tensor|functional_collectives|\bmesh|\bfx\b|\bmeta\b"
+    rb"|harness\.(assert_|check_|watch_|strategies)|from harness"
+)
+
 
 def uses_marker(path: Path) -> bool:
     return _has_node(path, b"mark.ranks", _is_marker)
+
+
+def selects_marked(path: Path, names: Sequence[str]) -> bool:
+    """Whether the node id of that file and those names takes in a test that shows the marker."""
+    try:
+        node: ast.Module | ast.FunctionDef | ast.ClassDef = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return False
+    parts: list[ast.AST] = []
+    for name in names:
+        parts += [each for each in node.body if _sets_pytestmark(each)]
+        defined = [each for each in node.body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+        if not (found := [each for each in defined if each.name == name]):
+            return False
+        node = found[-1]
+        parts += node.decorator_list
+    if not isinstance(node, ast.FunctionDef):
+        parts.append(node)
+    return any(_is_marker(each) for part in parts for each in ast.walk(part))
+
+
+def needs_only_plain_torch(path: Path) -> bool:
+    """As far as its text shows. There is no telling what another package of the user's needs."""
+    try:
+        source = path.read_bytes()
+        if _HEAVY_WORDS.search(source):
+            return False
+        nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    modules = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    modules += ["." if n.level else n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+    packages = {name.partition(".")[0] for name in modules}
+    return packages <= _LIGHT_PACKAGES
 
 
 def may_need_ranks(path: Path) -> bool:
@@ -36,6 +83,10 @@ def _has_node(path: Path, text: bytes, matches: Callable[[ast.AST], bool]) -> bo
         return text in source and any(map(matches, ast.walk(ast.parse(source))))
     except (OSError, SyntaxError, ValueError):
         return False
+
+
+def _sets_pytestmark(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark"
 
 
 def _is_marker(node: ast.AST) -> bool:
