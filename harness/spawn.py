@@ -14,7 +14,7 @@ from harness.driver.listener import Listener
 from harness.errors import HarnessError, PicklingError
 from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
 from harness.protocol import CallFunction, Order
-from harness.wire.parcels import Parcel, pack
+from harness.wire.parcels import Parcel, pack, pack_for_all_ranks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -126,7 +126,9 @@ class RankPool:
         if not callable(fn):
             raise TypeError(f"the first argument must be a function that takes world, not {fn!r}.")
         name = getattr(fn, "__qualname__", type(fn).__qualname__)
-        function = pack(fn, f"the function {name}", "It holds the value in a closure or a global.")
+        function = pack_for_all_ranks(
+            fn, f"the function {name}", "It holds the value in a closure or a global."
+        )
         arguments = _pack_arguments(args, dict(kwargs or {}))
         self._make_ready()
         self._calls += 1
@@ -170,7 +172,9 @@ def configure(
 
 def _pack_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> Parcel:
     try:
-        return pack((args, kwargs), "an argument")  # together, so that shared parts stay shared
+        return pack_for_all_ranks(
+            (args, kwargs), "an argument"
+        )  # together, so that parts stay shared
     except PicklingError:
         for position, value in enumerate(args, start=1):
             pack(value, f"argument {position} (a {type(value).__name__})", _ADVICE)

@@ -64,6 +64,7 @@ class Crew:
         self.before_close: Callable[[], None] | None = None
         self._launcher = launcher
         self._machines = machines
+        self._is_local = min(len(machines.hosts), spec.size) == 1
         self._lock = threading.RLock()  # an idle crew may be closed by the thread that yields GPUs
         self._selector = selectors.DefaultSelector()
         self._processes: list[RankProcess] = []
@@ -79,7 +80,7 @@ class Crew:
 
     def start(self, helpers: tuple[str, ...], listener: Listener) -> None:
         machines, seats = self._machines, self._machines.seats(self.spec.size)
-        is_local = seats[0].nodes == 1
+        is_local = self._is_local
         has_template = is_local and self.spec.kind.can_prepare
         needs = Needs(helpers, (self.spec.device, self.spec.size) if has_template else None)
         try:
@@ -97,9 +98,9 @@ class Crew:
                     lines = host.start_rank(self._launcher, seat.rank, needs, shared)
                     self._processes.append(RankProcess(seat.rank, self._selector, host, lines))
 
-            def task_for(rank: int) -> bytes:
+            def task_for(rank: int) -> messages.Pieces:
                 start = self._describe(seats[rank], port, (*helpers, *self._launcher.preload))
-                return messages.encode(protocol.Order(start))
+                return [messages.encode(protocol.Order(start))]
 
             threads = self._supervise(
                 task_for, listener, START_UP_SECONDS, Monitor(self._pages, ())
@@ -159,7 +160,7 @@ class Crew:
         task = order.task
         if task.begins_test:
             order = order._replace(update=self._update(initializer, options))
-        data = messages.encode(order)
+        data = messages.encode_with_files(order) if self._is_local else [messages.encode(order)]
         monitor = Monitor(self._pages, options.allow_hazards)
         self.failed = Failed()
         try:
@@ -258,7 +259,11 @@ class Crew:
                 self._held.close()
 
     def _supervise(
-        self, task_for: Callable[[int], bytes], listener: Listener, timeout: float, monitor: Monitor
+        self,
+        task_for: Callable[[int], messages.Pieces],
+        listener: Listener,
+        timeout: float,
+        monitor: Monitor,
     ) -> list[Any]:
         supervisor = Supervisor(
             self._processes, self._selector, listener, timeout, monitor, self.spec.can_hang_up

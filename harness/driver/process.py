@@ -9,6 +9,7 @@ import socket
 from harness.driver import stacks
 from harness.driver.hosts import Host
 from harness.wire import messages
+from harness.wire.bulk import Bulk
 from harness.wire.frames import Frame
 
 _CHUNK = 1 << 18
@@ -31,7 +32,7 @@ class RankProcess:
         self._selector = selector
         self.host = host
         self._inbox = bytearray()
-        self._outbox: list[memoryview] = []
+        self._outbox: list[memoryview | Bulk] = []
         self._awaiting_room = False
         self._status = b""
         self._sources = dict(lines)
@@ -42,16 +43,19 @@ class RankProcess:
             os.set_blocking(descriptor, False)
             selector.register(descriptor, selectors.EVENT_READ, (self, name))
 
-    def send(self, data: bytes) -> None:
-        self._outbox.append(memoryview(data))
+    def send(self, *pieces: bytes | Bulk) -> None:
+        self._outbox += (each if isinstance(each, Bulk) else memoryview(each) for each in pieces)
         self.flush()
 
     def flush(self) -> None:
         try:
             while self._outbox:
-                self._outbox[0] = self._outbox[0][self._channel.send(self._outbox[0]) :]
-                if not self._outbox[0]:
-                    del self._outbox[0]
+                if isinstance(piece := self._outbox[0], Bulk):
+                    socket.send_fds(self._channel, [b"!"], [piece.descriptor])
+                elif rest := piece[self._channel.send(piece) :]:
+                    self._outbox[0] = rest
+                    continue
+                del self._outbox[0]
         except BlockingIOError:
             pass
         except OSError:  # the lifeline reports the death

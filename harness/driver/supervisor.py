@@ -74,11 +74,11 @@ class Supervisor:
         self._stopping = False
         self._turns = console.Turns()
 
-    def run(self, task_for: Callable[[int], bytes]) -> None:
+    def run(self, task_for: Callable[[int], messages.Pieces]) -> None:
         try:
             for rank in sorted(self._running):
                 self._processes[rank].stack_text.clear()
-                self._processes[rank].send(task_for(rank))
+                self._processes[rank].send(*task_for(rank))
             while self._running:
                 self._pump(_TICK)
                 if self._turns.waiting:

@@ -40,6 +40,7 @@ def main(channel: int, stacks: int, *shared: int) -> NoReturn:
                 runtime.hang_up()
             else:
                 _run_task(runtime, message)
+            del message  # or an idle rank would hold on to its last arguments
     atexit._run_exitfuncs()
     _exit(0)
 

@@ -1,13 +1,22 @@
 """The two sorts of message that a rank may send at any time, and the framing of all messages."""
 
+import collections
+import copyreg
 import dataclasses
+import io
+import os
 import pickle
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from harness.wire.bulk import Bulk, Span
+
 _LENGTH = struct.Struct("!Q")
+_FILE_FOLLOWS = 2**64 - 1  # in place of a length
+_files: collections.deque[int] = collections.deque()  # that came ahead of the next message
+Pieces = Sequence[bytes | Bulk]
 Reply = TypeVar("Reply")
 
 
@@ -40,9 +49,32 @@ def encode(message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def encode_with_files(message: object) -> Pieces:
+    """For a Unix socket. Each ``Bulk`` is to be sent as one byte, with its descriptor."""
+    pieces: list[bytes | Bulk] = []
+
+    def send_ahead(bulk: Bulk) -> tuple[Any, ...]:
+        pieces.extend((_LENGTH.pack(_FILE_FOLLOWS), bulk))
+        return _take_file, (bulk.spans,)
+
+    pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Bulk: send_ahead}
+    pickler.dump(message)
+    return [*pieces, _LENGTH.pack(stream.tell()) + stream.getvalue()]
+
+
+def _take_file(spans: tuple[Span, ...]) -> Bulk:
+    return Bulk(_files.popleft(), spans)
+
+
 def receive(connection: socket.socket) -> Any:
     """Block for one message. Raises EOFError once the other side has gone."""
-    (length,) = _LENGTH.unpack(_receive_exactly(connection, _LENGTH.size))
+    while (
+        length := _LENGTH.unpack(_receive_exactly(connection, _LENGTH.size))[0]
+    ) == _FILE_FOLLOWS:
+        for descriptor in socket.recv_fds(connection, 1, 1)[1]:
+            os.set_inheritable(descriptor, False)
+            _files.append(descriptor)
     return pickle.loads(_receive_exactly(connection, length))
 
 

@@ -5,8 +5,11 @@ pickling, this keeps gradients, and keeps the views of one storage together.
 """
 
 import functools
+import pickle
 import sys
 from typing import Any
+
+from harness.wire import bulk
 
 
 class TorchReducer:
@@ -47,14 +50,18 @@ class _Contents:
         as_bytes = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(
             self._storage
         )
-        return _untyped, (bytearray(as_bytes.cpu().numpy()),)
+        return _untyped, (pickle.PickleBuffer(as_bytes.cpu().numpy().data),)
 
 
-def _untyped(data: bytearray) -> Any:
+def _untyped(data: bytearray | memoryview) -> Any:
     import torch
 
     if not data:
         return torch.UntypedStorage(0, device="cpu")
+    if isinstance(data, memoryview):
+        storage = torch.UntypedStorage(len(data), device="cpu")
+        bulk.fill(storage.data_ptr(), data)
+        return storage
     # The clone owns its memory, so it can be resized like any other storage.
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
 

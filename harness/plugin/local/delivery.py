@@ -11,7 +11,7 @@ from harness.plugin.common import plans
 from harness.plugin.local.fixtures import NO_PARAM, WORLD, RankFixture
 from harness.plugin.local.lending import Lender
 from harness.plugin.local.losses import LossFinder
-from harness.wire.parcels import pack
+from harness.wire.parcels import pack, pack_for_all_ranks
 
 # pytest's own fixtures that report to, or read from, the session.
 _LENT = frozenset(
@@ -81,7 +81,9 @@ class Packer:
     def finish(self, wanted: dict[str, plans.Argument]) -> plans.Delivery:
         try:
             entries = [*(value for _, value in self.values), self.losses.suspects]
-            values = pack(entries, "a fixture's value or a parameter", reducer=self.losses)
+            values = pack_for_all_ranks(
+                entries, "a fixture's value or a parameter", reducer=self.losses
+            )
         except PicklingError:
             for label, value in self.values:
                 pack(value, label, _ADVICE)
