@@ -1,0 +1,99 @@
+"""The text of a ``StreamRace``: both accesses, where the tensor was made, and the fix."""
+
+import linecache
+from typing import NamedTuple
+
+from harness._util import callers
+from harness.sim.races.buffers import Access, Buffer
+from harness.sim.races.clocks import Op
+
+RULES = ("stream-race", "host-race", "early-free", "missing-wait")
+
+
+class Report(NamedTuple):
+    rule: str
+    text: str
+
+
+def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
+    first, second = earlier.op.timeline, later.op.timeline
+    accesses = [_describe(earlier), _describe(later)]
+    if first.is_collective:
+        return _report(
+            "missing-wait",
+            f"{later.op.name} {later.verb} a buffer of {earlier.op.name}, which may still be "
+            "running.",
+            accesses,
+            buffer,
+            f"Call wait() first, on the collective's work, future or result, with {second.name} "
+            "current: a wait orders only the stream that calls it.",
+        )
+    waiter = "the stream that launches the collective" if second.is_collective else second.name
+    fix = (
+        f"Make {waiter} wait for {first.name} between the two: second.wait_stream(first), or "
+        "record an event on the first and call second.wait_event(event)."
+    )
+    if earlier.verb == "allocates":
+        problem = (
+            "a stream writes to new memory of another stream, whose earlier work may still be "
+            "using it: the caching allocator hands a freed block out again at once."
+        )
+    else:
+        problem = "two streams use the same memory, and a GPU could run them in either order."
+    return _report("stream-race", problem, accesses, buffer, fix)
+
+
+def with_the_host(buffer: Buffer, copy: Access, name: str, verb: str, site: callers.Site) -> Report:
+    return _report(
+        "host-race",
+        f"the host {verb} pinned memory that a non_blocking copy may still be "
+        f"{'filling' if copy.verb == 'writes' else 'reading'}.",
+        [_describe(copy), f"{name} {verb} it on the host, {_at(site)}"],
+        buffer,
+        f"Make the host wait first: call synchronize() on {copy.op.timeline.name}, or on an event "
+        "recorded there after the copy. Or drop non_blocking=True.",
+    )
+
+
+def freed_early(buffer: Buffer, use: Access, site: callers.Site, reuse: Op | None = None) -> Report:
+    own, other = buffer.made.timeline, use.op.timeline
+    accesses = [_describe(use), f"it goes back to the pool of {own.name}, {_at(site)}"]
+    if reuse is not None:
+        accesses.append(f"{reuse.name} may get it from there, {_at(reuse.site)}")
+    if other.is_collective:
+        fix = (
+            f"Call the work's wait() with {own.name} current, or call tensor.record_stream(stream) "
+            "with the stream that waits."
+        )
+    else:
+        fix = (
+            f"Before the free, call tensor.record_stream(stream) with {other.name}, or make "
+            f"{own.name} wait for that one with wait_stream."
+        )
+    problem = "memory is freed while another stream may still use it, so a new tensor could get it."
+    return _report("early-free", problem, accesses, buffer, fix)
+
+
+def _report(rule: str, problem: str, accesses: list[str], buffer: Buffer, fix: str) -> Report:
+    made = buffer.made
+    lines = [
+        problem,
+        *(f"  {number}. {access}" for number, access in enumerate(accesses, 1)),
+        f"  The tensor was made by {made.name}, {_at(made.site)}",
+        fix,
+        f"To go on regardless, pass allow_hazards=[{rule!r}].",
+    ]
+    return Report(rule, "\n".join(lines))
+
+
+def _describe(access: Access) -> str:
+    op = access.op
+    return f"{op.name} {access.verb} it on {op.timeline.name}, {_at(op.site)}"
+
+
+def _at(site: callers.Site) -> str:
+    line = callers.line_of(site)
+    if line is None:
+        return "outside the program's own code"
+    source = linecache.getline(*line).strip()
+    return f"at {callers.describe(line)}" + (source and f"\n       {source}")
