@@ -1,18 +1,25 @@
 """What autograd keeps on a tensor, and reading a tensor past its subclass and the active modes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 
+blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+"""For watchers that are no mode, such as the simulator's model of streams."""
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No mode or subclass of the user's sees the block's ops."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
+        with contextlib.ExitStack() as stack:
+            for blindfold in blindfolds:
+                stack.enter_context(blindfold())
+            yield
 
 
 def version_of(tensor: Tensor) -> int:

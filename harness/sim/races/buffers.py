@@ -22,9 +22,11 @@ class Buffer:
     """One allocation. It belongs to the pool of the stream that made it."""
 
     # Most buffers never meet a second stream, and so never get these.
-    holds = 0  # by collectives, which put off its free
-    is_freed = False
-    in_flight: tuple[Any, ...] = ()  # collectives that may not have moved its bytes yet
+    holders: tuple[Op, ...] = ()  # collectives, which put off its free
+    is_freed = False  # but for its holders
+    is_autograds = False  # made in a backward pass that changes streams
+    awaited: tuple[Any, ...] = ()  # the functional collectives whose result it is
+    promised: Clock | None = None  # the event of the latest future whose value it is
     _recorded: frozenset[Timeline] = frozenset()
     _others: dict[Timeline, tuple[Log, Log]] | None = None
     limit = 64  # of a log's length, after which it is pruned

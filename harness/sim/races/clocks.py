@@ -1,11 +1,13 @@
 """Vector clocks: which of the work that is queued on a GPU comes before which."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 Clock = Mapping["Timeline", int]
 """For each stream, how many of its ops are known to come before. It is never changed in place."""
 NOTHING: Clock = {}
+lock = threading.RLock()  # for what threads share. The collector may free a tensor under it.
 
 
 class Op(NamedTuple):
@@ -54,10 +56,11 @@ class Host:
 class Timeline:
     """A stream, which runs its ops in order. An event is the clock that ``record`` returns."""
 
-    def __init__(self, name: str, device: int = 0, *, is_collective: bool = False) -> None:
+    def __init__(self, name: str, device: int = 0, stream_id: int | None = None) -> None:
         self.name = name
         self.device = device
-        self.is_collective = is_collective  # a group's own stream, which a program cannot name
+        self.stream_id = stream_id
+        self.is_collective = stream_id is None  # a group's own stream, which a program cannot name
         self.now = 0  # the tick of its latest op
         self.seen = NOTHING
         self.finished = 0  # the latest tick that some thread has waited for
@@ -70,8 +73,8 @@ class Timeline:
 
     def launch(self, host: Host, name: str, site: Any = None, ticks: int = 1) -> Op:
         if host.clock is not self._hosts_clock:
-            self._hosts_clock = host.clock
             self.wait(host.clock)
+            self._hosts_clock = host.clock
         self.now = tick = self.now + ticks
         return _new(Op, (self, tick, name, site, self.seen))
 
@@ -79,12 +82,13 @@ class Timeline:
         return {**self.seen, self: self.now}
 
     def wait(self, event: Clock) -> None:
-        self.seen = join(self.seen, event)
+        with lock:
+            self.seen = join(self.seen, event)
 
     def settle(self) -> None:
         self.settled = self.finished = self.now
         self.seen = self._hosts_clock = NOTHING
-        self.freed_early.clear()
+        self.freed_early = []
 
 
 _new = tuple.__new__  # a third of the cost of calling Op, which every op would pay

@@ -29,6 +29,10 @@ class Picked:
 Region = View | Picked
 
 
+def bytes_up_to(end: int) -> View:
+    return (end,), (1,), 0, np.dtype(np.uint8)
+
+
 def view_of(region: Region) -> View:
     return region.view if isinstance(region, Picked) else region
 

@@ -1,0 +1,269 @@
+"""Collectives in the model: the stream that each runs on, and what waiting for one orders."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
+from harness._util.patching import wrap
+from harness.sim import machine, memory
+from harness.sim.operations import MESSAGES, Operation, leaves
+from harness.sim.races import findings, frees, tracking
+from harness.sim.races.buffers import Buffer
+from harness.sim.races.clocks import Op, Timeline
+
+# The names by which a program knows c10d's ops, where dropping underscores does not give them.
+_NAMES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce_coalesced",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather_into_tensor",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor",
+    "_reduce_scatter_base_": "reduce_scatter_tensor",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all_single",
+}
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_METHODS = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
+
+
+class Request(NamedTuple):
+    """A call that has yet to be launched."""
+
+    name: str
+    touches: list[tracking.Touch]
+    is_async: bool
+    peer: int | None  # of a message
+
+
+class Flight:
+    """A call, or a batch of them, that has been launched."""
+
+    def __init__(self, op: Op, held: list[Buffer], *, is_message: bool, is_nccl: bool) -> None:
+        self.op = op
+        self.is_message = is_message
+        self._held = held
+        self._is_nccl = is_nccl
+
+    def wait(self, *, blocks_host: bool = False) -> None:
+        op = self.op
+        if tracking.current_host() is None:
+            return
+        current = tracking.here.thread.timeline(op.timeline.device)
+        if current is not op.timeline:
+            tracking.wait(current, op.end())
+        if not self._is_nccl:  # gloo has had the inputs on the host
+            tracking.wait_on_host(op.seen)
+        elif op.name == "barrier":
+            tracking.wait_on_host(current.record())
+        elif blocks_host:
+            tracking.wait_on_host(op.end())
+        held, self._held = self._held, []
+        for buffer in held:
+            frees.let_go(buffer, op)
+
+
+class _Group:
+    """The streams of one group. They also stand for the order of its communicators' calls."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.timelines: dict[tuple[int, int | None], Timeline] = {}  # by device, and pair's peer
+        self.batch: list[tuple[Request, int]] = []
+        self.blocks_in_wait = any(os.environ.get(name) == "1" for name in _BLOCKING_WAIT)
+
+    def timeline(self, index: int, peer: int | None) -> Timeline:
+        if (index, peer) not in self.timelines:
+            pair = "" if peer is None else f" for messages with its rank {peer}"
+            self.timelines[index, peer] = Timeline(f"the stream of {self.name}{pair}", index)
+        return self.timelines[index, peer]
+
+
+class _Caller(threading.local):
+    flights: list[Flight] | None = None  # if it can be seen to wait for what it launches
+
+
+_caller = _Caller()
+_groups = weakref.WeakKeyDictionary[object, _Group]()  # by communicator, or by a group of gloo's
+flights = weakref.WeakKeyDictionary[dist.Work, Flight]()
+_blocking = weakref.WeakSet[Flight]()
+
+
+def request_for(call: Operation) -> Request | None:
+    """Call it while ``call`` still has the program's tensors."""
+    if tracking.current_host() is None:
+        return None
+    name, is_root = call.name, call.get("root_rank") == call.group.rank()
+    is_only_read = name == "send" or {"broadcast_": is_root, "reduce_": not is_root}.get(name, False)
+    touches: list[tracking.Touch] = []
+    if name != "barrier":
+        for tensor in () if call.is_in_place else call.inputs:
+            touches += memory.touches_of(tensor, False)
+        for tensor in call.outputs:
+            touches += memory.touches_of(tensor, not is_only_read)
+    peer = call.peer if name in MESSAGES else None
+    is_async = call.get("async_op") is not False
+    return Request(_NAMES.get(name, name.strip("_")), touches, is_async, peer)
+
+
+def launched(request: Request, call: Operation, communicator: Any, device: torch.device) -> None:
+    """``communicator`` is None in a group of gloo's."""
+    if (group := _groups.get(communicator or call.group)) is None:
+        is_default = call.group is dist.group.WORLD
+        name = "the default group" if is_default else f"group {call.group.group_name!r}"
+        group = _groups[communicator or call.group] = _Group(name)
+    if communicator is None:
+        _launch(group, [request._replace(is_async=True)], device.index, None, is_nccl=False)
+    elif communicator.batch is not None:
+        if len(communicator.batch) == 1:  # what is left is of a batch that failed
+            group.batch.clear()
+        group.batch.append((request, device.index))
+    else:
+        peer = request.peer if communicator.has_pairs else None
+        _launch(group, [request], device.index, peer, is_nccl=True)
+
+
+def batch_launched(communicator: object) -> None:
+    if (group := _groups.get(communicator)) is not None and group.batch:
+        batch, group.batch = group.batch, []
+        _launch(group, [request for request, _ in batch], batch[0][1], None, is_nccl=True)
+
+
+def closed(communicator: object) -> None:
+    """Destroying a group waits for its calls."""
+    if (group := _groups.get(communicator)) is not None:
+        for timeline in group.timelines.values():
+            tracking.wait_on_host(timeline.record())
+
+
+def _launch(
+    group: _Group, requests: list[Request], index: int, peer: int | None, *, is_nccl: bool
+) -> None:
+    if (host := tracking.current_host()) is None:
+        return
+    own, current = group.timeline(index, peer), tracking.here.thread.timeline(index)
+    is_async = any(request.is_async for request in requests)
+    is_message = any(request.peer is not None for request in requests)
+    name = "batch_isend_irecv" if is_message and len(requests) > 1 else requests[0].name
+    touches = [touch for request in requests for touch in request.touches]
+    runner, other = (own, current) if is_async else (current, own)
+    tracking.wait(runner, other.record())
+    op = tracking.launch_on(runner, host, name, touches)
+    held: list[Buffer] = []
+    if not is_async:
+        own.wait(op.end())
+    elif is_message or not is_nccl:
+        for owner, _, _ in touches:
+            owner.buffer.record_stream(own)
+    else:
+        held = list({id(owner): owner.buffer for owner, _, _ in touches}.values())
+        for buffer in held:
+            buffer.hold(op)
+    flight = Flight(op, held, is_message=is_message, is_nccl=is_nccl)
+    if group.blocks_in_wait:
+        _blocking.add(flight)
+    if not is_async:
+        flight.wait(blocks_host=group.blocks_in_wait)
+    if _caller.flights is not None:
+        _caller.flights.append(flight)
+    elif is_async:
+        wait_as_torch_does(flight.wait)
+
+
+def wait_as_torch_does(wait: Callable[[], None]) -> None:
+    """For a wait that C++ makes unseen: DDP's at the end of backward, and any other at once."""
+    node = torch._C._current_autograd_node()
+    if node is not None and not node.next_functions:
+        torch.autograd.Variable._execution_engine.queue_callback(wait)
+    else:
+        wait()
+
+
+@contextlib.contextmanager
+def _collecting() -> Iterator[list[Flight]]:
+    collected: list[Flight] = []
+    before, _caller.flights = _caller.flights, collected
+    try:
+        yield collected
+    finally:
+        _caller.flights = before
+
+
+def _method(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only here is the work the Python object that the program will hold."""
+    __tracebackhide__ = True
+    if not tracking.is_on:
+        return original(*args, **kwargs)
+    with _collecting() as collected:
+        work = original(*args, **kwargs)
+    if collected and isinstance(work, dist.Work):
+        flights[work] = collected[-1]
+        if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
+            for buffer in collected[-1]._held:
+                buffer.awaited += (collected[-1],)
+        if findings.due and not collected[-1].is_message:
+            work.wait()  # the peers go through with it, and the program never gets the work
+    if collected:
+        findings.raise_due()
+    return work
+
+
+def _functional(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with _collecting() as collected:
+        result = kernel(*args, **kwargs)
+    if collected:
+        for buffer in buffers_in(result):
+            buffer.awaited += tuple(collected)
+    return result
+
+
+def buffers_in(value: Any) -> list[Buffer]:
+    return [
+        tracking.buffer_of(owner, tensor.device.index)
+        for tensor in leaves(value)
+        if tensor.device.type == machine.TYPE
+        for owner, _, _ in memory.touches_of(tensor, False)
+    ]
+
+
+def waited_functionally(awaited: Any) -> None:
+    __tracebackhide__ = True
+    if tracking.current_host() is not None:
+        for buffer in buffers_in(awaited):
+            waited, buffer.awaited = buffer.awaited, ()
+            for flight in waited:
+                flight.wait(blocks_host=flight in _blocking)
+        findings.raise_due()
+
+
+def install() -> None:
+    for name in dir(dist.ProcessGroup):
+        if name.startswith(_METHODS) or name in ("barrier", "_end_coalescing"):
+            wrap(dist.ProcessGroup, name)(_method)
+    for name in set(op_names("_c10d_functional")) - set(functional_waits()):
+        if has_kernel(name, "CompositeExplicitAutograd") and "::_" not in name:
+            register(name, "PrivateUse1", functools.partial(_functional, native(name)))
+
+    @wrap(dist.Work, "wait")
+    def wait(original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with tracking.acting_as(None):  # it may wait for futures, which is no wait of the program's
+            result = original(work, *args, **kwargs)
+        if (flight := flights.get(work)) is not None:
+            has_timeout = any((*args, *kwargs.values()))
+            flight.wait(blocks_host=has_timeout or flight in _blocking)
+        return result
+
+    @wrap(dist.Work, "is_completed")
+    def is_completed(original: Any, work: dist.Work) -> Any:
+        if (is_done := original(work)) and (flight := flights.get(work)) is not None:
+            tracking.wait_on_host(flight.op.end())
+        return is_done

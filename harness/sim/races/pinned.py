@@ -1,0 +1,124 @@
+"""The host's own use of pinned memory, which a ``non_blocking`` copy may still be working on.
+
+Ops on CPU tensors never reach the simulator. So a pinned tensor carries a spare dispatch key, which
+its views inherit, and that key's kernel sees each op on it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness._compat.dispatcher import has_kernel, library, native, register
+from harness._util import callers
+from harness._util.patching import wrap
+from harness.sim import machine, memory, schemas
+from harness.sim.operations import leaves
+from harness.sim.races import findings, reports, tracking
+from harness.sim.races.buffers import Buffer
+from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
+
+_KEY = "TESTING_ONLY_GenericWrapper"
+_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
+_THE_HOST = Timeline("the host", -1, -1)
+_alias = native("aten::alias")
+
+
+class Pinned:
+    """What the model knows of one pinned storage."""
+
+    def __init__(self) -> None:
+        self.buffer = Buffer(Op(_THE_HOST, 0, "pinning", callers.user_site(), NOTHING), True)
+
+
+def owner_of(tensor: Tensor) -> Pinned:
+    storage = vars(tensor.untyped_storage())
+    owner: Pinned = storage.get("accesses") or storage.setdefault("accesses", Pinned())
+    return owner
+
+
+def watched(tensor: Tensor) -> Tensor:
+    """The same new tensor, but with the key."""
+    if not tracking.is_on:
+        return tensor
+    owner_of(tensor)
+    marked: Tensor = _alias(_template(tensor.dtype, torch.is_inference_mode_enabled()))
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    memory.set_storage(marked, tensor.untyped_storage(), *place)
+    return marked
+
+
+def is_watched(tensor: Tensor) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).raw_repr() & _KEYS.raw_repr())
+
+
+def access(name: str, tensor: Tensor, is_write: bool) -> None:
+    """The host reads or writes a CPU tensor, now."""
+    __tracebackhide__ = True
+    if (host := tracking.current_host()) is None or tensor.layout is not torch.strided:
+        return
+    if (owner := vars(tensor.untyped_storage()).get("accesses")) is not None:
+        with lock:
+            copy = owner.buffer.conflict(memory.view_of(tensor), is_write, host.clock)
+            if copy is not None:
+                verb, site = "writes" if is_write else "reads", callers.user_site()
+                tracking.report(reports.with_the_host(owner.buffer, copy, name, verb, site))
+        findings.raise_due()
+
+
+@functools.cache
+def _template(dtype: torch.dtype, inference: bool) -> Tensor:
+    with torch.inference_mode(inference):
+        shell = Tensor._make_wrapper_subclass(
+            memory.Shell, (0,), dtype=dtype, device=machine.CPU, _extra_dispatch_keys=_KEYS
+        )
+        template: Tensor = _alias(shell)
+    return template
+
+
+def _look_past(name: str) -> None:
+    register(name, _KEY, torch.library.fallthrough_kernel)
+
+
+def _watch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    name = op.name()
+    slots, args = schemas.slots_of(name), schemas.with_tensors_for_numbers(name, args)
+    if schemas.reads_no_data(name) or has_kernel(name, "CompositeImplicitAutograd"):
+        _look_past(name)  # of the second kind, it is the parts that read
+        with torch._C.DisableTorchFunction():
+            return op._op(*args, **kwargs)
+    given = {**dict(enumerate(args)), **kwargs}
+    tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
+    devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
+    if all(device is None or device.type == "cpu" for device in devices):  # or the device decides
+        for slot, tensor in tensors:
+            if not slot.is_template and is_watched(tensor):
+                is_write = slot.is_written or (op.namespace == "c10d" and slot.key == 0)
+                access(schemas.short_name(name), tensor, is_write)
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS), torch._C.DisableTorchFunction():
+        return op._op(*args, **kwargs)
+
+
+def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if is_watched(tensor):
+        access(original.__name__, tensor, False)
+    return original(tensor, *args, **kwargs)
+
+
+def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """torch would take the key for the tensor's backend."""
+    if is_watched(tensor):
+        tensor = torch.empty(0, dtype=tensor.dtype, device=machine.CPU)
+    return original(tensor, *args, **kwargs)
+
+
+def install() -> None:
+    library("_").fallback(_watch, _KEY)
+    _look_past("aten::detach")  # nn.Parameter needs a result that Python has never seen
+    for name in ("tolist", "numpy", "__reduce_ex__"):  # which read with no op
+        wrap(Tensor, name, traceable=True)(_read_whole)
+    for name in ("new", "new_tensor"):
+        wrap(Tensor, name, traceable=True)(_new)
