@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -146,6 +146,13 @@ class DeviceKind:
         """Wait for the device, and raise a kernel's late error."""
         if self.is_accelerator:
             self.module.synchronize(device)
+
+    def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
+        """Before each test, for a kind that has checks of its own."""
+
+    def conclude(self, error: BaseException | None) -> BaseException | None:
+        """What a task that has ended with ``error``, or with None, should end with."""
+        return error
 
     def reset(self, device: "torch.device") -> None:
         """Between tests: make the device on which a test starts current again."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-
 blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 """For watchers that are no mode, such as the simulator's model of streams."""
 

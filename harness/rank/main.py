@@ -62,6 +62,8 @@ def _run_task(runtime: Runtime, order: protocol.Order) -> None:
         error = raised
     if not link.in_rank_process():  # the user's code forked, and the child came back here
         _exit_as_child(error)
+    if (error := runtime.kind.conclude(error)) is not None:
+        result = None
     try:
         runtime.warn_of_doubts(error)
     except Warning as raised:

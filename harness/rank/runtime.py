@@ -129,6 +129,9 @@ class Runtime:
         groups.destroy_retired()
         self._record_into(update.options.trace_folder)
         self.interceptor.begin_epoch(update.options)
+        self.kind.configure_checks(
+            verify=update.options.verify is not False, allow_hazards=update.options.allow_hazards
+        )
         update.changes.apply(keep=self._own_variables)
         with self.link.untimed_imports():
             if update.initializer is not None:

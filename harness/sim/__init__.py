@@ -5,7 +5,7 @@ package leans on torch's private APIs throughout; tests/sim fails plainly when o
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -80,12 +80,16 @@ class Sim(DeviceKind):
 
     def synchronize(self, device: "torch.device") -> None:
         """A kernel raises at once here, and this must not stand in for a wait that is missing."""
+        from harness.sim.races import tracking
+
+        tracking.start_afresh()  # what a body leaves queued is no concern of the next
 
     def reset(self, device: "torch.device") -> None:
-        from harness.sim import machine, streams
+        from harness.sim import machine
+        from harness.sim.races import lifecycle
         from harness.sim.torch_cuda import statistics
 
-        streams.reset()
+        lifecycle.reset()
         statistics.lift_limits()
         machine.exchange_index(self._index_for_tests)
 
@@ -143,6 +147,16 @@ class SimCuda(Sim):
     def traits(self, backend: str) -> backends.Backend:
         real = backends.named(backend)
         return backends.SIMULATED_NCCL if real is backends.NCCL else real
+
+    def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
+        from harness.sim.races import tracking
+
+        tracking.configure(verify=verify, allow_hazards=allow_hazards)
+
+    def conclude(self, error: BaseException | None) -> BaseException | None:
+        from harness.sim.races import findings
+
+        return findings.conclude(error)
 
     def _first_index(self, own_index: int) -> int:
         return 0  # as on CUDA, so that a forgotten set_device shows

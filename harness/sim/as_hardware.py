@@ -2,7 +2,7 @@
 
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from types import FrameType
 
@@ -51,6 +51,12 @@ class SimulatedCuda(Cuda):
 
     def tracing(self, log: Log) -> AbstractContextManager[object]:
         return SimCuda().tracing(log)
+
+    def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
+        SimCuda().configure_checks(verify=verify, allow_hazards=allow_hazards)
+
+    def conclude(self, error: BaseException | None) -> BaseException | None:
+        return SimCuda().conclude(error)
 
     def may_interrupt(self, frame: FrameType) -> bool:
         return SimCuda().may_interrupt(frame)

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from harness._util.patching import wrap
 from harness.sim import machine, usage
+from harness.sim.races import backward as streams_in_backward
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()
@@ -95,6 +96,8 @@ def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kw
         stack.enter_context(machine.using(-1))  # a hook's set_device is not the caller's
         if _uses_other_devices() and not torch.compiler.is_compiling():
             _NodeDevices().follow(roots, gradients, stack)
+        if not torch.compiler.is_compiling():
+            streams_in_backward.follow(roots, gradients, stack)
         try:
             return original(roots, gradients, *args, **kwargs)
         except SystemError:

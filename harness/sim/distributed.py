@@ -12,6 +12,7 @@ from harness._util.patching import wrap
 from harness.sim import communicators, machine, membership, reductions, works
 from harness.sim.machine import CPU
 from harness.sim.operations import MESSAGES, Operation
+from harness.sim.races import collectives, tracking
 
 NCCL_VERSION = (2, 27, 5)
 _SPARSE = torch._C._dispatch_key_parse("SparsePrivateUse1")
@@ -31,7 +32,12 @@ class Launcher:
             _refuse_cpu(call, keys)
             return redispatch(keys, *args)
         communicator = communicators.of(call.group)
-        work = _on_other_backend(call) if communicator is None else communicator.launch(call)
+        request = collectives.request_for(call)
+        device = call.tensors[0].device
+        with tracking.acting_as(None):  # how the bytes are moved is none of the program's doing
+            work = _on_other_backend(call) if communicator is None else communicator.launch(call)
+        if request is not None:
+            collectives.launched(request, call, communicator, device)
         return call.result(args[0], work)
 
     def check(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> None:

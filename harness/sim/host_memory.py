@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness.sim import machine
+from harness.sim.races import pinned
 
 _registered: dict[int, int] = {}  # sizes by address, of what cudaHostRegister has pinned in place
 
@@ -20,15 +21,18 @@ def unpin(address: int) -> None:
     _registered.pop(address, None)
 
 
-def _label(tensor: Tensor) -> Tensor:
+def label(tensor: Tensor) -> Tensor:
+    """Pin a new CPU tensor."""
     machine.refuse_if_forked()
+    if tensor.layout is not torch.strided:
+        return tensor
     vars(tensor.untyped_storage())["pinned"] = True
-    return tensor
+    return pinned.watched(tensor)
 
 
 def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
     tensor: Tensor = original.call_boxed(CPU_KEYS, *args, **kwargs)
-    return _label(tensor) if pin_memory else tensor
+    return label(tensor) if pin_memory else tensor
 
 
 def _is_pinned(tensor: Tensor, device: object = None) -> bool:
@@ -42,5 +46,5 @@ def install() -> None:
     for name in ("aten::empty.memory_format", "aten::empty_strided"):
         original = torch.library.get_kernel(op_named(name), "CPU")
         register(name, "CPU", functools.partial(_allocate, original))
-    register("aten::_pin_memory", "CPU", lambda tensor, device=None: _label(tensor.clone()))
+    register("aten::_pin_memory", "CPU", lambda tensor, device=None: label(tensor.clone()))
     register("aten::is_pinned", "CPU", _is_pinned)

@@ -11,46 +11,26 @@ from harness._compat.dispatcher import has_kernel, library, native, op_named, op
 from harness.sim import (
     foresight,
     generators,
-    host_arguments,
+    host_memory,
     machine,
     memory,
+    schemas,
     sparse,
     streams,
     usage,
 )
 from harness.sim.machine import CPU
+from harness.sim.races import copies, picking, pinned, tracking
+from harness.sim.races.clocks import Op
+from harness.sim.schemas import Slot
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-# Like views, these read or change only sizes and strides, though their schemas do not say so.
-_METADATA_OPS = frozenset(
-    [
-        "_unsafe_view",
-        "unsafe_split",
-        "unsafe_split_with_sizes",
-        "is_set_to",
-        "is_same_size",
-        "dense_dim",
-        "sparse_dim",
-        "_has_same_storage_numel",
-        "_assert_tensor_metadata",
-        "is_pinned",
-        "_pin_memory",
-        "is_coalesced",
-        "lift",
-        "sym_size",
-        "sym_stride",
-        "sym_numel",
-        "sym_storage_offset",
-        "sym_is_contiguous",
-        "_version",
-    ]
-)
 _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
 )
-_COPIES = ("copy_", "_foreach_copy_", "fill_")
-# The host needs a value or a size from the device for these.
-_HOST_WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+_MAY_MIX_DEVICES = ("copy_", "fill_")
+# In training they update their running statistics, the fourth and fifth arguments, unannounced.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 # A random op leaves the generator alone when this argument is 0 or False.
 _RANDOM_SWITCHES = ("dropout_p", "train", "training")
@@ -62,17 +42,6 @@ class OnHost(NamedTuple):
     tensor: Tensor
 
 
-class _Slot(NamedTuple):
-    """An argument that holds tensors."""
-
-    key: int | str  # its position, or its name if it is keyword-only
-    name: str
-    is_written: bool
-    may_be_on_host: bool
-    may_be_host_scalar: bool
-    is_template: bool  # only its sizes, strides and dtype are read
-
-
 class Kernel:
     """One op. It is analysed on first use, since a rank registers thousands and calls a few.
 
@@ -82,11 +51,11 @@ class Kernel:
     def __init__(self, name: str, compute: Callable[..., Any] | None = None) -> None:
         self._name = name
         self._stand_in = compute
-        self._slots: list[_Slot] | None = None
+        self._slots: list[Slot] | None = None
 
-    def _analyse(self) -> list[_Slot]:
+    def _analyse(self) -> list[Slot]:
         op = op_named(self._name)
-        self._short = short = self._name.partition("::")[2].partition(".")[0]
+        self._short = short = schemas.short_name(self._name)
         arguments = op._schema.arguments
         self._call: Callable[..., Any] = self._stand_in or op._op
         if short == "_efficientzerotensor":  # which has no memory to point at
@@ -98,24 +67,16 @@ class Kernel:
             None,
         )
         self._takes_device = any(a.name == "device" and a.kwarg_only for a in arguments)
-        self._may_block = short in (*_HOST_WAITS, "copy_", "_to_copy")
-        self._takes_numbers = torch._C._should_allow_numbers_as_tensors(short)
-        self._slots = [
-            _Slot(
-                argument.name if argument.kwarg_only else position,
-                argument.name,
-                bool(argument.alias_info and argument.alias_info.is_write),
-                host_arguments.takes_tensor(self._name, argument.name),
-                "List" not in str(argument.type)
-                and host_arguments.takes_scalar(self._name, argument.name),
-                argument.name == "self" and (short.endswith("_like") or short.startswith("new_")),
-            )
-            for position, argument in enumerate(arguments)
-            if "Tensor" in str(argument.type)
-        ]
+        self._takes_numbers = schemas.takes_numbers(self._name)
+        self._is_copy = short in ("copy_", "_to_copy")
+        self._may_block = schemas.may_block_the_host(self._name)
+        self._is_uninitialised = short in _UNINITIALISED
+        self._touches_more_or_less = short in picking.PICKERS or short in _BATCH_NORMS
+        self._slots = schemas.slots_of(self._name)
         return self._slots
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         slots = self._analyse() if self._slots is None else self._slots
         host_args, host_kwargs = list(args), dict(kwargs)
         call = _Call(self._takes_numbers)
@@ -125,12 +86,10 @@ class Kernel:
                     host_kwargs[key] = call.lower(kwargs[key], slot)
             elif key < len(args):
                 host_args[key] = call.lower(args[key], slot)
-        if call.conflict is not None and self._short not in _COPIES:
+        if call.conflict is not None and self._short not in _MAY_MIX_DEVICES:
             return self._run_mixed(call, args, kwargs)
 
         device = call.device
-        if self._may_block:
-            self._block_the_host(args, kwargs)
         if self._takes_device:
             if (asked := kwargs.get("device")) is not None:
                 device = machine.resolve(asked)
@@ -141,23 +100,75 @@ class Kernel:
                 host_kwargs.pop(hint, None)
         if usage.capacity is not None:
             foresight.admit_result(self._name, device, host_args, host_kwargs)
+        if self._is_copy and device is not None:
+            source = args[self._short == "copy_"]
+            if isinstance(source, Tensor) and source.device != device:
+                return self._copy_across(call, source, device, kwargs, host_args, host_kwargs)
+        if device is None or device.type != machine.TYPE:
+            result = self._compute(call, None, host_args, host_kwargs, device)
+            return host_memory.label(result) if kwargs.get("pin_memory") else result
+        if tracking.is_on:
+            if self._touches_more_or_less:
+                self._correct_touches(call, host_args)
+            for tensor in call.read_on_host:
+                pinned.access(self._short, tensor, False)
+            call.op = tracking.launch(
+                self._short, device.index, call.touches, not self._is_uninitialised
+            )
+        if self._may_block and schemas.blocks_the_host(self._short, args, kwargs):
+            streams.current_stream(device).synchronize()
+        return self._compute(call, device, host_args, host_kwargs, device)
+
+    def _correct_touches(self, call: "_Call", host_args: list[Any]) -> None:
+        if self._short in _BATCH_NORMS:
+            if host_args[5] and host_args[3] is not None:
+                at = sum(tensor is not None for tensor in host_args[:3])
+                statistics = call.touches[at : at + 2]
+                call.touches += [(owner, view, True) for owner, view, _ in statistics]
+        elif call.touches and host_args[0].layout is torch.strided and host_args[0].dim():
+            owner, view, is_write = call.touches[0]
+            call.touches[0] = owner, picking.picked(self._short, view, host_args), is_write
+
+    def _copy_across(
+        self,
+        call: "_Call",
+        source: Tensor,
+        device: torch.device,
+        kwargs: dict[str, Any],
+        host_args: list[Any],
+        host_kwargs: dict[str, Any],
+    ) -> Any:
+        """Between two devices, or a device and the host."""
+        __tracebackhide__ = True
+        is_new = self._short == "_to_copy"
+        non_blocking = bool(kwargs.get("non_blocking") or any(host_args[2:]))
+        is_simulated = device.type == machine.TYPE
+        result = self._compute(
+            call, device if is_simulated else None, host_args, host_kwargs, device
+        )
+        ends = (source.device, device)
+        if any(end.type not in ("cpu", machine.TYPE) for end in ends) or not result.numel():
+            return result
+        if is_new and device.type == "cpu" and (non_blocking or kwargs.get("pin_memory")):
+            result = host_memory.label(result)
+        if tracking.is_on:
+            copies.judge(self._short, source, result, non_blocking, is_new)
+        if not non_blocking and any(end.type == "cpu" for end in ends):
+            streams.current_stream(device if is_simulated else source.device).synchronize()
+        return result
+
+    def _compute(
+        self,
+        call: "_Call",
+        simulated: torch.device | None,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        device: Any,
+    ) -> Any:
+        """The result is for ``device``, which is also given as ``simulated`` if it is."""
         if torch.is_autocast_enabled("cpu"):  # it is meant for the user's CPU tensors
             with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
-                return self._compute(call, device, host_args, host_kwargs)
-        return self._compute(call, device, host_args, host_kwargs)
-
-    def _block_the_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ends = [args[0].device]
-        if self._short not in _HOST_WAITS:
-            other = kwargs.get("device") if len(args) == 1 else getattr(args[1], "device", None)
-            ends.append(other or ends[0])
-            if CPU not in ends or kwargs.get("non_blocking") or any(args[2:]):
-                return
-        for device in ends:
-            if device.type == machine.TYPE:
-                streams.current_stream(device).synchronize()
-
-    def _compute(self, call: "_Call", device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+                return self._compute(call, simulated, args, kwargs, device)
         try:
             if self._is_random and self._draws(args):
                 result = generators.run_seeded(self._call, device, args, kwargs)
@@ -168,12 +179,14 @@ class Kernel:
                 raise
             raise _no_cpu_kernel(self._name) from None
         for host, tensor in call.written.values():
-            (memory if tensor.layout is torch.strided else sparse).follow_host(tensor, host)
-        if device is None or device.type != machine.TYPE:
+            (memory if tensor.layout is torch.strided else sparse).follow_host(
+                tensor, host, call.op
+            )
+        if simulated is None:
             return result
-        if self._short in _UNINITIALISED and result.layout is torch.strided:
+        if self._is_uninitialised and result.layout is torch.strided:
             memory.poison(result)
-        return self._lift(result, call, device)
+        return self._lift(result, call, simulated)
 
     def _draws(self, args: list[Any]) -> bool:
         if self._switch is None:
@@ -188,8 +201,8 @@ class Kernel:
             if id(value) in call.written_on_host:
                 return value
             if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
-                return memory.to_sim(value, device)
-            return sparse.to_sim(value, device, self._name)
+                return memory.to_sim(value, device, call.op, not self._is_uninitialised)
+            return sparse.to_sim(value, device, self._name, call.op)
         if isinstance(value, list | tuple):
             if isinstance(value, OnHost):
                 return value.tensor
@@ -224,7 +237,10 @@ def _no_cpu_kernel(name: str) -> NotImplementedError:
 class _Call:
     """The tensors of one call, as they are swapped for host views."""
 
-    __slots__ = ("_takes_numbers", "conflict", "device", "first_name", "written", "written_on_host")
+    __slots__ = (
+        *("_takes_numbers", "conflict", "device", "first_name", "op", "read_on_host"),
+        *("touches", "written", "written_on_host"),
+    )
 
     def __init__(self, takes_numbers: bool) -> None:
         self._takes_numbers = takes_numbers
@@ -233,21 +249,22 @@ class _Call:
         self.conflict: tuple[str, torch.device] | None = None
         self.written: dict[int, tuple[Tensor, Tensor]] = {}  # host view and sim tensor
         self.written_on_host: tuple[int, ...] = ()
+        self.read_on_host: tuple[Tensor, ...] = ()
+        self.touches: list[Any] = []  # of the devices' memory
+        self.op: Op | None = None  # in the model of streams
 
-    def lower(self, value: Any, slot: _Slot) -> Any:
+    def lower(self, value: Any, slot: Slot) -> Any:
         if not isinstance(value, Tensor):
             if isinstance(value, list):
                 return [self.lower(each, slot) for each in value]
-            # The dispatcher hands Python a number for a tensor that wraps one.
-            if value is None or self._takes_numbers:
-                return value
-            return torch.tensor(value, dtype=_WRAPPED[type(value)], device=CPU)
+            return value if value is None or self._takes_numbers else schemas.tensor_for(value)
         is_on_host = value.is_cpu
         if (
             is_on_host
             and not slot.is_written
             and (slot.may_be_on_host or (slot.may_be_host_scalar and value.dim() == 0))
         ):
+            self.read_on_host += (value,)
             return value
         device = value.device
         if self.device is None:
@@ -259,25 +276,21 @@ class _Call:
             return value
         if value.layout is not torch.strided:
             host = sparse.host_view(value)
+            self.touches += memory.touches_of(value, slot.is_written)
         elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
             host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
         else:
-            host = memory.host_view(value)
+            backing, view = memory.backing_of(value.untyped_storage()), memory.view_of(value)
+            host = memory.view_on_host(value, backing, view)
+            self.touches.append((backing, view, slot.is_written))
         if slot.is_written:
             self.written[id(host)] = host, value
         return host
 
 
-_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-
-
 @functools.cache
 def kernel_for(name: str) -> Callable[..., Any]:
-    op = op_named(name)
-    is_metadata_op = name.partition("::")[2].partition(".")[0] in _METADATA_OPS
-    if op.is_view or is_metadata_op or torch.Tag.inplace_view in op.tags:
-        return native(name)
-    return Kernel(name)
+    return native(name) if schemas.reads_no_data(name) else Kernel(name)
 
 
 def supply(stand_ins: dict[str, Callable[..., Any]]) -> None:
@@ -318,7 +331,7 @@ _BY_HAND: dict[str, Callable[..., Any]] = {
     "aten::set_.source_Tensor": lambda t, other: _set(
         t, other.untyped_storage(), other.storage_offset(), other.shape, other.stride()
     ),
-    "aten::record_stream": lambda tensor, stream: None,
+    "aten::record_stream": streams.record_stream,
     "aten::_lazy_clone": torch.clone,  # copy-on-write would move the memory from under us
 }
 
@@ -331,7 +344,7 @@ def _computes_by_itself(name: str) -> bool:
     if not any(has_kernel(name, key) for key in _EXPLICIT):
         return False
     packet, _, overload = name.partition(".")
-    if packet.removeprefix("aten::") in _METADATA_OPS:
+    if packet.removeprefix("aten::") in schemas.METADATA_OPS:
         return False
     returns = torch._C._get_schema(packet, overload).returns
     if any(each.alias_info for each in returns):  # the tags are slow to fetch for every op

@@ -5,6 +5,7 @@ Ops run on host views, which are CPU tensors over the same bytes.
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,10 @@ from harness._util import callers
 from harness.sim import machine
 from harness.sim.machine import CPU
 from harness.sim.pointers import point_at, repoint
+from harness.sim.races import frees, tracking
+from harness.sim.races.buffers import Buffer
+from harness.sim.races.clocks import Op
+from harness.sim.races.regions import View
 from harness.sim.usage import Block, Usage, by_device
 
 _alias = native("aten::alias")
@@ -29,15 +34,20 @@ observers: list[Callable[[Tensor], None]] = []  # told of each tensor on new mem
 class Backing(Block):
     """What a sim storage keeps alive: its host storage, and its share of the device's usage."""
 
-    __slots__ = ("base", "host")
+    __slots__ = ("base", "buffer", "host")
 
-    def __init__(self, base: Tensor, host: UntypedStorage, usage: Usage) -> None:
+    def __init__(
+        self, base: Tensor, host: UntypedStorage, usage: Usage, site: callers.Site
+    ) -> None:
         self.base = base  # some CPU tensor on the host storage, to take views of
         self.host = host
-        super().__init__(usage, host.nbytes(), callers.user_site())
+        self.buffer: Buffer | None = None  # in the model of streams
+        super().__init__(usage, host.nbytes(), site)
 
     def __del__(self) -> None:
         self.count(0)
+        if (buffer := self.buffer) is not None and buffer.only is None:
+            frees.drop(buffer, sys._getframe().f_back)
 
 
 def backing_of(storage: Any) -> Backing:
@@ -45,19 +55,32 @@ def backing_of(storage: Any) -> Backing:
         backing: Backing = storage.backing
     except AttributeError:  # C++ made it with from_blob, over memory that is counted already
         host = point_at(storage.data_ptr(), CPU, storage.nbytes())
-        backing = Backing(_tensor_over(host, torch.uint8), host, Usage())
+        backing = Backing(_tensor_over(host, torch.uint8), host, Usage(), None)
     return backing
 
 
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def touches_of(tensor: Tensor, is_write: bool) -> list[tracking.Touch]:
+    parts = [tensor] if tensor.layout is torch.strided else [tensor._indices(), tensor._values()]
+    return [(backing_of(part.untyped_storage()), view_of(part), is_write) for part in parts]
+
+
 def host_view(tensor: Tensor) -> Tensor:
+    return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor))
+
+
+def view_on_host(tensor: Tensor, backing: Backing, place: View) -> Tensor:
     if machine.is_forked:
         machine.refuse_if_forked()
-    backing = backing_of(tensor.untyped_storage())
+    sizes, strides, offset, dtype = place
     base = backing.base
-    if base.dtype is not tensor.dtype:
-        base = _tensor_over(backing.host, tensor.dtype)
+    if base.dtype is not dtype:
+        base = _tensor_over(backing.host, dtype)
     try:
-        view = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        view = base.as_strided(sizes, strides, offset)
     except RuntimeError as error:
         raise RuntimeError(
             f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} was used, but its storage "
@@ -66,8 +89,13 @@ def host_view(tensor: Tensor) -> Tensor:
     return _with_bits_of(tensor, view)
 
 
-def to_sim(host: Tensor, device: torch.device) -> Tensor:
-    """The sim tensor over ``host``'s bytes. Unless they are sim memory already, they become so."""
+def to_sim(
+    host: Tensor, device: torch.device, op: Op | None = None, is_written: bool = True
+) -> Tensor:
+    """The sim tensor over ``host``'s bytes. Unless they are sim memory already, they become so.
+
+    ``op`` has then allocated them, and has filled them if they are ``is_written``.
+    """
     host_storage: Any = host.untyped_storage()
     owner = getattr(host_storage, "sim_storage", None)
     storage = None if owner is None else owner()
@@ -78,7 +106,10 @@ def to_sim(host: Tensor, device: torch.device) -> Tensor:
         if host.is_conj() or host.is_neg():
             base = _tensor_over(host_storage, host.dtype)
         storage = point_at(host_storage.data_ptr(), device, host_storage.nbytes())
-        storage.backing = Backing(base, host_storage, by_device[device.index])
+        site = callers.user_site() if op is None else op.site
+        storage.backing = backing = Backing(base, host_storage, by_device[device.index], site)
+        if op is not None:
+            backing.buffer = frees.allocate(op, is_written, backing.nbytes)
         host_storage.sim_storage = weakref.ref(storage)
     tensor: Tensor = _alias(_template(device, host.dtype, torch.is_inference_mode_enabled()))
     set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
@@ -88,12 +119,14 @@ def to_sim(host: Tensor, device: torch.device) -> Tensor:
     return _with_bits_of(host, tensor)
 
 
-def follow_host(tensor: Tensor, host: Tensor) -> None:
+def follow_host(tensor: Tensor, host: Tensor, op: Op | None) -> None:
     """An op that wrote to ``host`` may have resized it, as ``out=`` does."""
     if host.shape != tensor.shape or host.stride() != tensor.stride():
         storage = tensor.untyped_storage()
-        _follow_host_storage(storage)
+        _follow_host_storage(storage, kept=0)
         set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+        if op is not None:
+            tracking.touch(backing_of(storage), view_of(tensor), True, op)
 
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
@@ -104,14 +137,14 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
     host.resize_(nbytes)
     if nbytes > kept:
         _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
-    _follow_host_storage(storage)
+    _follow_host_storage(storage, min(kept, nbytes))
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
     by_device[device.index].admit(nbytes)
-    return to_sim(
-        torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU), device
-    ).untyped_storage()
+    op = tracking.launch("UntypedStorage", device.index, (), ticks=0) if tracking.is_on else None
+    host = torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU)
+    return to_sim(host, device, op, is_written=False).untyped_storage()
 
 
 def poison(host: Tensor) -> Tensor:
@@ -134,7 +167,8 @@ def holds_poison(tensor: Tensor) -> bool:
     return bool((tensor.resolve_neg().view(bits) == -1).any())
 
 
-def _follow_host_storage(storage: Any) -> None:
+def _follow_host_storage(storage: Any, kept: int) -> None:
+    __tracebackhide__ = True
     backing = backing_of(storage)
     host = backing.host
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
@@ -144,6 +178,7 @@ def _follow_host_storage(storage: Any) -> None:
                 backing.usage.admit(host.nbytes())
         finally:
             backing.count(host.nbytes())
+        frees.reallocate(backing, storage.device.index, kept)
 
 
 def _tensor_over(host: UntypedStorage, dtype: torch.dtype) -> Tensor:
@@ -160,7 +195,7 @@ def _with_bits_of(source: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-class _Shell(Tensor):
+class Shell(Tensor):
     """The one way for Python to get a tensor on a chosen index of a device with no allocator."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -176,6 +211,6 @@ def _template(device: torch.device, dtype: torch.dtype, inference: bool) -> Tens
     with torch.inference_mode(inference):
         # The native alias keeps the device and drops the subclass.
         template: Tensor = _alias(
-            Tensor._make_wrapper_subclass(_Shell, (0,), dtype=dtype, device=device)
+            Tensor._make_wrapper_subclass(Shell, (0,), dtype=dtype, device=device)
         )
     return template

@@ -19,6 +19,7 @@ from harness.sim import (
     storages,
     streams,
 )
+from harness.sim.races import lifecycle
 from harness.sim.torch_cuda import bindings, comm, identity, legacy_types, refusals
 
 _COMPUTING = (
@@ -36,4 +37,4 @@ _COMPUTING = (
 )
 _TORCH_CUDA = (bindings, legacy_types, comm, refusals)
 AS_SIM = (*_COMPUTING, *_TORCH_CUDA, gloo_groups, distributed, redirects, libraries, compiling)
-AS_CUDA = (*_COMPUTING, *_TORCH_CUDA, identity, nccl, distributed, compiling)
+AS_CUDA = (*_COMPUTING, *_TORCH_CUDA, identity, nccl, distributed, lifecycle, compiling)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness._compat.dispatcher import has_kernel, op_named, op_names, register
 from harness.sim import machine, memory
+from harness.sim.races.clocks import Op
 
 _SPARSE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
 # These only assemble or take apart a sparse tensor, whatever its device.
@@ -40,20 +41,20 @@ def host_view(tensor: Tensor) -> Tensor:
     )
 
 
-def to_sim(host: Tensor, device: torch.device, op_name: str = "") -> Tensor:
+def to_sim(host: Tensor, device: torch.device, op_name: str = "", op: Op | None = None) -> Tensor:
     if host.layout is not torch.sparse_coo:
         raise NotImplementedError(
             f"{op_name} cannot run on {machine.NAME}, which has only dense and sparse COO "
             f"tensors. Run this test with device='cpu'. Called at {machine.where()}."
         )
     return _assemble(
-        host, memory.to_sim(host._indices(), device), memory.to_sim(host._values(), device)
+        host, memory.to_sim(host._indices(), device, op), memory.to_sim(host._values(), device, op)
     )
 
 
-def follow_host(tensor: Tensor, host: Tensor) -> None:
+def follow_host(tensor: Tensor, host: Tensor, op: Op | None) -> None:
     """An op that wrote to ``host`` may have given it new indices and values."""
-    _structural("aten::copy_sparse_to_sparse_")(tensor, to_sim(host, tensor.device))
+    _structural("aten::copy_sparse_to_sparse_")(tensor, to_sim(host, tensor.device, op=op))
 
 
 def _assemble(like: Tensor, indices: Tensor, values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Streams and events. Every op has finished when it returns, so they order nothing.
+"""Streams and events. Every op has finished when it returns, so they order only what races/ judges.
 
 The classes are related as torch's are: ``Stream`` and ``Event`` stand for those of ``torch.cuda``,
 and derive from the stand-ins for ``torch.Stream`` and ``torch.Event``.
@@ -7,6 +7,7 @@ and derive from the stand-ins for ``torch.Stream`` and ``torch.Event``.
 import collections
 import contextlib
 import ctypes
+import functools
 import itertools
 import threading
 import time
@@ -16,7 +17,9 @@ from typing import Any
 import torch
 
 from harness.collectives.in_rank import syncs
-from harness.sim import machine
+from harness.sim import machine, memory
+from harness.sim.races import history, tracking
+from harness.sim.races.clocks import NOTHING, Clock, Timeline
 
 _NativeStream: Any = torch.Stream
 _NativeEvent: Any = torch.Event
@@ -46,17 +49,21 @@ def _next_id(index: int, priority: int) -> int:
     return (next(_turns[index, level]) % _POOL_SIZE) << 5 | (level + 1) << 1 | 1
 
 
+def _timeline(stream: Any) -> Timeline:
+    return tracking.timeline_of(stream.device_index, stream.stream_id)
+
+
 class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc]
     """``torch.Stream``, whose own constructor would always give stream 0 of device 0."""
 
     _replaces = _NativeStream
-    _contexts: list[contextlib.AbstractContextManager[None]]
+    _contexts: dict[int, list[contextlib.AbstractContextManager[None]]]  # by thread
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) < 3 and "stream_id" not in kwargs:
             return cls._from_pool(*args, **kwargs)
         self = super().__new__(cls, *args, **kwargs)
-        self._contexts = []
+        self._contexts = collections.defaultdict(list)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,11 +85,14 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return int(self.stream_id and (self.device_index + 1) << 16 | self.stream_id)
 
     def query(self) -> bool:
+        tracking.wait_on_host(_timeline(self).record())
         return True
 
     def synchronize(self) -> None:
+        __tracebackhide__ = True
         for listener in syncs.listeners:
             listener.stream_synchronized(self)
+        tracking.synchronize(_timeline(self).record())
 
     def is_capturing(self) -> bool:
         return False
@@ -100,12 +110,13 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return event
 
     def __enter__(self) -> "AcceleratorStream":
-        self._contexts.append(stream(self))
-        self._contexts[-1].__enter__()
+        contexts = self._contexts[threading.get_ident()]
+        contexts.append(stream(self))
+        contexts[-1].__enter__()
         return self
 
     def __exit__(self, *details: Any) -> None:
-        self._contexts.pop().__exit__(*details)
+        self._contexts[threading.get_ident()].pop().__exit__(*details)
 
 
 class Stream(AcceleratorStream):
@@ -150,6 +161,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
     _is_timed = False
     _recorded_on: torch.device | None = None
     _recorded_at: float | None = None
+    _clock: Clock = NOTHING
 
     def __new__(cls, device: Any = None, *, enable_timing: bool = False, **flags: bool) -> Any:
         if not _is_simulated(device):
@@ -178,18 +190,24 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
                 f"{device}. Make one event for each device. Recorded at {machine.where()}."
             )
         self._recorded_on, self._recorded_at = device, time.perf_counter()
+        self._clock = tracking.record(_timeline(stream))
         for listener in syncs.listeners:
             listener.event_recorded(self, stream)
 
     def wait(self, stream: Any = None) -> None:
+        stream = current_stream() if stream is None else stream
         for listener in syncs.listeners:
-            listener.stream_waited(current_stream() if stream is None else stream, self)
+            listener.stream_waited(stream, self)
+        tracking.wait(_timeline(stream), self._clock)
 
     def synchronize(self) -> None:
+        __tracebackhide__ = True
         for listener in syncs.listeners:
             listener.event_synchronized(self)
+        tracking.synchronize(self._clock)
 
     def query(self) -> bool:
+        tracking.wait_on_host(self._clock)
         return True
 
     def elapsed_time(self, end_event: "AcceleratorEvent") -> float:
@@ -230,38 +248,41 @@ class Event(AcceleratorEvent):
         return f"<torch.cuda.Event {hex(id(self)) if self._recorded_on else 'uninitialized'}>"
 
 
-class _Current(threading.local):
-    """Each thread starts on the default stream of every device."""
-
-    def __init__(self) -> None:
-        self.streams: dict[int, Stream] = {}
-
-
-_current = _Current()
-_defaults: dict[int, Stream] = {}
-
-
+@functools.cache
 def with_id(stream_id: int, index: int) -> Stream:
     return Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE)
 
 
+def for_callback(index: int, turn: int) -> Stream:
+    """From a pool of its own, so that a callback never orders the program's streams by chance."""
+    return with_id((_POOL_SIZE + turn % _POOL_SIZE) << 5 | 0b11, index)
+
+
 def default_stream(device: Any = None) -> Stream:
-    index = machine.index_of(device)
-    return _defaults.get(index) or _defaults.setdefault(index, with_id(0, index))
+    return with_id(0, machine.index_of(device))
 
 
 def current_stream(device: Any = None) -> Stream:
+    """Each thread starts on the default stream of every device."""
     index = machine.index_of(device)
-    return _current.streams.get(index) or default_stream(index)
+    return with_id(tracking.here.thread.timeline(index).stream_id, index)
 
 
 def set_stream(stream: AcceleratorStream | None) -> None:
     """As on CUDA, this also makes the stream's device current."""
     if stream is not None:
-        index = stream.device_index
+        index, thread = stream.device_index, tracking.here.thread
         machine.exchange_index(index)
-        is_ours = isinstance(stream, Stream)
-        _current.streams[index] = stream if is_ours else with_id(stream.stream_id, index)
+        if thread.timeline(index) is not (timeline := _timeline(stream)):
+            others = {at: each for at, each in thread.streams.items() if at != index}
+            thread.streams = {**others, index: timeline} if stream.stream_id else others
+            history.note(thread.streams)
+
+
+def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    if tracking.is_on:
+        for owner, _, _ in memory.touches_of(tensor, False):
+            tracking.buffer_of(owner, tensor.device.index).record_stream(_timeline(stream))
 
 
 @contextlib.contextmanager
@@ -276,11 +297,6 @@ def stream(stream: AcceleratorStream | None) -> Iterator[None]:
             yield
         finally:
             set_stream(before)
-
-
-def reset() -> None:
-    """Put this thread back on the default streams."""
-    _current.streams.clear()
 
 
 def install() -> None:

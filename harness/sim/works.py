@@ -21,23 +21,35 @@ from harness._compat.dispatcher import functional_waits, native, register
 from harness._util.patching import wrap
 from harness.sim import machine, memory
 from harness.sim.operations import leaves, map_tensors
+from harness.sim.races import tracking
 
 from_future: Callable[[Future[Any]], dist.Work]
 from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, _gloo_future = dist.Work.wait, dist.Work.get_future
+functional_observers: list[Callable[[Any], None]] = []  # told of what has been waited for
 _NO_TIMEOUT = datetime.timedelta(0)
 
 
 def host_view(tensor: Tensor) -> Tensor:
     """A work may outlive the caller's tensor, and must still give its result on that device."""
     host = memory.host_view(tensor)
-    host.untyped_storage().result_device = tensor.device  # type: ignore[attr-defined]
+    buffer = memory.backing_of(tensor.untyped_storage()).buffer
+    vars(host.untyped_storage()).update(result_device=tensor.device, buffer=buffer)
     return host
 
 
 def _on_device(host: Tensor) -> Tensor:
     device = getattr(host.untyped_storage(), "result_device", None) if not host.is_sparse else None
-    return host if device is None else memory.to_sim(host, device)
+    if device is None:
+        return host
+    tensor = memory.to_sim(host, device)
+    backing, buffer = (
+        memory.backing_of(tensor.untyped_storage()),
+        vars(host.untyped_storage())["buffer"],
+    )
+    if backing.buffer is None and buffer is not None:  # only the work has kept it alive
+        backing.buffer, buffer.is_freed = buffer, False
+    return tensor
 
 
 def finished(results: Sequence[Tensor] = ()) -> dist.Work:
@@ -70,7 +82,10 @@ def followed_by(
 def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor]) -> Any:
     """C++ learns of no error from a work made of a future, so its outputs carry the message."""
     __tracebackhide__ = True
-    result = wait(awaited)
+    with tracking.acting_as(None):
+        result = wait(awaited)
+    for observer in functional_observers:
+        observer(awaited)
     for tensor in leaves(awaited):
         if tensor.layout is torch.strided and tensor.device.type == machine.TYPE:
             host = memory.backing_of(tensor.untyped_storage()).host

@@ -3,10 +3,8 @@
 torch's engine believes that the simulator has one stream, so this does what it would do on CUDA.
 """
 
-import bisect
 import contextlib
 import functools
-import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,43 +16,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from harness._util.patching import wrap
 from harness.sim import machine, memory
-from harness.sim.races import collectives, tracking
+from harness.sim.races import collectives, history, tracking
 from harness.sim.races.clocks import Timeline
-from harness.sim.races.tracking import DEFAULT_STREAMS, Streams
+from harness.sim.races.tracking import Streams
 
 _STREAMS = "harness.streams"  # in the metadata of a leaf's node, which has no number
-_MOST_CHANGES = 2**13
 _has_moved_leaves = False  # whether DDP has tied any leaves to a side stream
-
-
-class _History(threading.local):
-    """This thread's current streams, from the number of an autograd node onwards."""
-
-    def __init__(self) -> None:
-        self.numbers: list[int] = [0]
-        self.streams: list[Streams] = [DEFAULT_STREAMS]
-
-    def at(self, number: int) -> Streams:
-        return self.streams[max(0, bisect.bisect_right(self.numbers, number) - 1)]
-
-
-_history = _History()
-
-
-def note_streams(streams: Streams) -> None:
-    """They have become current. That is forgotten unless a node is made before the next change."""
-    numbers, known, number = _history.numbers, _history.streams, torch.autograd._get_sequence_nr()
-    if numbers[-1] == number:
-        del numbers[-1], known[-1]
-    if not known or known[-1] != streams:
-        numbers.append(number)
-        known.append(streams)
-    if len(numbers) > _MOST_CHANGES:
-        del numbers[: _MOST_CHANGES // 2], known[: _MOST_CHANGES // 2]
-
-
-def reset() -> None:
-    _history.numbers, _history.streams = [0], [DEFAULT_STREAMS]
 
 
 def follow(roots: Any, gradients: Any, stack: contextlib.ExitStack) -> None:
@@ -66,7 +33,7 @@ def follow(roots: Any, gradients: Any, stack: contextlib.ExitStack) -> None:
         thread.follow()
     stack.callback(setattr, thread, "follow", thread.follow)
     thread.follow = None
-    if thread.streams or _has_moved_leaves or any(_history.streams):
+    if thread.streams or _has_moved_leaves or history.has_side_streams():
         _Pass(thread).begin(roots, gradients, stack)
 
 
@@ -123,13 +90,13 @@ class _Pass:
                 continue
             if onward := node.next_functions:
                 edges[node], number = onward, node._sequence_nr()  # type: ignore[attr-defined]
-                self._streams[node] = _history.at(number)
+                self._streams[node] = history.at(number)
                 waiting += ((each, number) for each, _ in onward if each is not None)
             else:
                 first_users[node] = min(user, first_users.get(node, user))
         for leaf, number in first_users.items():  # whose first use has made the leaf's node
             metadata: Any = leaf.metadata
-            self._streams[leaf] = metadata.setdefault(_STREAMS, _history.at(number))
+            self._streams[leaf] = metadata.setdefault(_STREAMS, history.at(number))
         return edges
 
     def _follow(self) -> None:
@@ -146,7 +113,7 @@ class _Pass:
             waiter, other = self._owed.pop()
             tracking.wait(waiter, other.record())
         self._thread.streams = streams
-        note_streams(streams)  # for the nodes of a second derivative
+        history.note(streams)  # for the nodes of a second derivative
 
     def _pass_on(self, node: Node, edges: Any, gradients: Any, _: object) -> None:
         self._follow()

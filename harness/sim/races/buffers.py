@@ -85,6 +85,10 @@ class Buffer:
                 log[region.view] = op
         self.limit = max(self.limit, 2 * len(log))
 
+    def hold(self, op: Op) -> None:
+        """Of the collectives on one stream, the latest stands for those before it."""
+        self.holders = (*(each for each in self.holders if each.timeline is not op.timeline), op)
+
     def record_stream(self, timeline: Timeline) -> None:
         self._recorded |= {timeline}
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
 from harness._util.patching import wrap
-from harness.sim import machine, memory
+from harness.sim import communicators, machine, memory, works
 from harness.sim.operations import MESSAGES, Operation, leaves
 from harness.sim.races import findings, frees, tracking
 from harness.sim.races.buffers import Buffer
@@ -46,10 +46,10 @@ class Request(NamedTuple):
 class Flight:
     """A call, or a batch of them, that has been launched."""
 
-    def __init__(self, op: Op, held: list[Buffer], *, is_message: bool, is_nccl: bool) -> None:
+    def __init__(self, op: Op, buffers: list[Buffer], *, is_message: bool, is_nccl: bool) -> None:
         self.op = op
+        self.buffers = buffers
         self.is_message = is_message
-        self._held = held
         self._is_nccl = is_nccl
 
     def wait(self, *, blocks_host: bool = False) -> None:
@@ -65,9 +65,9 @@ class Flight:
             tracking.wait_on_host(current.record())
         elif blocks_host:
             tracking.wait_on_host(op.end())
-        held, self._held = self._held, []
-        for buffer in held:
-            frees.let_go(buffer, op)
+        for buffer in self.buffers:
+            if buffer.holders:
+                frees.let_go(buffer, op)
 
 
 class _Group:
@@ -101,7 +101,9 @@ def request_for(call: Operation) -> Request | None:
     if tracking.current_host() is None:
         return None
     name, is_root = call.name, call.get("root_rank") == call.group.rank()
-    is_only_read = name == "send" or {"broadcast_": is_root, "reduce_": not is_root}.get(name, False)
+    is_only_read = name == "send" or {"broadcast_": is_root, "reduce_": not is_root}.get(
+        name, False
+    )
     touches: list[tracking.Touch] = []
     if name != "barrier":
         for tensor in () if call.is_in_place else call.inputs:
@@ -120,25 +122,35 @@ def launched(request: Request, call: Operation, communicator: Any, device: torch
         name = "the default group" if is_default else f"group {call.group.group_name!r}"
         group = _groups[communicator or call.group] = _Group(name)
     if communicator is None:
-        _launch(group, [request._replace(is_async=True)], device.index, None, is_nccl=False)
+        _launch(
+            group, [request._replace(is_async=True)], machine.index_of(device), None, is_nccl=False
+        )
     elif communicator.batch is not None:
         if len(communicator.batch) == 1:  # what is left is of a batch that failed
             group.batch.clear()
-        group.batch.append((request, device.index))
+        group.batch.append((request, machine.index_of(device)))
     else:
-        peer = request.peer if communicator.has_pairs else None
-        _launch(group, [request], device.index, peer, is_nccl=True)
+        if request.name == "barrier":
+            device = communicator.membership.device or device
+        peer = None if communicator.membership.is_bound else request.peer
+        _launch(group, [request], machine.index_of(device), peer, is_nccl=True)
 
 
-def batch_launched(communicator: object) -> None:
-    if (group := _groups.get(communicator)) is not None and group.batch:
+def _end_batch(original: Any, owner: dist.ProcessGroup, device: torch.device) -> Any:
+    __tracebackhide__ = True
+    with tracking.acting_as(None):
+        work = original(owner, device)
+    if (group := _groups.get(communicators.of(owner) or owner)) is not None and group.batch:
         batch, group.batch = group.batch, []
         _launch(group, [request for request, _ in batch], batch[0][1], None, is_nccl=True)
+    return work
 
 
-def closed(communicator: object) -> None:
+def _shut_down(original: Any, owner: dist.ProcessGroup) -> None:
     """Destroying a group waits for its calls."""
-    if (group := _groups.get(communicator)) is not None:
+    __tracebackhide__ = True
+    original(owner)
+    if (group := _groups.get(communicators.of(owner) or owner)) is not None:
         for timeline in group.timelines.values():
             tracking.wait_on_host(timeline.record())
 
@@ -156,17 +168,16 @@ def _launch(
     runner, other = (own, current) if is_async else (current, own)
     tracking.wait(runner, other.record())
     op = tracking.launch_on(runner, host, name, touches)
-    held: list[Buffer] = []
+    buffers = list({id(owner): owner.buffer for owner, _, _ in touches}.values())
     if not is_async:
         own.wait(op.end())
     elif is_message or not is_nccl:
-        for owner, _, _ in touches:
-            owner.buffer.record_stream(own)
+        for buffer in buffers:
+            buffer.record_stream(own)
     else:
-        held = list({id(owner): owner.buffer for owner, _, _ in touches}.values())
-        for buffer in held:
+        for buffer in buffers:
             buffer.hold(op)
-    flight = Flight(op, held, is_message=is_message, is_nccl=is_nccl)
+    flight = Flight(op, buffers, is_message=is_message, is_nccl=is_nccl)
     if group.blocks_in_wait:
         _blocking.add(flight)
     if not is_async:
@@ -206,12 +217,13 @@ def _method(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if collected and isinstance(work, dist.Work):
         flights[work] = collected[-1]
         if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
-            for buffer in collected[-1]._held:
+            for buffer in collected[-1].buffers:
                 buffer.awaited += (collected[-1],)
-        if findings.due and not collected[-1].is_message:
+    # The collective checks would take an error from the end of a batch for a refusal to launch it.
+    if collected and findings.due and original.__name__ != "_end_coalescing":
+        if isinstance(work, dist.Work) and not collected[-1].is_message:
             work.wait()  # the peers go through with it, and the program never gets the work
-    if collected:
-        findings.raise_due()
+        tracking.raise_due()
     return work
 
 
@@ -234,17 +246,20 @@ def buffers_in(value: Any) -> list[Buffer]:
     ]
 
 
-def waited_functionally(awaited: Any) -> None:
+def _waited_functionally(awaited: Any) -> None:
     __tracebackhide__ = True
     if tracking.current_host() is not None:
         for buffer in buffers_in(awaited):
             waited, buffer.awaited = buffer.awaited, ()
             for flight in waited:
                 flight.wait(blocks_host=flight in _blocking)
-        findings.raise_due()
+        tracking.raise_due()
 
 
 def install() -> None:
+    works.functional_observers.append(_waited_functionally)
+    wrap(dist.ProcessGroup, "_end_coalescing")(_end_batch)
+    wrap(dist.ProcessGroup, "shutdown")(_shut_down)
     for name in dir(dist.ProcessGroup):
         if name.startswith(_METHODS) or name in ("barrier", "_end_coalescing"):
             wrap(dist.ProcessGroup, name)(_method)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness._util import callers
 from harness.sim import memory, nccl_rules
-from harness.sim.races import findings, frees, pinned, tracking
+from harness.sim.races import frees, pinned, tracking
 from harness.sim.races.clocks import Host, Op, Timeline
 
 
@@ -23,7 +23,7 @@ def judge(name: str, source: Tensor, target: Tensor, non_blocking: bool, is_new:
     if is_new and not target.is_cpu:
         for owner, _, _ in memory.touches_of(target, True):
             owner.buffer = frees.allocate(op, True, owner.nbytes)
-    findings.raise_due()
+    tracking.raise_due()
 
 
 def _upload(

@@ -4,7 +4,7 @@ from types import FrameType
 from typing import Any
 
 from harness._util import callers
-from harness.sim.races import findings, reports, tracking
+from harness.sim.races import reports, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Op, lock
 from harness.sim.races.regions import bytes_up_to
@@ -44,16 +44,18 @@ def reallocate(owner: Any, index: int, kept: int) -> None:
     if op is not None:
         if old is not None and old.only is None:
             _free(old, at_once=True)
-        findings.raise_due()
+        tracking.raise_due()
 
 
 def allocate(op: Op, is_written: bool, nbytes: int) -> Buffer:
+    __tracebackhide__ = True
     if op.timeline.freed_early and nbytes:
-        reuse(op)
+        _reuse(op)
+        tracking.raise_due()
     return Buffer(op, is_written)
 
 
-def reuse(op: Op) -> None:
+def _reuse(op: Op) -> None:
     """``op`` allocates from a pool that has got blocks back which were still in use."""
     with lock:
         early, op.timeline.freed_early = op.timeline.freed_early, []

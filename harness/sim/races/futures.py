@@ -26,7 +26,6 @@ from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Clock, Host, join
 
 
-
 @dataclasses.dataclass(eq=False)
 class _Promise:
     """What the model knows of a future. The clocks are filled in before the future is done."""
@@ -161,8 +160,10 @@ def install() -> None:
         future = original(work)
         if (flight := collectives.flights.get(work)) is not None:
             op = flight.op
-            _promises[future] = _Promise(op.timeline.device, op.end(), NOTHING, not flight.is_message)
-            for buffer in flight.buffers():
+            _promises[future] = _Promise(
+                op.timeline.device, op.end(), NOTHING, not flight.is_message
+            )
+            for buffer in flight.buffers:
                 buffer.promised = op.end()
         return future
 

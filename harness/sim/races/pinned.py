@@ -15,7 +15,7 @@ from harness._util import callers
 from harness._util.patching import wrap
 from harness.sim import machine, memory, schemas
 from harness.sim.operations import leaves
-from harness.sim.races import findings, reports, tracking
+from harness.sim.races import reports, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
 
@@ -64,7 +64,7 @@ def access(name: str, tensor: Tensor, is_write: bool) -> None:
             if copy is not None:
                 verb, site = "writes" if is_write else "reads", callers.user_site()
                 tracking.report(reports.with_the_host(owner.buffer, copy, name, verb, site))
-        findings.raise_due()
+        tracking.raise_due()
 
 
 @functools.cache

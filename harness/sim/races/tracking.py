@@ -8,6 +8,7 @@ from typing import Any
 
 from harness._compat import autograd
 from harness._util import callers
+from harness.sim import machine
 from harness.sim.races import findings, reports
 from harness.sim.races.buffers import Access, Buffer
 from harness.sim.races.clocks import NOTHING, Clock, Host, Op, Timeline, lock
@@ -78,12 +79,11 @@ def configure(*, verify: bool, allow_hazards: Collection[str]) -> None:
     is_on, _allowed = verify, allow_hazards
 
 
-def reset() -> None:
-    """Between tests: all work has ended, and this thread is back on the default streams."""
+def start_afresh() -> None:
+    """All work so far has ended."""
     settle()
     for timeline in tuple(_timelines.values()):
         _suppose_earlier_work(timeline)
-    here.thread.streams = DEFAULT_STREAMS
 
 
 def settle() -> None:
@@ -136,7 +136,7 @@ def launch(name: str, index: int, touches: Iterable[Touch], ticks: int = 1) -> O
         for observer in observers:
             observer.launched(op)
     if findings.due:
-        findings.raise_due()
+        raise_due()
     return op
 
 
@@ -178,6 +178,13 @@ def report(race: reports.Report) -> None:
         settle()  # one missing wait would go on to be reported for every tensor behind it
 
 
+def raise_due() -> None:
+    __tracebackhide__ = True
+    if findings.due:
+        settle()  # or the tensors that die with the error's frames would be reported too
+        findings.raise_due()
+
+
 def record(timeline: Timeline) -> Clock:
     """An event. It fires after the stream's work, and after all that this thread has waited for."""
     if (host := current_host()) is None:
@@ -206,7 +213,7 @@ def synchronize(event: Clock) -> None:
     __tracebackhide__ = True
     wait_on_host(event)
     if findings.due and current_host() is not None:
-        findings.raise_due()
+        raise_due()
 
 
 def synchronize_device(index: int) -> None:
@@ -229,4 +236,10 @@ def install() -> None:
     _first_threads.update(thread.ident for thread in threading.enumerate())
     adopt_thread()
     autograd.blindfolds.append(lambda: acting_as(None))
-    os.register_at_fork(after_in_child=lambda: configure(verify=False, allow_hazards=()))
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _note_fork() -> None:
+    global is_on
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    is_on = is_on and not machine.is_forked

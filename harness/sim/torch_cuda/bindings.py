@@ -11,6 +11,7 @@ import torch
 
 from harness.collectives.in_rank import syncs
 from harness.sim import generators, host_memory, machine, memory, streams, usage
+from harness.sim.races import tracking
 from harness.sim.torch_cuda import properties, statistics
 
 # What the kernels of an A100 take, for torch.accelerator.get_device_capability.
@@ -30,6 +31,7 @@ def synchronize(device: Any = None) -> None:
     index = machine.index_of(device)
     for listener in syncs.listeners:
         listener.device_synchronized(index)
+    tracking.synchronize_device(index)
 
 
 def _exchange_device(index: int) -> int:

@@ -1,0 +1,100 @@
+"""What an op's schema, its tags and its name say of the tensors that it takes."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness._compat.dispatcher import op_named
+from harness.sim import host_arguments
+from harness.sim.machine import CPU
+
+# Like views, these read or change only sizes and strides, though their schemas do not say so.
+METADATA_OPS = frozenset(
+    """
+    _unsafe_view unsafe_split unsafe_split_with_sizes is_set_to is_same_size dense_dim sparse_dim
+    _has_same_storage_numel _assert_tensor_metadata is_pinned _pin_memory is_coalesced lift
+    sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous _version
+    """.split()  # noqa: SIM905
+)
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_MASKS = (torch.bool, torch.uint8)
+# These make the host wait, though no tag says so: CUDA's kernel checks a result on the host.
+_CHECKED_ON_HOST = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig")
+_PUTS = ("index_put", "index_put_", "_index_put_impl_")
+
+
+class Slot(NamedTuple):
+    """An argument that holds tensors."""
+
+    key: int | str  # its position, or its name if it is keyword-only
+    name: str
+    is_written: bool
+    may_be_on_host: bool
+    may_be_host_scalar: bool
+    is_template: bool  # only its sizes, strides and dtype are read
+
+
+def short_name(name: str) -> str:
+    return name.partition("::")[2].partition(".")[0]
+
+
+@functools.cache
+def slots_of(name: str) -> list[Slot]:
+    short = short_name(name)
+    return [
+        Slot(
+            argument.name if argument.kwarg_only else position,
+            argument.name,
+            bool(argument.alias_info and argument.alias_info.is_write),
+            host_arguments.takes_tensor(name, argument.name),
+            "List" not in str(argument.type) and host_arguments.takes_scalar(name, argument.name),
+            argument.name == "self" and (short.endswith("_like") or short.startswith("new_")),
+        )
+        for position, argument in enumerate(op_named(name)._schema.arguments)
+        if "Tensor" in str(argument.type)
+    ]
+
+
+def reads_no_data(name: str) -> bool:
+    op = op_named(name)
+    return op.is_view or short_name(name) in METADATA_OPS or torch.Tag.inplace_view in op.tags
+
+
+def takes_numbers(name: str) -> bool:
+    """Whether the op can be called from Python with a number in place of a tensor."""
+    return bool(torch._C._should_allow_numbers_as_tensors(short_name(name)))
+
+
+def tensor_for(number: complex) -> Tensor:
+    """The dispatcher hands Python a number for a tensor that wraps one."""
+    return torch.tensor(number, dtype=_WRAPPED[type(number)], device=CPU)
+
+
+def with_tensors_for_numbers(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if takes_numbers(name):
+        return args
+    places = {slot.key for slot in slots_of(name)}
+    return tuple(
+        tensor_for(each) if at in places and type(each) in _WRAPPED else each
+        for at, each in enumerate(args)
+    )
+
+
+def may_block_the_host(name: str) -> bool:
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return short_name(name) in (*_CHECKED_ON_HOST, *_PUTS) or bool(tags & {*op_named(name).tags})
+
+
+def blocks_the_host(short: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """For an op that may: whether the host needs a value or a size from the device in this call."""
+    if short == "index" or short in _PUTS:
+        indexes = [index for index in args[1] if index is not None]
+        is_masked = any(index.dtype in _MASKS and not index.is_cpu for index in indexes)
+        if short == "index" or not is_masked:
+            return is_masked
+        value = args[2]  # one number under one mask becomes masked_fill_
+        is_number = not isinstance(value, Tensor) or value.numel() == 1
+        return not (is_number and len(indexes) == 1 and not any(args[3:4]))
+    return short != "repeat_interleave" or kwargs.get("output_size") is None

@@ -1,0 +1,216 @@
+"""Each program races with a collective, and its ``fixed`` twin does not."""
+
+import datetime
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import cuda
+from torch.distributed import _functional_collectives as funcol
+
+import harness
+
+PROGRAMS = []
+started = []  # works that a program leaves behind when it fails
+
+
+def races(rule):
+    def add(program):
+        PROGRAMS.append(pytest.param(program, rule, id=program.__name__))
+        return program
+
+    return add
+
+
+def start_sum(group=None):
+    tensor = torch.ones(4, device="cuda")
+    started.append(work := dist.all_reduce(tensor, group=group, async_op=True))
+    return tensor, work
+
+
+def after_current():
+    stream = cuda.Stream()
+    stream.wait_stream(cuda.current_stream())
+    return stream
+
+
+@races("missing-wait")
+def flag_read_long_after_the_launch(fixed):
+    """pytorch 115710."""
+    flag, work = start_sum()
+    time.sleep(0.3)
+    if fixed:
+        work.wait()
+    assert flag.cpu().tolist() == [2] * 4
+
+
+@races("missing-wait")
+def wait_on_another_stream(fixed):
+    tensor, work = start_sum()
+    with cuda.stream(None if fixed else cuda.Stream()):
+        work.wait()
+    tensor.sum()
+
+
+@races("missing-wait")
+def input_written_but_not_read(fixed):
+    shard, whole = torch.ones(2, device="cuda"), torch.empty(4, device="cuda")
+    started.append(dist.all_gather(list(whole.chunk(2)), shard, async_op=True))
+    shard.mul(2) if fixed else shard.mul_(1)
+
+
+@races("missing-wait")
+def the_other_half_of_a_bucket(fixed):
+    bucket = torch.ones(8, device="cuda")
+    started.append(dist.all_reduce(bucket[:4], async_op=True))
+    bucket[4 if fixed else 3 :].sum()
+
+
+@races("missing-wait")
+def a_sync_call_orders_only_its_own_group(fixed):
+    other = dist.new_group()
+    tensor, _ = start_sum()
+    dist.all_reduce(torch.ones(1, device="cuda"), group=None if fixed else other)
+    tensor.sum()
+
+
+@races("missing-wait")
+def two_groups_on_one_buffer(fixed):
+    other = dist.new_group()
+    tensor, _ = start_sum()
+    dist.all_reduce(tensor, group=None if fixed else other)
+
+
+@races("stream-race")
+def input_from_a_side_stream(fixed):
+    with cuda.stream(side := cuda.Stream()):
+        tensor = torch.ones(4, device="cuda")
+    if fixed:
+        cuda.current_stream().wait_stream(side)
+    dist.all_reduce(tensor)
+    cuda.synchronize()
+
+
+@races("stream-race")
+def sync_call_on_a_side_stream(fixed):
+    tensor = torch.ones(4, device="cuda")
+    with cuda.stream(after_current()):
+        dist.all_reduce(tensor)
+        if fixed:
+            dist.barrier()
+    tensor.sum()
+
+
+@races("missing-wait")
+def only_a_timed_wait_blocks_the_host(fixed):
+    tensor, work = start_sum()
+    with cuda.stream(cuda.Stream()):
+        work.wait(datetime.timedelta(seconds=60 if fixed else 0))
+    tensor.sum()
+
+
+@races("missing-wait")
+def polling(fixed):
+    tensor, work = start_sum()
+    while fixed and not work.is_completed():
+        time.sleep(0.001)
+    tensor.sum()
+
+
+@races("missing-wait")
+def received_before_the_wait(fixed):
+    sent, received = torch.ones(2, 4, device="cuda")
+    peer = 1 - dist.get_rank()
+    ops = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
+    started.extend(dist.batch_isend_irecv(ops))
+    (sent if fixed else received).sum()
+
+
+@races("missing-wait")
+def functional_result(fixed):
+    result = funcol.all_reduce(torch.ones(4, device="cuda"), "sum", dist.group.WORLD)
+    started.append(result)
+    with cuda.stream(None if fixed else cuda.Stream()):
+        result.wait()
+    result.sum()
+
+
+@races("missing-wait")
+def future_value(fixed):
+    _, work = start_sum()
+    future = work.get_future()
+    while not future.done() and not fixed:
+        time.sleep(0.001)
+    (future.wait() if fixed else future.value())[0].sum()
+
+
+@races("stream-race")
+def callback_runs_on_a_stream_of_its_own(fixed):
+    tensor, work = start_sum()
+    averaged = work.get_future().then(lambda done: done.value()[0].div_(2))
+    started.append(averaged)
+    with cuda.stream(None if fixed else cuda.Stream()):
+        torch.futures.wait_all([averaged])
+    work.wait()
+    tensor.sum()
+
+
+@races("early-free")
+def dropped_and_awaited_on_another_stream(fixed):
+    work = start_sum()[1]
+    with cuda.stream(None if fixed else cuda.Stream()):
+        work.wait()
+    cuda.synchronize()
+
+
+def finish():
+    while started:
+        started.pop().wait()
+    cuda.synchronize()
+
+
+@pytest.mark.parametrize(("program", "rule"), PROGRAMS)
+@pytest.mark.ranks(2, device="simcuda")
+def test_the_race_is_caught_and_its_twin_passes(world, program, rule):
+    program(True)
+    finish()
+    with pytest.raises(harness.StreamRace, match=rf"allow_hazards=\['{rule}'\]") as race:
+        program(False)
+    finish()
+    assert ("wait()" in str(race.value)) == (rule != "stream-race")
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_synchronizing_the_device_waits_for_callbacks(world):
+    def slowly_halve(done):
+        time.sleep(0.05)
+        done.value()[0].div_(2)
+
+    tensor, work = start_sum()
+    work.get_future().then(slowly_halve)
+    cuda.synchronize()
+    assert tensor.tolist() == [1] * 4
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_a_broadcast_only_reads_at_its_root(world):
+    tensor = torch.ones(4, device="cuda")
+    work = dist.broadcast(tensor, 0, async_op=True)
+    if world.rank == 0:
+        tensor.sum()
+    else:
+        with pytest.raises(harness.StreamRace, match="sum reads a buffer of broadcast"):
+            tensor.sum()
+    work.wait()
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_gloo_reads_pinned_memory_on_the_host(world):
+    group = dist.new_group(backend="gloo")
+    staged = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    with pytest.raises(harness.StreamRace, match="host-race"):
+        dist.all_reduce(staged, group=group)
+    cuda.synchronize()
+    dist.all_reduce(staged, group=group)
+    assert staged.tolist() == [2] * 4
