@@ -14,11 +14,14 @@ blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No mode or subclass of the user's sees the block's ops."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        with contextlib.ExitStack() as stack:
-            for blindfold in blindfolds:
-                stack.enter_context(blindfold())
-            yield
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        contextlib.ExitStack() as stack,
+    ):
+        for blindfold in blindfolds:
+            stack.enter_context(blindfold())
+        yield
 
 
 def version_of(tensor: Tensor) -> int:

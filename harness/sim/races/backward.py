@@ -89,7 +89,7 @@ class _Pass:
             if node in edges:
                 continue
             if onward := node.next_functions:
-                edges[node], number = onward, node._sequence_nr()  # type: ignore[attr-defined]
+                edges[node], number = onward, node._sequence_nr()
                 self._streams[node] = history.at(number)
                 waiting += ((each, number) for each, _ in onward if each is not None)
             else:

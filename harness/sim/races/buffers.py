@@ -81,8 +81,9 @@ class Buffer:
                 log.pop(region, None)
         picked = [region for region in tuple(log) if isinstance(region, Picked)]
         for region in picked[:-_MOST_PICKED]:  # from now on it counts as all of its view
-            if (op := log.pop(region, None)) and op.tick > log.setdefault(region.view, op).tick:
-                log[region.view] = op
+            latest = log.pop(region)
+            if latest.tick > log.setdefault(region.view, latest).tick:
+                log[region.view] = latest
         self.limit = max(self.limit, 2 * len(log))
 
     def hold(self, op: Op) -> None:

@@ -1,4 +1,4 @@
-"""Which streams were current when each of autograd's nodes was made. Nodes are numbered by thread."""
+"""Which streams were current when each of autograd's nodes was made, by the node's number."""
 
 import bisect
 import threading

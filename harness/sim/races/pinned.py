@@ -89,7 +89,7 @@ def _watch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         _look_past(name)  # of the second kind, it is the parts that read
         with torch._C.DisableTorchFunction():
             return op._op(*args, **kwargs)
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
     devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
     if all(device is None or device.type == "cpu" for device in devices):  # or the device decides

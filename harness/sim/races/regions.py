@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-View = tuple[Sequence[int], Sequence[int], int, Any]
+View = tuple[Sequence[int], Sequence[int], Any, Any]
 """Sizes, strides and offset, in elements, and a dtype: anything that has an ``itemsize``."""
 _SOME_ADDRESS = 4096  # NumPy is only asked about addresses, and reads none of them
 

@@ -129,7 +129,8 @@ def launch(name: str, index: int, touches: Iterable[Touch], ticks: int = 1) -> O
             log = buffer.writes if is_write else buffer.reads
             log[region] = op
             if len(log) > buffer.limit:
-                buffer.prune(log)
+                with lock:
+                    buffer.prune(log)
         else:
             touch(owner, region, is_write, op)
     if observers and ticks:
