@@ -57,6 +57,7 @@ def slots_of(name: str) -> list[Slot]:
     ]
 
 
+@functools.cache
 def reads_no_data(name: str) -> bool:
     op = op_named(name)
     return op.is_view or short_name(name) in METADATA_OPS or torch.Tag.inplace_view in op.tags

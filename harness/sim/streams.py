@@ -248,6 +248,9 @@ class Event(AcceleratorEvent):
         return f"<torch.cuda.Event {hex(id(self)) if self._recorded_on else 'uninitialized'}>"
 
 
+_last_set: dict[Timeline, Stream] = {}  # so that a program gets its own object back
+
+
 @functools.cache
 def with_id(stream_id: int, index: int) -> Stream:
     return Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE)
@@ -265,7 +268,8 @@ def default_stream(device: Any = None) -> Stream:
 def current_stream(device: Any = None) -> Stream:
     """Each thread starts on the default stream of every device."""
     index = machine.index_of(device)
-    return with_id(tracking.here.thread.timeline(index).stream_id, index)
+    timeline = tracking.here.thread.timeline(index)
+    return _last_set.get(timeline) or with_id(timeline.stream_id, index)
 
 
 def set_stream(stream: AcceleratorStream | None) -> None:
@@ -277,6 +281,8 @@ def set_stream(stream: AcceleratorStream | None) -> None:
             others = {at: each for at, each in thread.streams.items() if at != index}
             thread.streams = {**others, index: timeline} if stream.stream_id else others
             history.note(thread.streams)
+        if type(stream) is Stream:
+            _last_set[timeline] = stream
 
 
 def record_stream(tensor: torch.Tensor, stream: Any) -> None:

@@ -200,9 +200,10 @@ def swap(world, bug):
     ],
 )
 def test_the_checks_see_into_a_batch(bug, error, message):
-    harness.run(swap, None, device="simcuda", verify=True)
+    options = {"device": "simcuda", "verify": True, "allow_hazards": ["missing-wait"]}
+    harness.run(swap, None, **options)
     with pytest.raises(error, match=message):
-        harness.run(swap, bug, device="simcuda", verify=True)
+        harness.run(swap, bug, **options)
 
 
 def test_a_message_to_oneself_is_verified():

@@ -96,6 +96,11 @@ flights = weakref.WeakKeyDictionary[dist.Work, Flight]()
 _blocking = weakref.WeakSet[Flight]()
 
 
+def flight_of(work: dist.Work) -> Flight | None:
+    """The collective checks ask a work for its future before its launch has returned."""
+    return _caller.flights[-1] if _caller.flights else flights.get(work)
+
+
 def request_for(call: Operation) -> Request | None:
     """Call it while ``call`` still has the program's tensors."""
     if tracking.current_host() is None:

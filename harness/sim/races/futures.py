@@ -158,7 +158,7 @@ def install() -> None:
     @wrap(dist.Work, "get_future")
     def get_future(original: Any, work: dist.Work) -> Any:
         future = original(work)
-        if (flight := collectives.flights.get(work)) is not None:
+        if (flight := collectives.flight_of(work)) is not None:
             op = flight.op
             _promises[future] = _Promise(
                 op.timeline.device, op.end(), NOTHING, not flight.is_message

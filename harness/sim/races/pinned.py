@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness._compat.dispatcher import has_kernel, library, native, register
+from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
 from harness._util import callers
 from harness._util.patching import wrap
 from harness.sim import machine, memory, schemas
@@ -42,6 +42,7 @@ def watched(tensor: Tensor) -> Tensor:
     """The same new tensor, but with the key."""
     if not tracking.is_on:
         return tensor
+    _register()
     owner_of(tensor)
     marked: Tensor = _alias(_template(tensor.dtype, torch.is_inference_mode_enabled()))
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -77,18 +78,19 @@ def _template(dtype: torch.dtype, inference: bool) -> Tensor:
     return template
 
 
-def _look_past(name: str) -> None:
-    register(name, _KEY, torch.library.fallthrough_kernel)
+@functools.cache
+def _register() -> None:
+    """Only a process that pins memory pays for this. A fallback would fail under a dispatch mode."""
+    for name in (*op_names("aten"), *op_names("c10d")):
+        # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
+        if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
+            register(name, _KEY, functools.partial(_watch, name))
 
 
-def _watch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watch(name: str, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    name = op.name()
-    slots, args = schemas.slots_of(name), schemas.with_tensors_for_numbers(name, args)
-    if schemas.reads_no_data(name) or has_kernel(name, "CompositeImplicitAutograd"):
-        _look_past(name)  # of the second kind, it is the parts that read
-        with torch._C.DisableTorchFunction():
-            return op._op(*args, **kwargs)
+    op, args = op_named(name), schemas.with_tensors_for_numbers(name, args)
+    slots = [] if schemas.reads_no_data(name) else schemas.slots_of(name)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
     devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
@@ -116,8 +118,7 @@ def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    library("_").fallback(_watch, _KEY)
-    _look_past("aten::detach")  # nn.Parameter needs a result that Python has never seen
+    library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     for name in ("tolist", "numpy", "__reduce_ex__"):  # which read with no op
         wrap(Tensor, name, traceable=True)(_read_whole)
     for name in ("new", "new_tensor"):

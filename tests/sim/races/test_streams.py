@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.utils.flop_counter
 from torch import cuda
 
 import harness
@@ -448,6 +449,8 @@ def test_a_pinned_tensor_is_an_ordinary_one(world):
         lambda x: pickle.loads(pickle.dumps(x)),
     ):
         torch.testing.assert_close(use(plain.pin_memory()), use(plain))
+    with torch.utils.flop_counter.FlopCounterMode(display=False):  # a dispatch mode
+        assert (plain.pin_memory() + 1).equal(plain + 1)
     assert repr(plain.pin_memory()) == repr(plain)
     assert plain.pin_memory().type() == "torch.FloatTensor"
     assert plain.pin_memory()[0].is_pinned()
