@@ -14,6 +14,8 @@ class Backend:
     """A rank that has left can abort the calls of the peers that wait for it."""
     needs_own_device: bool = False
     """No two ranks of a group may share a device."""
+    keeps_order: bool = False
+    """A communicator runs one call at a time, in the order of issue, even a send or a recv."""
     has_tags: bool = True
     receives_from_any: bool = True
     counts_bools: bool = True
@@ -39,6 +41,7 @@ NCCL = Backend(
     "nccl",
     is_stream_ordered=True,
     needs_own_device=True,
+    keeps_order=True,
     has_tags=False,
     receives_from_any=False,
     counts_bools=False,
@@ -55,6 +58,20 @@ SIMULATED_NCCL = dataclasses.replace(
 def named(name: str) -> Backend:
     """By its prefix, since from torch 2.15 the NCCL backend calls itself ``nccl2``."""
     return next((each for each in (GLOO, NCCL) if name.startswith(each.name)), Backend(name))
+
+
+def nccl_communicators(name: str, is_bound: bool, torch_version: str) -> tuple[bool, bool]:
+    """How an NCCL group of that backend name gets its communicators.
+
+    Returns whether its own is made only by its first collective or batch, and whether each pair of
+    ranks has another one for the messages outside a batch. ``is_bound`` means with a ``device_id``.
+    """
+    if name == "nccl":
+        release = tuple(map(int, torch_version.split(".")[:2]))
+        name = "nccl2" if release >= (2, 15) else "nccl-legacy"
+    if name == "nccl-legacy":
+        return not is_bound, not is_bound
+    return False, name == "nccl-lazy"
 
 
 def names_in(spec: str) -> dict[str, str]:

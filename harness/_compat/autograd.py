@@ -24,6 +24,15 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_unobserved() -> bool:
+    return bool(torch._C._is_torch_function_all_disabled())
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a node of a backward pass, or one of its hooks."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def version_of(tensor: Tensor) -> int:
     """It counts the writes to the tensor and its views. An inference tensor has none."""
     return tensor._version

@@ -55,3 +55,9 @@ def remove_kernels(library: torch.library.Library) -> None:
 def functional_waits() -> list[str]:
     """The ops that wait for a functional collective. torch 2.15 added a second."""
     return [name for name in op_names("_c10d_functional") if "::wait_tensor" in name]
+
+
+def functional_batches() -> list[str]:
+    """The op that is a functional ``batch_isend_irecv``, if this torch has it."""
+    name = "_c10d_functional::batch_p2p_ops"
+    return [name] if torch._C._dispatch_has_kernel(name) else []

@@ -4,6 +4,9 @@ A rank writes only its own page and anyone reads any page, even after its writer
 numbered by *channel*: a group's collectives, or one direction between two ranks under one tag. The
 nth calls of a channel's members belong together. Counts restart with each *epoch*: one test, or one
 Hypothesis example. No lock is shared: a writer publishes with a single word, written last.
+
+A page also holds the latest *segment* of its rank's log of NCCL launches, where a rank that hangs
+or dies leaves it to be read. Full segments are sent to the driver, so that none is ever lost.
 """
 
 import contextlib
@@ -17,6 +20,9 @@ from typing import NamedTuple
 from harness.collectives.calls import Call
 
 _EPOCH, _RECORDS, _BYTES, _WAITING, _WILDCARDS, _OFF, _TIMED_WAITS, _FUTURES, _SPILLS = range(9)
+_LOGGED = 9  # the number of the log's current segment, and its length
+_GOAL = 10  # what the program itself waits for, if not that call: a later call's number, or DEVICE
+DEVICE = 1 << 63
 # Channels go into a small hash table, which is quick to scan. Those that find no room near their
 # place spill into a large one, which takes no memory until then.
 _SLOTS = 2048
@@ -32,7 +38,8 @@ _INDEX = _TABLE + 3 * _SLOTS  # three words a record: start, length, the channel
 _SPILL_TABLE = _INDEX + 3 * KEPT_RECORDS
 _SPILL_LIST = _SPILL_TABLE + 3 * _SPILL_SLOTS  # the slots of the large table that are in use
 _WORDS = _SPILL_LIST + MOST_CHANNELS
-_PAGE_BYTES = 8 * _WORDS + _KEPT_BYTES
+_SEGMENT_BYTES = 1 << 16
+_PAGE_BYTES = 8 * _WORDS + _KEPT_BYTES + _SEGMENT_BYTES
 _HASH_BITS = 44
 _HASH_MASK = (1 << _HASH_BITS) - 1
 _LOW = (1 << 32) - 1
@@ -101,11 +108,13 @@ class Page:
 
     def __init__(self, memory: memoryview) -> None:
         self._words = memory[: 8 * _WORDS].cast("Q")
-        self._data = memory[8 * _WORDS :]
+        self._data = memory[8 * _WORDS : -_SEGMENT_BYTES]
+        self._log = memory[-_SEGMENT_BYTES:]
 
     def release(self) -> None:
         self._words.release()
         self._data.release()
+        self._log.release()
 
     # Reading
 
@@ -126,6 +135,10 @@ class Page:
     @property
     def is_waiting(self) -> bool:
         return bool(self._words[_WAITING])
+
+    @property
+    def goal(self) -> int:
+        return self._words[_GOAL]
 
     @property
     def has_timed_wait(self) -> bool:
@@ -203,6 +216,14 @@ class Page:
                 return
             yield entry
 
+    def read_log(self, epoch: int, segment: int, offset: int) -> bytes:
+        """What that segment of the log holds from ``offset`` on, if the page still has it."""
+        words = self._words
+        if words[_EPOCH] != epoch or (logged := words[_LOGGED]) >> 32 != segment:
+            return b""
+        data = bytes(self._log[offset : logged & _LOW])
+        return data if words[_LOGGED] >> 32 == segment and words[_EPOCH] == epoch else b""
+
     def _is_kept(self, number: int) -> bool:
         return number > 0 and self._words[_RECORDS] - number < KEPT_RECORDS - 1
 
@@ -223,7 +244,7 @@ class Page:
     def begin_epoch(self, is_on: bool) -> None:
         words = self._words
         words[_WAITING] = words[_WILDCARDS] = words[_TIMED_WAITS] = 0
-        words[_FUTURES] = words[_SPILLS] = 0
+        words[_FUTURES] = words[_SPILLS] = words[_LOGGED] = words[_GOAL] = 0
         words[_OFF] = not is_on
         words[_EPOCH] = words[_EPOCH] % ((1 << (64 - _HASH_BITS)) - 1) + 1
 
@@ -265,8 +286,21 @@ class Page:
         """Take back a channel's latest call, which never reached the backend."""
         self._words[self._slot(channel) + 1] = self._words[_index(number) + 2]
 
+    def log(self, record: bytes) -> tuple[int, bytes] | None:
+        """If the record fills the segment, returns its number and data, for the driver."""
+        segment, length = divmod(self._words[_LOGGED], 1 << 32)
+        if length + len(record) > _SEGMENT_BYTES:
+            self._words[_LOGGED] = (segment + 1) << 32
+            return segment, bytes(self._log[:length]) + record
+        self._log[length : length + len(record)] = record
+        self._words[_LOGGED] += len(record)
+        return None
+
     def set_waiting(self, number: int) -> None:
         self._words[_WAITING] = number
+
+    def set_goal(self, goal: int) -> None:
+        self._words[_GOAL] = goal
 
     def add_timed_waits(self, change: int) -> None:
         self._words[_TIMED_WAITS] = max(0, self._words[_TIMED_WAITS] + change)

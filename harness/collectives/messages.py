@@ -47,6 +47,15 @@ class BufferChanged(Notice):
 
 
 @dataclasses.dataclass(frozen=True)
+class LogSegment(Notice):
+    """A part of the rank's log of NCCL launches, for which its page has no more room."""
+
+    epoch: int
+    number: int
+    data: bytes
+
+
+@dataclasses.dataclass(frozen=True)
 class LedgerWrite(Notice):
     """On several machines: call this method of ``Page`` on the driver's copy of the rank's."""
 

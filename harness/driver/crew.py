@@ -15,6 +15,7 @@ from harness._util import scratch
 from harness.collectives import ledger
 from harness.collectives.in_driver import reports
 from harness.collectives.in_driver.monitor import Monitor, is_balanced
+from harness.collectives.in_driver.order import OrderWatch
 from harness.driver import outcomes
 from harness.driver.hosts import Machines, listen
 from harness.driver.launcher import Launcher, Needs, rank_defaults
@@ -70,6 +71,7 @@ class Crew:
         self._processes: list[RankProcess] = []
         self._health: dict[int, protocol.Health] = {}
         self._pages: list[ledger.Page] = []
+        self._order: OrderWatch | None = None
         self._held = contextlib.ExitStack()  # what is released once the ranks are gone
         self._held.enter_context(self._selector)
         if lease is not None:
@@ -90,7 +92,7 @@ class Crew:
                 open(ledger.create(self.spec.size), "rb", buffering=0) as book,
             ):
                 mapped = self._held.enter_context(contextlib.closing(ledger.Ledger(book.fileno())))
-                self._pages = mapped.pages
+                self._pages, self._order = mapped.pages, OrderWatch(mapped.pages)
                 port = store.getsockname()[1]
                 for seat in seats:
                     host = machines.hosts[seat.node]
@@ -161,7 +163,7 @@ class Crew:
         if task.begins_test:
             order = order._replace(update=self._update(initializer, options))
         data = messages.encode_with_files(order) if self._is_local else [messages.encode(order)]
-        monitor = Monitor(self._pages, options.allow_hazards)
+        monitor = Monitor(self._pages, options.allow_hazards, self._order)
         self.failed = Failed()
         try:
             results = self._supervise(lambda _: data, listener, timeout or options.timeout, monitor)

@@ -2,17 +2,17 @@
 
 import contextlib
 import datetime
-import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from harness._util.patching import wrap
-from harness.sim import exchanges, machine, nccl_rules, reductions, works
+from harness.sim import exchanges, in_flight, machine, nccl_rules, reductions, works
 from harness.sim.membership import Membership
 from harness.sim.messages import Messages
 from harness.sim.operations import MESSAGES, Operation
@@ -32,6 +32,7 @@ class Communicator:
         self.batch: list[tuple[Operation, torch.device]] | None = None
         """The calls being coalesced. As on NCCL, none starts before the batch ends."""
         self._latest: dist.Work | None = None
+        self._in_flight = in_flight.InFlight() if is_strict else None
 
     def check(self, call: Operation) -> torch.device:
         """Refuse what NCCL would, and find the device that the call is on."""
@@ -74,12 +75,39 @@ class Communicator:
         self.messages.check_batch(messages)
         work, peers = works.WorkOfBatch(), [call.peer for call in messages]
         parts = [self._start(call, device) for call, device in batch]
-        works.complete_by_waiting(work, parts, [], functools.partial(self.messages.confirm, peers))
+        self.complete_by_waiting(work, parts, [], peers, batch[0][1])
+        if self._in_flight and len(messages) < len(batch):
+            self._in_flight.put_behind_the_others(work)
         return work
+
+    def complete_by_waiting(
+        self,
+        work: dist.Work,
+        parts: Sequence[dist.Work] | None,
+        results: list[Tensor],
+        peers: Sequence[int | None],
+        device: torch.device,
+    ) -> None:
+        """For a batch or a message, which gloo ends only inside a wait."""
+        messages = self.messages
+        note_end = self._in_flight and self._in_flight.add_messages(work, device.index)
+
+        def check() -> None:
+            __tracebackhide__ = True
+            if note_end:
+                note_end()
+            messages.confirm(peers)
+
+        works.complete_by_waiting(work, parts, results, check)
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self._in_flight:
+            self._in_flight.abandon()
 
     def abort(self, gloo: dist.ProcessGroupGloo) -> None:
         """End a collective that is still waiting. gloo closes its connections when a wait fails."""
-        self.is_closed = True
+        self.close()
         if self._latest is not None and not self._latest.is_completed():
             scratch, soon = torch.empty(1, device=machine.CPU), datetime.timedelta(milliseconds=1)
             for peer in set(range(gloo.size())) - {gloo.rank()}:
@@ -94,6 +122,8 @@ class Communicator:
         is_moving = self.membership.begin_collective(gloo, call, device)
         launch = reductions.launch if call.reduce_op else exchanges.launch
         self._latest = work = launch(call, gloo)
+        if self._in_flight:
+            self._in_flight.add_collective(work, device.index, call.outputs)
         if is_moving:
             work.wait()
             self.membership.confirm_move(call, device)
@@ -187,8 +217,8 @@ def _install_messages() -> None:
         if communicator and communicator.batch is None and tensors[0].device.type == machine.TYPE:
             peer = args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
             parts: list[dist.Work] | None = [] if peer == group.rank() else None
-            confirm = functools.partial(communicator.messages.confirm, [peer])
-            works.complete_by_waiting(work, parts, [*map(works.host_view, tensors)], confirm)
+            results = [*map(works.host_view, tensors)]
+            communicator.complete_by_waiting(work, parts, results, [peer], tensors[0].device)
         return work
 
     for name in ("send", "recv"):
@@ -200,7 +230,7 @@ def _install_closing() -> None:
     def shutdown(original: Any, group: dist.ProcessGroup) -> None:
         original(group)
         if communicator := of(group):
-            communicator.is_closed = True
+            communicator.close()
 
     @wrap(dist.ProcessGroup, "abort")
     def abort(original: Any, group: dist.ProcessGroup) -> None:
@@ -210,6 +240,7 @@ def _install_closing() -> None:
 
 
 def install() -> None:
+    in_flight.install()
     _install_batches()
     _install_messages()
     _install_closing()

@@ -120,7 +120,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.communicator.abort(self)
 
     def shutdown(self) -> None:
-        self.communicator.is_closed = True
+        self.communicator.close()
 
     def get_error(self) -> ErrorType:
         return ErrorType.SUCCESS

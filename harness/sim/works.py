@@ -19,7 +19,7 @@ from torch.futures import Future
 
 from harness._compat.dispatcher import functional_waits, native, register
 from harness._util.patching import wrap
-from harness.sim import machine, memory
+from harness.sim import in_flight, machine, memory
 from harness.sim.operations import leaves, map_tensors
 from harness.sim.races import tracking
 
@@ -89,6 +89,7 @@ def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor])
     for tensor in leaves(awaited):
         if tensor.layout is torch.strided and tensor.device.type == machine.TYPE:
             host = memory.backing_of(tensor.untyped_storage()).host
+            in_flight.end_earlier(host)
             if (failure := vars(host).pop("failure", None)) is not None:
                 raise RuntimeError(failure)
     return result

@@ -56,7 +56,8 @@ def reduce_in_the_graph(x):
 def reduce_with_everything_else(x):
     y, other = x * 2, torch.empty_like(x)
     peer = 1 - dist.get_rank()
-    for work in (dist.isend(y, peer), dist.irecv(other, peer)):
+    sides = [(dist.isend, y), (dist.irecv, other)]
+    for work in [call(tensor, peer) for call, tensor in (sides if peer else sides[::-1])]:
         work.wait()
     dist.barrier()
     dist.all_reduce(other, async_op=True).get_future().wait()

@@ -8,6 +8,7 @@ from harness.collectives import deadlocks
 from harness.collectives.calls import NEW_GROUP, SEND, Call
 from harness.collectives.deadlocks import Need
 from harness.collectives.in_driver import reports
+from harness.collectives.in_driver.order import OrderWatch
 from harness.collectives.ledger import Page, Peers
 from harness.collectives.messages import (
     BufferChanged,
@@ -15,12 +16,14 @@ from harness.collectives.messages import (
     Disagreed,
     LedgerRead,
     LedgerWrite,
+    LogSegment,
     Traffic,
 )
 
 # How long the other members get to add their rows to a report.
 _LATECOMER_SECONDS = 0.3
 _LONGEST_PROBE_PAUSE = 1.0
+_STILL_SECONDS = 0.5
 
 
 class Situation(NamedTuple):
@@ -43,7 +46,11 @@ Probe = Callable[[Collection[int], Collection[int]], bool]
 class Monitor:
     """Reads the ledger for one task, in the driver. The supervisor asks it for its findings."""
 
-    def __init__(self, pages: Sequence[Page], allowed_hazards: Sequence[str]) -> None:
+    def __init__(
+        self, pages: Sequence[Page], allowed_hazards: Sequence[str], order: OrderWatch | None = None
+    ) -> None:
+        """Where an epoch has several tasks, give their monitors one ``order``."""
+        self._order = order or OrderWatch(pages)
         self.wrong_result: Exception | None = None
         self._pages = pages
         self._allowed_hazards = allowed_hazards
@@ -51,6 +58,7 @@ class Monitor:
         self._tensors: dict[tuple[int, int], dict[int, CallTensors]] = {}
         self._own_messages: dict[int, list[CallTensors]] = {}  # by channel
         self._progress: list[object] = [None] * len(pages)
+        self._moved_at = time.monotonic()
         self._suspected_at = 0.0
         self._next_probe = 0.0
         self._probe_pause = 0.02
@@ -69,6 +77,7 @@ class Monitor:
             Disagreed: self._note_mismatch,
             BufferChanged: self._note_changed_buffer,
             CallTensors: self._verify,
+            LogSegment: self._order.take,
             LedgerWrite: lambda rank, write: write.method(self._pages[rank], *write.args),
             LedgerRead: lambda rank, read: read.method(Peers(self._pages), *read.args),
         }
@@ -99,6 +108,12 @@ class Monitor:
         before, self._progress = self._progress, [page.progress() for page in pages]
         if not self.is_on or len({page.epoch for page in pages}) > 1:
             return None
+        now = time.monotonic()
+        is_still = before == self._progress and now > self._moved_at + _STILL_SECONDS
+        if is_still or before != self._progress:
+            self._moved_at = now
+        if cycle := self._order.check(self._allowed_hazards, is_still):
+            return cycle
         # Only to save work: a rank that is making calls is not stuck.
         still = [rank for rank in situation.running if before[rank] == self._progress[rank]]
         needs = {rank: own for rank in still if (own := self._needs_of(rank, situation))}
@@ -129,7 +144,9 @@ class Monitor:
             return reports.left_unanswered(self._pages, {r: own for r, own in needs.items() if own})
         if forgotten := {rank: t.forgotten[0] for rank, t in reported.items() if t.forgotten}:
             return reports.never_awaited(forgotten)
-        return None
+        if excused:  # a call that timed out leaves those behind it unmatched
+            return self._order.deadlock(self._allowed_hazards)
+        return self._order.conclude(self._allowed_hazards)
 
     def _needs_of(self, rank: int, situation: Situation) -> list[Need]:
         pages = self._pages
@@ -169,7 +186,8 @@ class Monitor:
                 if all(
                     pages[rank].progress() == self._progress[rank] for rank in (*suspects, *ended)
                 ):
-                    return reports.deadlock(pages, suspects, ended)
+                    advice = self._order.explain(suspects, self._allowed_hazards)
+                    return reports.deadlock(pages, suspects, ended, advice)
                 return None
         self._probe_pause = min(2 * self._probe_pause, _LONGEST_PROBE_PAUSE)
         self._next_probe = time.monotonic() + self._probe_pause

@@ -34,7 +34,7 @@ def mismatch(
     pages: Sequence[Page], members: Sequence[int], channel: int, position: int, subject: str
 ) -> CollectiveMismatch:
     sides = {rank: pages[rank].call_at(channel, position) for rank in members}
-    rows = {rank: _row(call) if call else ("(not there yet)", "") for rank, call in sides.items()}
+    rows = {rank: row(call) if call else ("(not there yet)", "") for rank, call in sides.items()}
     lines = [
         f"{name_ranks(members)} disagree on the {subject}, at their call {position + 1}:",
         table(("call", "at"), rows),
@@ -52,13 +52,13 @@ def mismatch(
 
 
 def deadlock(
-    pages: Sequence[Page], stuck: Mapping[int, list[Need]], ended: Collection[int]
+    pages: Sequence[Page], stuck: Mapping[int, list[Need]], ended: Collection[int], advice: str = ""
 ) -> Deadlock:
     needs = {rank: own[0] for rank, own in stuck.items()}
     absent = {rank for need in needs.values() for rank in need.absent}
     returned = sorted(absent.intersection(ended))
     rows: dict[int, Row] = {
-        rank: (*_row(need.call, with_group=True), name_ranks(need.absent))
+        rank: (*row(need.call, with_group=True), name_ranks(need.absent))
         for rank, need in needs.items()
     }
     rows.update(dict.fromkeys(returned, ("(returned)", "", "")))
@@ -68,13 +68,13 @@ def deadlock(
     else:
         heading = f"{name_ranks(needs)} wait for each other, and none can go on:"
     lines = [heading, table(("waits in", "at", "for"), rows), *_history(pages, rows)]
-    lines.append(f"{_advice(names, bool(returned))} {_OPT_OUT}")
+    lines.append(f"{advice or _advice(names, bool(returned))} {_OPT_OUT}")
     return at_first_line(Deadlock("\n".join(lines)), {r: need.call for r, need in needs.items()})
 
 
 def left_unanswered(pages: Sequence[Page], needs: Mapping[int, list[Need]]) -> Deadlock:
     rows = {
-        rank: (*_row(own[0].call, with_group=True), name_ranks(own[0].absent))
+        rank: (*row(own[0].call, with_group=True), name_ranks(own[0].absent))
         for rank, own in needs.items()
     }
     names = {own[0].call.name for own in needs.values()}
@@ -88,7 +88,7 @@ def left_unanswered(pages: Sequence[Page], needs: Mapping[int, list[Need]]) -> D
 
 
 def never_awaited(calls: Mapping[int, Call]) -> Deadlock:
-    rows = {rank: _row(call, with_group=True) for rank, call in calls.items()}
+    rows = {rank: row(call, with_group=True) for rank, call in calls.items()}
     lines = [
         "work was still pending when the body ended, because nothing waited for it:",
         table(("pending", "at"), rows),
@@ -109,12 +109,12 @@ def table(heading: Row, *sections: Mapping[int, Row]) -> str:
     """Ranks whose rows are equal share one."""
     rows = [("ranks", *heading)]
     for section in sections:
-        merged = [(spans(ranks), *row) for row, ranks in ranks_by_value(section).items()]
+        merged = [(spans(ranks), *cells) for cells, ranks in ranks_by_value(section).items()]
         if len(merged) > _MAX_ROWS:
             merged[_MAX_ROWS:] = [("...", *[""] * len(heading))]
         rows += merged
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
 
 
 def where(call: Call) -> str:
@@ -134,7 +134,7 @@ def at_first_line(error: Error, calls: Mapping[int, Call | None]) -> Error:
     return error
 
 
-def _row(call: Call, with_group: bool = False) -> Row:
+def row(call: Call, with_group: bool = False) -> Row:
     is_grouped = with_group and not (call.is_point_to_point or call.name in (GATHER, NEW_GROUP))
     group = f" on group {spans(call.ranks)}" if is_grouped else ""
     return shorten(call.describe(), 200) + group, where(call)
@@ -157,7 +157,7 @@ def _calls_by_age(heading: str, by_rank: Mapping[int, Sequence[Call]]) -> list[s
     """``by_rank`` holds each rank's calls, newest first."""
     sections = [
         {
-            rank: _row(calls[age], with_group=True)
+            rank: row(calls[age], with_group=True)
             for rank, calls in by_rank.items()
             if age < len(calls)
         }
@@ -176,7 +176,7 @@ def _advice(names: set[str], someone_returned: bool) -> str:
     if names <= {SEND, RECV}:
         if someone_returned:
             return "Every send needs a recv with the same peer and tag, and the other way round."
-        return "Let one side send first, or use isend and irecv. Check the peers and tags too."
+        return "Let one side send first, or use batch_isend_irecv. Check the peers and tags too."
     if someone_returned:
         return "Every member of a group must make the same number of calls on it."
     return "Every rank must reach its groups' calls in one common order."

@@ -21,12 +21,14 @@ from harness._compat.dispatcher import BELOW_BACKEND_SELECT, redispatcher, remov
 from harness._util import PACKAGE_ROOT, callers
 from harness._util.patching import wrap
 from harness.collectives.calls import NEW_GROUP, SPLIT, Call
-from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
+from harness.collectives.in_rank import arguments, hazards, nccl, syncs, timeouts
 from harness.collectives.in_rank.doubts import Line
 from harness.collectives.in_rank.evidence import Evidence
 from harness.collectives.in_rank.observers import observers
+from harness.collectives.in_rank.order import Order, Route
 from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.in_rank.works import Works
+from harness.collectives.launches import Kind
 from harness.collectives.recording import CollectiveLog
 from harness.errors import HarnessError
 from harness.options import Options
@@ -58,6 +60,7 @@ class _Known(NamedTuple):
     is_batchable: bool  # an open batch of its group takes it
     is_checked: bool  # or else only recorded
     timeout: float
+    route: Route | None = None
 
 
 class Interceptor:
@@ -70,7 +73,9 @@ class Interceptor:
         """
         self._launcher = launcher
         self._tracker = tracker
-        self.works = Works(tracker)
+        self.order = Order(tracker)
+        self.works = Works(tracker, self.order)
+        syncs.listeners[:0] = self.order, self.works  # first, so that a hang shows in the ledger
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
         self._timeouts: dict[int, float] = {}  # by the group's name
@@ -107,6 +112,7 @@ class Interceptor:
         # The examples of one test make the same calls, but each must give its own warnings.
         if options is not None or self._tracker.has_skipped_checks:
             self._known.clear()
+        self.order.begin_epoch()
         self._tracker.begin_epoch(options)
         self.works.begin_epoch()
         self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher or observers))
@@ -169,6 +175,9 @@ class Interceptor:
             call = ranks and reader.describe(args, inputs, outputs, ranks, line)
             timeout = reader.timeout(args) or self.timeout_of(group)
             known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
+            if known is not None and known.is_checked:
+                device = (inputs or outputs or args)[0].device  # a barrier has a tensor for this
+                known = known._replace(route=self.order.route(known.prepared, group, device))
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args
         if known is None:
@@ -230,7 +239,7 @@ class Interceptor:
         __tracebackhide__ = True
         tracker, options = self._tracker, self._tracker.options
         assert options is not None
-        prepared, found, from_python, is_direct, is_stream_ordered, is_batchable, _, timeout = known
+        prepared, found, from_python, is_direct, is_stream_ordered, is_batchable = known[:6]
         call = prepared.call
         if is_direct and (aliasing := hazards.aliased(call, inputs, outputs)):
             found = [*found, aliasing]
@@ -246,7 +255,10 @@ class Interceptor:
 
         posting = tracker.post(prepared)
         posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
-        posting.timeout = timeout
+        posting.timeout, posting.route = known.timeout, known.route
+        batch = self.works.open_batch(posting) if is_batchable else None
+        if batch is None and known.route is not None:
+            posting.issued = self.order.issue([posting], Kind.SINGLE)
         try:
             if options.verify and (inputs or outputs):
                 place = posting.channel, posting.position
@@ -258,9 +270,11 @@ class Interceptor:
             # NCCL raises this once the members have met, so the call counts for all of them.
             if not isinstance(error, dist.DistBackendError):
                 tracker.retract(posting)
+                self.order.withdraw(posting.issued)
             tracker.note_error(error, posting)
             raise
-        if is_batchable and self.works.add_to_batch(posting):
+        if batch is not None:
+            batch.append(posting)
             return result
         return self.works.follow(posting, result, from_python)
 

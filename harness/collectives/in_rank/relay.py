@@ -14,8 +14,8 @@ from harness.collectives.messages import LedgerRead, LedgerWrite
 from harness.wire.link import Link
 
 _WRITERS: tuple[Callable[..., object], ...] = (
-    *(Page.begin_epoch, Page.turn_off, Page.append, Page.retract),
-    *(Page.set_waiting, Page.add_wildcards, Page.add_timed_waits, Page.note_future),
+    *(Page.begin_epoch, Page.turn_off, Page.append, Page.retract, Page.log),
+    *(Page.set_waiting, Page.set_goal, Page.add_wildcards, Page.add_timed_waits, Page.note_future),
 )
 
 

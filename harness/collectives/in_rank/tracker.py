@@ -1,23 +1,27 @@
 """A rank's bookkeeping of its calls: post each one, compare it with its peers', note the waits."""
 
+import contextlib
 import dataclasses
 import math
 import pickle
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.collectives import ledger
 from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
 from harness.collectives.in_rank import timeouts
 from harness.collectives.in_rank.doubts import Doubts, Line
 from harness.collectives.in_rank.evidence import Evidence
-from harness.collectives.messages import Disagreed, Traffic
+from harness.collectives.messages import Disagreed, LogSegment, Traffic
 from harness.errors import CollectiveWarning, PeerLeft
 from harness.options import Options
 from harness.wire.link import Link
+
+if TYPE_CHECKING:
+    from harness.collectives.in_rank.order import Issued, Route
 
 Result = TypeVar("Result")
 
@@ -80,6 +84,8 @@ class Posting:
     evidence: Evidence | None = None
     future: Any = None  # completes once the evidence is taken
     batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
+    route: "Route | None" = None  # if NCCL runs it
+    issued: "Issued | None" = None
 
     @property
     def call(self) -> Call:
@@ -218,6 +224,11 @@ class Tracker:
             else:
                 del self._tallies[posting.channel]
 
+    def log(self, record: bytes) -> None:
+        """Add to the log of launches. One thread at a time may call it."""
+        if full := self._page.log(record):
+            self.link.tell(LogSegment(self._page.epoch, *full))
+
     def await_comparison(self, posting: Posting) -> None:
         """Give the peers a moment to post their side of a call that will not be launched."""
         give_up = time.monotonic() + _PEER_SECONDS
@@ -243,6 +254,17 @@ class Tracker:
             return wait(*args)
         finally:
             self._page.set_waiting(0)
+
+    @contextlib.contextmanager
+    def waiting_for(self, goal: int) -> Iterator[None]:
+        """For reports: the block's waits follow from the program's own wait for ``goal``."""
+        if is_main := threading.get_ident() == self._main_thread:
+            self._page.set_goal(goal)
+        try:
+            yield
+        finally:
+            if is_main:
+                self._page.set_goal(0)
 
     def wait_timed(self, wait: Callable[[], Result]) -> Result:
         """For a wait that ends by itself, and so is never a part of a deadlock."""

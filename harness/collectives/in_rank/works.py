@@ -9,17 +9,24 @@ from torch import Tensor
 from torch.futures import Future
 
 from harness._compat import groups
+from harness._compat.autograd import unobserved
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_waits, op_named, register
 from harness._util.patching import wrap
-from harness.collectives.in_rank import nccl
+from harness.collectives.in_rank import nccl, syncs
+from harness.collectives.in_rank.order import Order
+from harness.collectives.in_rank.queues import Queues
 from harness.collectives.in_rank.tracker import Posting, Tracker
+from harness.collectives.launches import Kind
+from harness.collectives.ledger import DEVICE
 
 
-class Works:
+class Works(syncs.Listener):
     """Lives in a rank, and sees every wait that Python makes on a ``Work``."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, order: Order) -> None:
         self._tracker = tracker
+        self._order = order
+        self._queues = Queues(tracker)
         self._hooks_functional_waits = False
         self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
         self._holding_tensors: collections.deque[dist.Work] = collections.deque()
@@ -34,12 +41,17 @@ class Works:
     def begin_epoch(self) -> None:
         self._batches.clear()
         self._holding_tensors.clear()
+        self._queues.clear()
 
-    def add_to_batch(self, posting: Posting) -> bool:
-        """False unless its group is coalescing. The call's own work then stands for nothing."""
-        if (batch := self._batches.get(posting.prepared.group_name)) is not None:
-            batch.append(posting)
-        return batch is not None
+    def device_synchronized(self, index: int) -> None:
+        __tracebackhide__ = True
+        for work in self._queues.on_device(index):
+            with unobserved(), self._tracker.waiting_for(DEVICE):
+                work.wait()
+
+    def open_batch(self, posting: Posting) -> list[Posting] | None:
+        """None unless its group is coalescing. The call's own work then stands for nothing."""
+        return self._batches.get(posting.prepared.group_name)
 
     def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
         """Takes what the op returned, which ends in its work, and gives what the caller gets."""
@@ -54,7 +66,7 @@ class Works:
         if (work := _work_in(result)) is None:
             self._end_without_work(posting)
         elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
-            self._tracker.unwaited[work] = posting
+            self._hold(work, posting, from_python)
         else:  # C++ must not see the work as done until the evidence is taken
             boxed = groups.work_from_future(posting.future).boxed()
             return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
@@ -66,9 +78,16 @@ class Works:
         NCCL keeps a call's tensors until its work is waited for, and DDP never does that.
         """
         while self._holding_tensors:
-            self._holding_tensors.pop().wait()
+            with unobserved():
+                self._holding_tensors.pop().wait()
         self._batches.clear()
+        self._queues.clear()
         self._tracker.drop_works()
+
+    def _hold(self, work: dist.Work, posting: Posting, from_python: bool = True) -> None:
+        self._tracker.unwaited[work] = posting
+        if from_python:  # or else C++ waits for it, and gloo hangs in a second wait for a message
+            self._queues.add(work, posting)
 
     def _follow_on_stream(
         self, posting: Posting, work: dist.Work | None, from_python: bool
@@ -77,27 +96,44 @@ class Works:
         if work is None:
             self._end_without_work(posting)
         elif from_python:
-            self._tracker.unwaited[work] = posting
+            self._hold(work, posting)
         else:
             self._follow_unseen_wait(posting, work)
 
     def _follow_unseen_wait(self, posting: Posting, work: dist.Work) -> None:
         options = self._tracker.options
         if posting.evidence is not None:
-            work.wait()
+            with unobserved():
+                work.wait()
             for evidence in posting.all_evidence():
                 evidence.finish()
         elif options is not None and options.check_leaks:
             held = self._holding_tensors
-            while held and held[0].is_completed():
-                held.popleft().wait()
+            with unobserved():
+                while held and held[0].is_completed():
+                    held.popleft().wait()
             held.append(work)
 
     def _end_without_work(self, posting: Posting) -> None:
         """There is none for a call that is ordered on the current stream."""
+        self._order.note_wait(posting.issued)
         if posting.evidence is not None and not posting.call.is_point_to_point:
             posting.evidence.finish()
+        self._end_earlier(posting)
         self._release_before(posting)
+
+    def _end_earlier(self, posting: Posting, *args: Any, **kwargs: Any) -> None:
+        """NCCL ends a communicator's calls in order, so a wait for one is a wait for those before.
+
+        gloo does not, so in NCCL's place it is made to. The arguments are those of the wait.
+        """
+        __tracebackhide__ = True
+        while (earlier := self._queues.oldest_before(posting)) is not None:
+            if posting.is_stream_ordered:
+                self._release(earlier)
+            else:
+                with unobserved(), self._tracker.waiting_for(posting.number):
+                    earlier.wait(*args, **kwargs)
 
     def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
         result = original(group, *args)
@@ -108,19 +144,22 @@ class Works:
         """Only now are the calls launched, as by ``batch_isend_irecv``, and with one work."""
         __tracebackhide__ = True
         postings = self._batches.pop(nccl.shared_name(group), [])
+        issued = self._order.issue(postings, Kind.BATCH)
         try:
             work = original(group, *args)
         except Exception as error:
+            self._order.withdraw(issued)
             for posting in reversed(postings):
                 self._tracker.retract(posting)
             self._tracker.note_error(error)
             raise
         if work is None:
+            self._order.note_wait(issued)
             for evidence in filter(None, (posting.evidence for posting in postings)):
                 evidence.finish()
         elif postings:
-            postings[0].batched = postings[1:]
-            self._tracker.unwaited[work] = postings[0]
+            postings[0].batched, postings[0].issued = postings[1:], issued
+            self._hold(work, postings[0])
         return work
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
@@ -141,8 +180,10 @@ class Works:
         tracker = self._tracker
         if (posting := tracker.unwaited.get(work)) is not None:
             posting.is_direct = False  # waited for, even if that fails
+            self._queues.discard(work, posting)
+        has_timeout = any((*args, *kwargs.values()))  # a timeout of 0 means none
         try:
-            if (args or kwargs) and any((*args, *kwargs.values())):  # a timeout of 0 means none
+            if has_timeout:
                 result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
             elif posting is None:
                 return original(work, *args, **kwargs)
@@ -153,6 +194,9 @@ class Works:
         except Exception as error:
             tracker.note_error(error, posting)
             raise
+        if posting is not None:
+            self._order.note_wait(posting.issued, has_timeout)
+            self._end_earlier(posting, *args, **kwargs)
         self._release(work)
         return result
 
@@ -166,9 +210,15 @@ class Works:
             raise
 
     def _is_completed(self, original: Any, work: dist.Work) -> Any:
-        if is_completed := original(work):
+        if not original(work):
+            return False
+        if (posting := self._tracker.unwaited.get(work)) is not None:
+            while (earlier := self._queues.oldest_before(posting)) is not None:
+                with unobserved():
+                    if not earlier.is_completed():
+                        return False
             self._release(work)
-        return is_completed
+        return True
 
     def _get_future(self, original: Any, work: dist.Work) -> Any:
         future = original(work)
@@ -176,6 +226,7 @@ class Works:
         self._tracker.note_future()
         if posting is None:
             return future
+        self._queues.discard(work, posting)
         self._tracker.note_unseen_wait(posting)
         if posting.is_stream_ordered:
             self._follow_unseen_wait(posting, work)
@@ -196,6 +247,7 @@ class Works:
         tracker = self._tracker
         if (posting := tracker.unwaited.pop(work, None)) is None:
             return
+        self._queues.discard(work, posting)
         if posting.prepared.is_wildcard and tracker.is_on:
             resolved = tracker.resolve_wildcard(posting, groups.source_of(work))
             if posting.evidence is not None:
@@ -207,10 +259,9 @@ class Works:
 
     def _release_before(self, posting: Posting) -> None:
         if posting.call.name == "barrier":  # which ends only after the group's earlier collectives
-            for earlier, each in list(self._tracker.unwaited.items()):
-                is_covered = each.channel == posting.channel and each.position < posting.position
-                if is_covered and earlier.is_completed():
-                    self._release(earlier)
+            for earlier in self._queues.in_channel_before(posting):
+                with unobserved():
+                    earlier.is_completed()  # which releases it, if so
 
 
 def _with_evidence(future: Future[Any], posting: Posting) -> Future[Any]:

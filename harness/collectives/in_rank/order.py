@@ -1,0 +1,286 @@
+"""Logging each NCCL launch with the earlier ones that it must wait for, as the rank issues it."""
+
+import collections
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from harness import backends, devices
+from harness._compat import autograd, groups
+from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_batches, op_named, register
+from harness.collectives import launches
+from harness.collectives.calls import SEND, stable_hash
+from harness.collectives.in_rank import syncs
+from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
+from harness.collectives.launches import Communicator, Kind, Launch, Part
+
+Clock = dict[int, int]  # by queue: how many of its launches have ended by then
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+
+
+class _Group:
+    """The communicators of one group that NCCL has made. It must not hold the group."""
+
+    def __init__(self, name: int, is_lazy: bool, has_pairs: bool) -> None:
+        self.name = name
+        self.is_lazy = is_lazy
+        self.has_pairs = has_pairs
+        self.made: set[Communicator] = set()
+        self.blocks_in_wait = any(os.environ.get(name) == "1" for name in _BLOCKING_WAIT)
+
+
+class Route:
+    """Where NCCL runs a call. A loop makes the same call often, so it is kept."""
+
+    def __init__(self, group: _Group, device: torch.device, is_simulated: bool) -> None:
+        self.group = group
+        self.device_index = device.index
+        self.is_simulated = is_simulated
+        module = torch.get_device_module(device.type)
+        self.current_stream = functools.partial(module.current_stream, device)
+
+
+class _Thread:
+    """What one thread has waited for.
+
+    Which of two threads issues first is a matter of timing, so nothing orders their launches.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.host: Clock = {}
+        self.streams: dict[torch.Stream, Clock] = collections.defaultdict(dict)
+        self.events = weakref.WeakKeyDictionary[object, Clock]()
+
+
+class _Queue:
+    def __init__(self, number: int, thread: _Thread, device_index: int) -> None:
+        self.number = number
+        self.thread = thread
+        self.device_index = device_index
+        self.count = 0
+        self.logged: Clock = {}  # what its launches are already ordered after
+
+
+class _FunctionalBatch(threading.local):
+    postings: list[Posting] | None = None
+
+
+class Issued(NamedTuple):
+    """A launch that is in the log."""
+
+    route: Route
+    launch: Launch
+    place: int  # in its queue, from 1
+    is_barrier: bool
+    making: Launch | None  # of its communicator, if this was the first use
+
+
+class Order(syncs.Listener):
+    """Lives in a rank. It sees the waits for works, and on a simulated device all waits."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._groups = weakref.WeakKeyDictionary[dist.ProcessGroup, _Group]()
+        self._unwatched = weakref.WeakSet[dist.ProcessGroup]()
+        self._threads: dict[object, _Thread] = {}
+        self._queues: dict[object, _Queue] = {}
+        self._counts = collections.Counter[object]()  # of the calls in each direction
+        self._lock = threading.RLock()
+        self._batch = _FunctionalBatch()
+        for name in functional_batches():
+            kernel = functools.partial(self._functional_batch, op_named(name))
+            register(name, "BackendSelect", kernel, with_keys=True)
+
+    def begin_epoch(self) -> None:
+        """Call it before the tracker's."""
+        self._threads, self._queues = {}, {}
+        self._counts.clear()
+        if self._tracker.options and not self._tracker.is_on:
+            # With the checks off, communicators may have been made unseen.
+            self._unwatched.update(groups.alive())
+            self._groups.clear()
+
+    def route(
+        self, prepared: Prepared, group: dist.ProcessGroup, device: torch.device
+    ) -> Route | None:
+        """None unless NCCL runs the call, and it involves another rank."""
+        backend = groups.backend_for(group, device)
+        if backend is None or not (prepared.peers and backends.named(backend.name()).keeps_order):
+            return None
+        if group not in self._groups:
+            name = backends.names_in(dist.get_backend_config(group)).get(device.type, "nccl")
+            is_bound = group.bound_device_id is not None
+            is_lazy, has_pairs = backends.nccl_communicators(name, is_bound, torch.__version__)
+            shared = stable_hash((prepared.group_name, prepared.call.ranks))
+            is_lazy = is_lazy and group not in self._unwatched
+            self._groups[group] = _Group(shared, is_lazy, has_pairs)
+        is_simulated = devices.current().traits(backend.name()).is_simulated
+        return Route(self._groups[group], device, is_simulated)
+
+    def issue(self, postings: Sequence[Posting], kind: Kind) -> Issued | None:
+        """Call it before the launch, which on a GPU may not return."""
+        if self._batch.postings is not None:
+            self._batch.postings += postings
+            return None
+        postings = [posting for posting in postings if posting.route is not None]
+        if not postings or (route := postings[0].route) is None:
+            return None
+        group, first = route.group, postings[0].prepared
+        communicator: Communicator = (group.name,)
+        if group.has_pairs and kind is Kind.SINGLE and first.call.is_point_to_point:
+            communicator += tuple(sorted((self._tracker.rank, *first.peers)))
+        stream = route.current_stream()
+        with self._lock:
+            thread = self._this_thread(group)
+            making = None
+            if (group.is_lazy or len(communicator) > 1) and communicator not in group.made:
+                making = self._make(thread, route, communicator, first)
+            queue = self._queue((thread, group, communicator), thread, route)
+            parts = tuple([self._part(communicator, posting.prepared) for posting in postings])
+            clocks = thread.host, thread.streams[stream]
+            launch = self._log(kind, thread, queue, communicator, clocks, parts, route)
+            return Issued(route, launch, queue.count, first.call.name == "barrier", making)
+
+    def withdraw(self, issued: Issued | None) -> None:
+        """The backend has refused the launch."""
+        if issued is None:
+            return
+        with self._lock:
+            if issued.making is not None:
+                issued.route.group.made.discard(issued.launch.communicator)
+            for launch in filter(None, (issued.launch, issued.making)):
+                for part in launch.parts:
+                    self._counts[part.meeting[:-1]] -= 1
+                withdrawal = launch._replace(kind=int(Kind.WITHDRAWAL))
+                self._tracker.log(launches.encode(withdrawal))
+
+    def note_wait(self, issued: Issued | None, has_timeout: bool = False) -> None:
+        """A wait orders the current stream. Only some make the host wait too."""
+        if issued is None:
+            return
+        route, queue = issued.route, issued.launch.queue
+        stream = route.current_stream()
+        with self._lock:
+            thread = self._this_thread(route.group)
+            clock = thread.streams[stream]
+            _advance(clock, {queue: issued.place})
+            if issued.is_barrier:
+                _advance(thread.host, clock)
+            elif has_timeout or route.group.blocks_in_wait:
+                _advance(thread.host, {queue: issued.place})
+
+    def event_recorded(self, event: object, stream: torch.Stream) -> None:
+        if thread := self._waiting_thread():
+            thread.events[event] = dict(thread.streams[stream])
+
+    def stream_waited(self, stream: torch.Stream, event: object) -> None:
+        if thread := self._waiting_thread():
+            _advance(thread.streams[stream], thread.events.get(event, {}))
+
+    def event_synchronized(self, event: object) -> None:
+        if thread := self._waiting_thread():
+            _advance(thread.host, thread.events.get(event, {}))
+
+    def stream_synchronized(self, stream: torch.Stream) -> None:
+        if thread := self._waiting_thread():
+            _advance(thread.host, thread.streams[stream])
+
+    def device_synchronized(self, index: int) -> None:
+        if thread := self._waiting_thread():
+            with self._lock:
+                own = [q for q in self._queues.values() if q.thread is thread]
+            _advance(thread.host, {q.number: q.count for q in own if q.device_index == index})
+
+    def _functional_batch(self, op: Any, keys: Any, /, *args: Any) -> Any:
+        """C++ starts and ends this batch unseen."""
+        __tracebackhide__ = True
+        postings: list[Posting] = []
+        self._batch.postings = postings
+        try:
+            result = op.redispatch(keys & BELOW_BACKEND_SELECT, *args)
+        finally:
+            self._batch.postings = None
+        self.issue(postings, Kind.BATCH)
+        return result
+
+    def _waiting_thread(self) -> _Thread | None:
+        """None if the wait orders no launch, or is the harness's own."""
+        thread = self._threads.get(threading.current_thread()) if self._threads else None
+        return None if thread is None or autograd.is_unobserved() else thread
+
+    def _this_thread(self, group: _Group) -> _Thread:
+        main = threading.main_thread()
+        key: object = (current := threading.current_thread())
+        if current.name.startswith("Dummy-"):  # as Python names one that C++ has started
+            # Backward runs while its caller waits. A future's callback may run at any time.
+            has_one_caller = not any(
+                isinstance(other, threading.Thread) and other is not main for other in self._threads
+            )
+            key = main if autograd.is_in_backward() and has_one_caller else group
+        if key not in self._threads:
+            self._threads[key] = _Thread(len(self._threads))
+        return self._threads[key]
+
+    def _queue(self, key: object, thread: _Thread, route: Route) -> _Queue:
+        if key not in self._queues:
+            self._queues[key] = _Queue(len(self._queues), thread, route.device_index)
+        return self._queues[key]
+
+    def _make(
+        self, thread: _Thread, route: Route, communicator: Communicator, first: Prepared
+    ) -> Launch:
+        """The host stays in the call until all members have come to make the communicator."""
+        route.group.made.add(communicator)
+        is_pair = len(communicator) > 1
+        size = 2 if is_pair else len(first.call.ranks)
+        part = Part(self._next_meeting((communicator, "make")), size, False, first.pickled)
+        queue = self._queue(thread, thread, route)
+        kind = Kind.MAKE_PAIR if is_pair else Kind.MAKE_GROUP
+        launch = self._log(kind, thread, queue, communicator, [thread.host], (part,), route)
+        thread.host[queue.number] = queue.count
+        return launch
+
+    def _part(self, communicator: Communicator, prepared: Prepared) -> Part:
+        ends: tuple[int, ...] = ()
+        if prepared.call.is_point_to_point:
+            ends = self._tracker.rank, *prepared.peers
+            ends = ends if prepared.call.name == SEND else ends[::-1]
+        meeting = self._next_meeting((communicator, ends))
+        return Part(meeting, len(prepared.peers) + 1, not ends, prepared.pickled)
+
+    def _next_meeting(self, direction: tuple[object, ...]) -> tuple[object, ...]:
+        self._counts[direction] += 1
+        return *direction, self._counts[direction]
+
+    def _log(
+        self,
+        kind: Kind,
+        thread: _Thread,
+        queue: _Queue,
+        communicator: Communicator,
+        clocks: Sequence[Clock],
+        parts: tuple[Part, ...],
+        route: Route,
+    ) -> Launch:
+        news: Clock = {}
+        for clock in clocks:
+            for other, count in clock.items():
+                if other != queue.number and count > queue.logged.get(other, 0):
+                    news[other] = queue.logged[other] = count
+        queue.count += 1
+        place = thread.number, queue.number, communicator
+        launch = Launch(int(kind), *place, tuple(news.items()), parts, route.is_simulated)
+        self._tracker.log(launches.encode(launch))
+        return launch
+
+
+def _advance(clock: Clock, other: Clock) -> None:
+    for queue, count in other.items():
+        clock[queue] = max(count, clock.get(queue, 0))

@@ -1,0 +1,72 @@
+"""The works that Python holds and has yet to wait for, in the order in which they were issued."""
+
+import collections
+import itertools
+import threading
+
+import torch.distributed as dist
+
+from harness.collectives.in_rank.tracker import Posting, Tracker
+from harness.collectives.launches import P2P_ORDER
+
+_Works = collections.OrderedDict[dist.Work, Posting]
+
+
+class Queues:
+    """An index of the tracker's works, so that no wait has to look through all of them."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._by_queue: dict[int | None, _Works] = {}  # NCCL's. None has those that keep no order.
+        self._by_channel: dict[int, _Works] = {}  # collectives, of any backend
+        self._lock = threading.RLock()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._by_queue, self._by_channel = {}, {}
+
+    def add(self, work: dist.Work, posting: Posting) -> None:
+        with self._lock:
+            if posting.issued is not None:
+                self._by_queue.setdefault(self._queue_of(posting), _Works())[work] = posting
+            if not posting.call.is_point_to_point:
+                self._by_channel.setdefault(posting.channel, _Works())[work] = posting
+
+    def discard(self, work: dist.Work, posting: Posting) -> None:
+        with self._lock:
+            if posting.issued is not None:
+                self._by_queue.get(self._queue_of(posting), _Works()).pop(work, None)
+            self._by_channel.get(posting.channel, _Works()).pop(work, None)
+
+    def oldest_before(self, posting: Posting) -> dist.Work | None:
+        """The first of those that NCCL must end before it starts ``posting``."""
+        if (queue := self._queue_of(posting)) is None or not self._tracker.is_on:
+            return None
+        with self._lock:
+            for work, oldest in self._by_queue.get(queue, {}).items():
+                return work if oldest.number < posting.number else None
+        return None
+
+    def in_channel_before(self, posting: Posting) -> list[dist.Work]:
+        with self._lock:
+            works = self._by_channel.get(posting.channel, _Works()).items()
+            before = itertools.takewhile(lambda each: each[1].position < posting.position, works)
+            return [work for work, _ in before]
+
+    def on_device(self, index: int) -> list[dist.Work]:
+        """NCCL's works, oldest first."""
+        with self._lock:
+            found = [
+                (posting.number, work)
+                for works in self._by_queue.values()
+                for work, posting in works.items()
+                if posting.issued and posting.issued.route.device_index == index
+            ]
+        found.sort(key=lambda each: each[0])
+        return [work for _, work in found if work in self._tracker.unwaited]
+
+    def _queue_of(self, posting: Posting) -> int | None:
+        if (issued := posting.issued) is None or (options := self._tracker.options) is None:
+            return None
+        is_free = P2P_ORDER in options.allow_hazards and posting.call.is_point_to_point
+        return None if is_free else issued.launch.queue
