@@ -23,6 +23,7 @@ class Join(Question[int]):
     store: str  # the same for all who meet in one store
     rank: int
     size: int
+    test: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +48,18 @@ class Mismatch(Question[None]):
     notice: Disagreed
 
 
+class Fault(NamedTuple):
+    text: str  # with the name of its class
+    job: int | None
+    rank: int | None
+    test: str | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Faults(Notice):
     """The faults raised in this process that no test has said it expects. It replaces the last."""
 
-    texts: tuple[str, ...]
+    faults: tuple[Fault, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from harness import protocol
 from harness.driver import stacks
 from harness.driver.hosts import LocalHost
-from harness.simulate.messages import DumpStacks
+from harness.simulate.messages import DumpStacks, Fault
 from harness.wire import messages
 from harness.wire.frames import Frame
 
@@ -24,7 +24,7 @@ class Client:
         self.pid = 0
         self.job: int | None = None  # the number of its latest, from 1
         self.rank: int | None = None  # in that job
-        self.faults: tuple[str, ...] = ()
+        self.faults: tuple[Fault, ...] = ()
         self.results: Mapping[str, object] = {}
         self.is_connected = True
         self._inbox = bytearray()

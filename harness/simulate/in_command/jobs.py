@@ -35,6 +35,7 @@ class Job:
         """``report`` shows a fault to the user, and returns what it has shown."""
         self.number = number
         self.size = first.size
+        self.test = first.test
         self.members: dict[int, Member] = {}
         self.fault: Exception | None = None
         self._store = first.store
@@ -83,7 +84,7 @@ class Job:
         self.hear(rank, notice)
         if self.size == 1:  # it may be pytest's own process, and no peer is left waiting
             self._note(mismatch := self._monitor.mismatch(()))
-            self.members[rank].client.answer(mismatch)
+            self.members[rank].client.answer(error=mismatch)
 
     def note_lost_peer(self, rank: int, entry: ledger.Entry) -> None:
         self._end_if_abandoned(rank, [deadlocks.awaited(self._ledger.pages, rank, entry)])

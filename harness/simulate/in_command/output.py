@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from harness._util.text import name_ranks
 from harness.simulate.in_command.clients import Client
+from harness.simulate.messages import Fault
 
 # The checks name their options as the marker has them.
 _AS_FLAGS = (
@@ -35,8 +36,8 @@ def banner(gpus: int, visible: int) -> str:
     )
 
 
-def job_fault(number: int, fault: Exception) -> str:
-    return f"job {number}: {type(fault).__name__}: {fault}"
+def job_fault(number: int, test: str | None, fault: Exception) -> str:
+    return f"job {number}{_during(test)}: {type(fault).__name__}: {fault}"
 
 
 def incomplete_job(present: Collection[int], size: int) -> str:
@@ -49,11 +50,17 @@ def incomplete_job(present: Collection[int], size: int) -> str:
 
 def raised_faults(clients: Sequence[Client]) -> list[str]:
     """Each once, with all the processes that raised it."""
-    by_text: dict[tuple[int | None, str], list[Client]] = {}
+    raisers: dict[Fault, list[int]] = {}
     for client in clients:
-        for text in client.faults:
-            by_text.setdefault((client.job, text), []).append(client)
-    return [f"{_name(raisers)}: {text}" for (_, text), raisers in by_text.items()]
+        for fault in client.faults:
+            raiser = client.pid if fault.rank is None else fault.rank
+            raisers.setdefault(fault._replace(rank=None), []).append(raiser)
+    lines = []
+    for (text, job, _, test), numbers in raisers.items():
+        processes = ", ".join(f"process {pid}" for pid in numbers)
+        who = processes if job is None else f"job {job}, {name_ranks(numbers)}"
+        lines.append(f"{who}{_during(test)}: {text}")
+    return lines
 
 
 def verdict(count: int, was_swallowed: bool) -> str:
@@ -63,9 +70,5 @@ def verdict(count: int, was_swallowed: bool) -> str:
     return f"{found}, as reported above."
 
 
-def _name(clients: Sequence[Client]) -> str:
-    """They are all of one job, or all of none."""
-    ranks = [client.rank for client in clients if client.rank is not None]
-    if ranks:
-        return f"job {clients[0].job}, {name_ranks(ranks)}"
-    return ", ".join(f"process {client.pid}" for client in clients)
+def _during(test: str | None) -> str:
+    return f" in {test}" if test else ""

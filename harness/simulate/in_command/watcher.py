@@ -94,8 +94,8 @@ class Watcher:
         match message:
             case messages.Hello(pid):
                 client.pid = pid
-            case messages.Faults(texts):
-                client.faults = texts
+            case messages.Faults(faults):
+                client.faults = faults
             case messages.Doubt(text):
                 self.doubts[text] = None
             case messages.Results(by_topic):
@@ -119,7 +119,7 @@ class Watcher:
     def _report(self, job: Job, fault: Exception) -> str:
         self.job_faults.append((job.number, fault))
         self.marks.append(Fault(now(), type(fault).__name__, f"job {job.number}: {fault}"))
-        return output.say(output.job_fault(job.number, fault))
+        return output.say(output.job_fault(job.number, job.test, fault))
 
     def _has_unread_messages(self, clients: Collection[Client]) -> bool:
         return any(key.data in clients for key, _ in self._selector.select(0))

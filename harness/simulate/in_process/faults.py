@@ -1,14 +1,20 @@
 """Keeping the harness-sim process told of the faults that are raised here."""
 
+import os
 from typing import cast
 
 from harness._util import callers
 from harness.collectives.in_rank.doubts import Doubts, Line
 from harness.errors import CollectiveHazard
-from harness.simulate.messages import Doubt, Faults
+from harness.simulate.messages import Doubt, Fault, Faults
 from harness.wire.link import Link
 
-_MOST_TOLD = 5
+_MOST_TOLD = 20
+
+
+def current_test() -> str | None:
+    """pytest names it in a variable, which the processes that a test starts inherit."""
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
 
 
 class ToldDoubts(Doubts):
@@ -20,8 +26,9 @@ class ToldDoubts(Doubts):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self._link = link
-        self._kinds: dict[str, str] = {}  # by the fault's text
-        self._told: tuple[str, ...] = ()
+        self.seat: tuple[int, int] | tuple[None, None] = None, None  # the job's number, the rank
+        self._faults: dict[str, Fault] = {}  # by the error's text
+        self._told: tuple[Fault, ...] = ()
 
     def add(self, text: str, line: Line) -> None:
         if text not in self._warnings:
@@ -29,7 +36,8 @@ class ToldDoubts(Doubts):
             self._link.tell(Doubt(f"{callers.describe(line)}: {text}"))
 
     def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
-        self._kinds[str(hazard)] = type(hazard).__name__
+        text = f"{type(hazard).__name__}: {hazard}"
+        self._faults[str(hazard)] = Fault(text, *self.seat, current_test())
         super().follow(hazard, line)
         self._tell()
         return hazard
@@ -41,7 +49,7 @@ class ToldDoubts(Doubts):
     def forget(self) -> None:
         """In a forked child. Its parent answers for what it has raised."""
         self._hazards.clear()
-        self._told = ()
+        self._told, self.seat = (), (None, None)
 
     def _account_for(self, error: BaseException | None) -> None:
         super()._account_for(error)
@@ -49,7 +57,7 @@ class ToldDoubts(Doubts):
 
     def _tell(self) -> None:
         first = dict.fromkeys(text for text, _ in self._hazards[:_MOST_TOLD])
-        texts = tuple(f"{self._kinds[text]}: {text}" for text in first)
-        if texts != self._told:
-            self._told = texts
-            self._link.tell(Faults(texts))
+        faults = tuple(self._faults[text] for text in first)
+        if faults != self._told:
+            self._told = faults
+            self._link.tell(Faults(faults))

@@ -19,7 +19,7 @@ from harness.sim import machine
 from harness.simulate.in_process import orders
 from harness.simulate.in_process.connection import Connection
 from harness.simulate.in_process.exits import Exit
-from harness.simulate.in_process.faults import ToldDoubts
+from harness.simulate.in_process.faults import ToldDoubts, current_test
 from harness.simulate.in_process.tracking import JobTracker
 from harness.simulate.messages import Join, Leave, ReadyToEnd, Results
 from harness.simulate.settings import Settings
@@ -77,7 +77,8 @@ class Process:
         """Before the backend is made. No rank gets past that until all have been here."""
         self.note_first_use()
         name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
-        job, pages, line = self._link.join(Join(name.decode(), rank, size))
+        job, pages, line = self._link.join(Join(name.decode(), rank, size, current_test()))
+        self._doubts.seat = job, rank
         tracing.take_seat(job, rank)
         self.tracker.take_seat(rank, ledger.Ledger(pages).pages)
         os.close(pages)
@@ -98,7 +99,7 @@ class Process:
 
     def _leave(self) -> None:
         if self._orders is not None:
-            self._orders = None
+            self._orders, self._doubts.seat = None, (None, None)
             leave = Leave(self._has_aborted or self._exit.is_failing(), self.tracker.traffic())
             self.tracker.leave_seat()
             with contextlib.suppress(OSError, EOFError):  # the command has ended
