@@ -21,6 +21,11 @@ def repoint(storage: Any, address: int, nbytes: int) -> None:
         words[address_word], words[size_word] = address, nbytes
 
 
+def divert(storage: Any, address: int) -> None:
+    """Like ``repoint``, but it keeps its allocator, and its old memory until it would free that."""
+    _words_of(storage)[_locate_fields()[0]] = address
+
+
 def _words_of(storage: Any) -> Any:
     return (ctypes.c_uint64 * 10).from_address(storage._cdata)
 

@@ -1,8 +1,10 @@
 """The ``harness-sim`` command."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -58,8 +60,6 @@ def _run(command: Sequence[str], settings: Settings) -> int:
 
 
 def _conclude(watcher: Watcher, status: int) -> int:
-    for doubt in watcher.doubts:
-        output.say(f"warning: {doubt}")
     raised = output.raised_faults(watcher.clients)
     for text in raised:
         output.say(text)
@@ -73,10 +73,10 @@ def _explain_failed_start(program: str, error: OSError) -> int:
     is_missing = isinstance(error, FileNotFoundError)
     problem = "command not found" if is_missing else f"cannot be run ({error.strerror})"
     hint = ""
-    if program.endswith(".py"):
-        hint = f" To run a script, name its interpreter or launcher: python {program}"
-    elif " " in program:
+    if " " in program and not os.path.exists(program):
         hint = " Give the command without quotes around it, or as: sh -c 'COMMAND'"
+    elif program.endswith(".py"):
+        hint = f" To run a script, name its interpreter or launcher: python {shlex.quote(program)}"
     elif "=" in program:
         hint = f" Set variables before harness-sim, or with: env {program} COMMAND"
     output.say(f"error: {program}: {problem}.{hint}")
@@ -132,7 +132,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--expected-timeouts",
-        type=_parsed_by(lambda text: options.parse_seconds("it", float(text))),
+        type=_parsed_by(_parse_seconds),
         default=EXPECTED_TIMEOUTS,
         metavar="SECONDS",
         help="a call with a shorter timeout is left to run into it, and is no deadlock "
@@ -151,6 +151,12 @@ def _parse_gpus(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= options.MAX_WORLD_SIZE):
         raise ValueError(f"expected a number from 1 to {options.MAX_WORLD_SIZE}, not {text!r}.")
     return int(text)
+
+
+def _parse_seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        return options.parse_seconds("it", float(text))
+    raise ValueError(f"expected a positive number of seconds, not {text!r}.")
 
 
 def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:

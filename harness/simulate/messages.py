@@ -1,7 +1,6 @@
 """What a process and the harness-sim process say to each other, beside the collective checks."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from harness.collectives.ledger import Entry
@@ -70,13 +69,6 @@ class Doubt(Notice):
 
 
 @dataclasses.dataclass(frozen=True)
-class Results(Notice):
-    """What a process that used a GPU has to show at its end, by topic."""
-
-    by_topic: Mapping[str, object]
-
-
-@dataclasses.dataclass(frozen=True)
 class ReadyToEnd(Notice):
     """The answer to ``PrepareToEnd``."""
 
@@ -89,7 +81,7 @@ class DumpStacks(NamedTuple):
 
 
 class PrepareToEnd(NamedTuple):
-    """Flush, and send the results. The job has a fault that it cannot go on from."""
+    """Flush, and say so. The job has a fault that it cannot go on from."""
 
     report: str
     shown_in: tuple[int, int] | None  # the device and inode of the file that already has the report

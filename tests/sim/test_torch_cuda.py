@@ -394,7 +394,6 @@ def test_a_refusal_says_what_is_missing_and_what_to_do(world):
         lambda: cuda.set_sync_debug_mode("error"),
         lambda: cuda.ExternalStream(0xDEAD0000),
         cuda.Event(interprocess=True).ipc_handle,
-        take(1).untyped_storage()._share_cuda_,
     ]
     for call in (*calls, getattr(torch.accelerator, "Graph", cuda.CUDAGraph)):
         with pytest.raises(NotImplementedError, match=r"on simcuda, which has no .*device='cuda'"):

@@ -8,6 +8,7 @@ import torch.utils.flop_counter  # imported later, it would ask for Triton becau
 from torch import Tensor
 
 from harness.sim import machine, module
+from harness.sim.torch_cuda import ipc
 
 _CUDA_VERSION = "12.8"  # for a build of torch that has none
 
@@ -20,7 +21,7 @@ def _no_array_interface(tensor: Tensor) -> NoReturn:
     )
 
 
-def start_at_first_use(find_slots: Callable[[], Sequence[int]], then: Callable[[], None]) -> None:
+def start_at_first_use(find_slots: Callable[[], Sequence[int]]) -> None:
     """Undo the start that ``install`` made, and leave it to torch's own lazy initialisation."""
     machine.start_at_first_use(find_slots)
     vars(torch._C)["_cuda_init"] = machine.start
@@ -28,11 +29,12 @@ def start_at_first_use(find_slots: Callable[[], Sequence[int]], then: Callable[[
         _initialized=False,
         _cached_device_count=None,
         _device_count_nvml=machine.device_count,
-        _queued_calls=[(then, [])],  # without torch's checks of its build against the GPUs
+        _queued_calls=[],  # without torch's checks of its build against the GPUs
     )
 
 
 def install() -> None:
+    ipc.install()
     vars(torch._C).update(
         _has_cuda=True,
         _cuda_getDeviceCount=machine.device_count,

@@ -39,10 +39,10 @@ class DeviceProperties:
 
 
 def of(device: object = None) -> DeviceProperties:
-    return _of_index(machine.index_of(device), usage.capacity)
+    return _of_slot(machine.slot_of(machine.index_of(device)), usage.capacity)
 
 
 @functools.cache
-def _of_index(index: int, capacity: int | None) -> DeviceProperties:
+def _of_slot(slot: int, capacity: int | None) -> DeviceProperties:
     total = capacity or psutil.virtual_memory().total
-    return DeviceProperties(total, uuid.UUID(int=index + 1), index + 1)
+    return DeviceProperties(total, uuid.UUID(int=slot + 1), slot + 1)

@@ -87,10 +87,6 @@ def _record_memory_history(enabled: object, *args: Any) -> None:
         )
 
 
-def _share(storage: torch.UntypedStorage, *args: Any) -> NoReturn:
-    raise machine.refusal("Sending a tensor to another process", "CUDA IPC", "Send tensor.cpu()")
-
-
 def install() -> None:
     for lack in _LACKS:
         for name in lack.names.split():
@@ -100,4 +96,3 @@ def install() -> None:
         _cuda_record_memory_history=_record_memory_history,
         _cuda_record_memory_history_legacy=_record_memory_history,
     )
-    torch.UntypedStorage._share_cuda_ = _share  # type: ignore[method-assign,assignment]

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Mapping
 
 from harness import protocol
 from harness.driver import stacks
@@ -17,15 +16,13 @@ _CHUNK = 1 << 18
 
 
 class Client:
-    """One that has used a GPU, joined a job or raised a fault. The watcher keeps it to the end."""
+    """One that has joined a job or raised a fault. The watcher keeps it to the end."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.pid = 0
-        self.job: int | None = None  # the number of its latest, from 1
-        self.rank: int | None = None  # in that job
+        self.rank: int | None = None  # in its latest job
         self.faults: tuple[Fault, ...] = ()
-        self.results: Mapping[str, object] = {}
         self.is_connected = True
         self._inbox = bytearray()
 

@@ -7,7 +7,7 @@ from harness import devices
 from harness.sim.as_hardware import gpu_names
 from harness.simulate.settings import Settings
 
-_STARTUP = Path(__file__).parent.with_name("startup")
+STARTUP = Path(__file__).parent.with_name("startup")
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
 
 
@@ -17,7 +17,8 @@ def for_command(settings: Settings) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": devices.LOOPBACK,
         **os.environ,
         **settings.as_variables(),
-        **_put_first("PYTHONPATH", _STARTUP),
+        **_put_first("PYTHONPATH", STARTUP),
+        "HARNESS_SIM_STARTUP": str(STARTUP),  # for sharding_harness.pth
         **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
         # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
         "HARNESS_GPUS": ",".join(gpu_names(settings.gpus)),

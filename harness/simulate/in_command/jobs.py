@@ -64,7 +64,7 @@ class Job:
     def admit(self, client: Client, rank: int) -> None:
         ours, theirs = socket.socketpair()
         self.members[rank] = Member(client, rank, ours)
-        client.job, client.rank = self.number, rank
+        client.rank = rank
         with theirs:
             client.answer(None, self._descriptor, theirs.fileno(), value=self.number)
 

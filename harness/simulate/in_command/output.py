@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import shlex
 import sys
+import textwrap
 from collections.abc import Collection, Sequence
 
 from harness._util.text import name_ranks
@@ -45,6 +47,15 @@ def incomplete_job(present: Collection[int], size: int) -> str:
     return (
         f"the collectives of a job of {size} were not fully checked, because {name_ranks(absent)} "
         "did not run under this command. Start all ranks under one harness-sim."
+    )
+
+
+def unreached_process(command: Sequence[str]) -> str:
+    shown = textwrap.shorten(shlex.join(command), 200, placeholder=" ...")
+    return (
+        f"this process has no simulated GPUs, and is not checked: {shown}\nPython was started with "
+        "-I, -E or -S, or without the variables that harness-sim sets. Drop the flag, or pass on "
+        "PYTHONPATH, LD_LIBRARY_PATH and HARNESS_*."
     )
 
 

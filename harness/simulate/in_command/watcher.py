@@ -6,14 +6,13 @@ import time
 from collections.abc import Collection
 
 from harness.simulate import messages
-from harness.simulate.in_command import output
+from harness.simulate.in_command import output, unreached
 from harness.simulate.in_command.clients import Client
 from harness.simulate.in_command.jobs import Job
 from harness.simulate.settings import Settings
 from harness.tracing.records import Fault, now
 
 _TICK = 0.02
-_IDLE_TICK = 0.5
 
 
 class Watcher:
@@ -24,12 +23,13 @@ class Watcher:
         self.clients: list[Client] = []
         self.job_faults: list[tuple[int, Exception]] = []  # with the job's number, already shown
         self.marks: list[Fault] = []  # the same, for a trace
-        self.doubts: dict[str, None] = {}
         self.jobs_started = 0
         self._settings = settings
+        self._warnings: set[str] = set()
         self._jobs: list[Job] = []
         self._job_of: dict[Client, Job] = {}
         self._next_check = 0.0
+        self._unreached = unreached.Unreached()
         self._listener = socket.create_server(
             settings.socket_path, family=socket.AF_UNIX, backlog=1024
         )
@@ -39,7 +39,9 @@ class Watcher:
 
     def step(self) -> None:
         """Wait a moment for messages, and look at the jobs."""
-        self._pump(_TICK if self._jobs else _IDLE_TICK)
+        self._pump(_TICK if self._jobs else unreached.SECONDS_BETWEEN_LOOKS)
+        for command in self._unreached.look({each.pid for each in self._connected()}):
+            self._warn(output.unreached_process(command))
         if time.monotonic() >= self._next_check:
             self._check_jobs()
             self._next_check = time.monotonic() + _TICK
@@ -56,13 +58,21 @@ class Watcher:
         self._listener.close()
         self._selector.close()
 
+    def _connected(self) -> list[Client]:
+        return [key.data for key in self._selector.get_map().values() if key.data is not None]
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            output.say(f"warning: {text}")
+
     def _check_jobs(self) -> None:
         for job in list(self._jobs):
             was_over = not job.running
             job.check()
             if was_over:
                 if len(job.members) < job.size and job.has_made_calls:
-                    self.doubts[output.incomplete_job(job.members, job.size)] = None
+                    self._warn(output.incomplete_job(job.members, job.size))
                 self._jobs.remove(job)
                 job.close()
 
@@ -97,9 +107,7 @@ class Watcher:
             case messages.Faults(faults):
                 client.faults = faults
             case messages.Doubt(text):
-                self.doubts[text] = None
-            case messages.Results(by_topic):
-                client.results = by_topic
+                self._warn(text)
             case messages.Join():
                 job = self._job_of[client] = self._job_for(message)
                 job.admit(client, message.rank)

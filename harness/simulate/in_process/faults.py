@@ -26,7 +26,7 @@ class ToldDoubts(Doubts):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self._link = link
-        self.seat: tuple[int, int] | tuple[None, None] = None, None  # the job's number, the rank
+        self.seat: tuple[int | None, int | None] = None, None  # the job's number, the rank
         self._faults: dict[str, Fault] = {}  # by the error's text
         self._told: tuple[Fault, ...] = ()
 
@@ -36,8 +36,9 @@ class ToldDoubts(Doubts):
             self._link.tell(Doubt(f"{callers.describe(line)}: {text}"))
 
     def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
+        job, rank = self.seat
         text = f"{type(hazard).__name__}: {hazard}"
-        self._faults[str(hazard)] = Fault(text, *self.seat, current_test())
+        self._faults[str(hazard)] = Fault(text, job, rank, current_test())
         super().follow(hazard, line)
         self._tell()
         return hazard

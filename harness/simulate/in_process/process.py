@@ -1,10 +1,9 @@
-"""One process's life under harness-sim: joining jobs, leaving them, and its results at the end."""
+"""One process's life under harness-sim: joining jobs, and leaving them."""
 
 import contextlib
 import os
 import socket
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -21,7 +20,7 @@ from harness.simulate.in_process.connection import Connection
 from harness.simulate.in_process.exits import Exit
 from harness.simulate.in_process.faults import ToldDoubts, current_test
 from harness.simulate.in_process.tracking import JobTracker
-from harness.simulate.messages import Join, Leave, ReadyToEnd, Results
+from harness.simulate.messages import Join, Leave, ReadyToEnd
 from harness.simulate.settings import Settings
 
 _STORE_KEY = "harness-sim"
@@ -34,8 +33,6 @@ class Process:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.results: dict[str, Callable[[], object]] = {}
-        """By topic, what to send at the end. The values that they return are pickled."""
         self._options = settings.options()
         self._link = Connection(settings.socket_path)
         self.tracker = JobTracker(self._link)
@@ -43,7 +40,7 @@ class Process:
         self._exit = Exit(self._finish)
         self._orders: socket.socket | None = None  # while it is in a job
         self._has_aborted = False
-        self._is_active = False  # it has used a GPU or joined a job, and is yet to finish
+        self._has_joined = False
         os.register_at_fork(after_in_child=self._forget_parent)
 
     def install_checks(self, kind: devices.DeviceKind) -> None:
@@ -55,11 +52,6 @@ class Process:
         wrap(dist.ProcessGroup, "abort")(self._abort)
         if self.settings.verify is not False:
             machine.fault_observers.append(self._doubts.follow_fault)
-
-    def note_first_use(self) -> None:
-        if not self._is_active:
-            self._is_active = True
-            self._exit.watch_child()
 
     def _make_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -75,7 +67,9 @@ class Process:
 
     def _join(self, store: dist.Store, rank: int, size: int) -> None:
         """Before the backend is made. No rank gets past that until all have been here."""
-        self.note_first_use()
+        if not self._has_joined:
+            self._has_joined = True
+            self._exit.watch_child()
         name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
         job, pages, line = self._link.join(Join(name.decode(), rank, size, current_test()))
         self._doubts.seat = job, rank
@@ -86,7 +80,7 @@ class Process:
         self._has_aborted = False
         self._orders = socket.socket(fileno=line)
         self._orders.settimeout(None)
-        orders.serve(self._orders, self._prepare_to_end)
+        orders.serve(self._orders, lambda: self._link.tell(ReadyToEnd()))
 
     def _change_default_group(self, original: Any, group: dist.ProcessGroup | None) -> None:
         if group is None:
@@ -105,22 +99,12 @@ class Process:
             with contextlib.suppress(OSError, EOFError):  # the command has ended
                 self._link.ask(leave)
 
-    def _send_results(self) -> None:
-        if self._is_active:
-            self._is_active = False
-            self._link.tell(Results({topic: get() for topic, get in self.results.items()}))
-
-    def _prepare_to_end(self) -> None:
-        self._send_results()
-        self._link.tell(ReadyToEnd())
-
     def _finish(self) -> None:
         self._leave()
-        self._send_results()
         self._link.close()
 
     def _forget_parent(self) -> None:
-        self._is_active = False
+        self._has_joined = False
         self._doubts.forget()
         if self._orders is not None:
             self._orders.close()

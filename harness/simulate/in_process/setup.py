@@ -16,14 +16,10 @@ _OUR_RANKS = ("harness.rank.server", "harness.rank.main")
 
 def install(variable: str) -> None:
     settings = Settings.inherited(variable)
-    if any(name in sys.modules for name in _OUR_RANKS):
-        as_hardware.install(settings.gpus, at_first_use=lambda: None)
-        measures.install(settings)
-        return
-    process = Process(settings)
-    as_hardware.install(settings.gpus, at_first_use=process.note_first_use)
-    kind = devices.named("simcuda")
-    devices.make_current(kind)
-    process.install_checks(kind)
+    as_hardware.install(settings.gpus)
+    if not any(name in sys.modules for name in _OUR_RANKS):
+        kind = devices.named("simcuda")
+        devices.make_current(kind)
+        Process(settings).install_checks(kind)
+        once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())
     measures.install(settings)
-    once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())

@@ -28,6 +28,8 @@ class _AfterTorch:
         is_torch = name == "torch" and not self._has_torch
         if self._is_done or not (is_torch or name.startswith("harness.")):
             return None
+        if is_torch:
+            _map_this_file()
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:  # type: ignore[arg-type]
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None  # type: ignore[arg-type]
             if spec is not None:
@@ -62,8 +64,20 @@ class _Following:
         self._finder.load(self._loader, module)
 
 
+def _map_this_file() -> None:
+    """That is how harness-sim tells from outside that a process has come here."""
+    import ctypes
+    import mmap
+
+    with open(__file__, "rb") as file:
+        mark = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # so that it stays while Python shuts down
+
+
 def _install(settings: str) -> None:
     """A failure ends the process. As an exception it could be taken for a missing torch."""
+    if not settings:  # a rank of our own driver, on a kind of device that is not cuda
+        return
     try:
         from harness.simulate.in_process import setup
     except ImportError as error:
@@ -88,6 +102,6 @@ def _run_the_users_own() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if not entry.endswith(_OWN_FOLDER)]
-if os.environ.get(_VARIABLE):
+if _VARIABLE in os.environ:
     sys.meta_path.insert(0, _AfterTorch(os.environ[_VARIABLE]))  # type: ignore[arg-type]
 _run_the_users_own()

@@ -1,0 +1,135 @@
+"""The checks, across processes that somebody else has started. One command runs many jobs."""
+
+import re
+
+CORRECT = """
+    import socket
+
+    def add_up(rank):
+        x = torch.ones(2, device="cuda")
+        dist.all_reduce(x)
+        assert x.tolist() == [2, 2]
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    at_once = start(add_up), start(add_up, init_method="env://")
+    finish("at_once", sum(at_once, []))
+
+    @job
+    def in_a_row(rank):
+        add_up(rank)
+        dist.destroy_process_group()
+        store = dist.FileStore("again", 2)
+        dist.init_process_group("nccl", store=store, rank=1 - rank, world_size=2)
+        add_up(rank)
+
+    @job
+    def slow(rank):
+        time.sleep(0.7 * rank)
+        add_up(rank)
+
+    @job
+    def expected(rank):
+        with unittest.TestCase().assertRaisesRegex(RuntimeError, "same device"):
+            torch.ones(2, device="cuda") + torch.ones(2)
+
+    @job
+    def own_failure(rank):
+        if rank:
+            raise SystemExit(3)
+        try:
+            add_up(rank)
+        except RuntimeError:
+            sys.exit(4)
+"""
+FAULTY = """
+    @job
+    def deadlock(rank):
+        dist.recv(x := torch.ones(2, device="cuda"), 1 - rank)
+        x.cpu()
+
+    @job
+    def mismatch(rank):
+        try:
+            dist.all_reduce(torch.ones(2 + rank, device="cuda"))
+        except BaseException:
+            pass
+
+    @job
+    def abandoned(rank):
+        if rank:
+            dist.broadcast(y := torch.ones(2, device="cuda"), 0)
+            y.cpu()
+
+    @job
+    def mixed(rank):
+        try:
+            torch.ones(2, device="cuda") + torch.ones(2, device="cuda:0")
+        except RuntimeError:
+            os._exit(0)
+
+    def hazard(rank):
+        try:
+            dist.all_reduce(torch.ones(4)[::2])
+        except Exception:
+            pass
+
+    job(hazard, backend="gloo")
+
+    @job
+    def afterwards(rank):
+        dist.barrier()
+"""
+
+
+def reports(result):
+    """By the name of the job's function."""
+    found = re.findall(
+        r"(?ms)^harness-sim: job [^:]* in (\w+): (.*?)(?=^harness-sim)", result.stderr
+    )
+    assert len(found) == len(dict(found)), result.stderr
+    return dict(found)
+
+
+def test_correct_jobs_raise_no_alarm(machine):
+    result = machine.run_jobs(CORRECT)
+    assert result.stdout.splitlines() == [
+        "at_once 0 0 0 0",
+        "in_a_row 0 0",
+        "slow 0 0",
+        "expected 0 0",
+        "own_failure 4 3",
+    ], result.stderr
+    assert (result.returncode, reports(result)) == (0, {})
+    assert "warning" not in result.stderr
+
+
+def test_each_fault_is_reported_with_its_line_and_fails_the_command(machine):
+    result = machine.run_jobs(FAULTY)
+    found = reports(result)
+    for name, kind, line in (
+        ("deadlock", "Deadlock: ranks 0-1 wait for each other", "dist.recv("),
+        ("mismatch", "CollectiveMismatch: ranks 0-1 disagree on the shape", "2 + rank"),
+        ("abandoned", "Deadlock", "dist.broadcast("),
+        ("mixed", "RuntimeError: Expected all tensors to be on the same device", '"cuda:0"'),
+        ("hazard", "CollectiveHazard", "[::2]"),
+    ):
+        report = found.pop(name)
+        assert report.startswith(kind) and machine.line_of(line) in report, result.stderr
+    assert found == {}
+    assert "rank 1 in mixed" in result.stderr
+    assert {"deadlock 1 1", "mismatch 1 1", "afterwards 0 0"} <= {*result.stdout.splitlines()}
+    assert "though the command itself exited with 0" in result.stderr
+    assert result.returncode == 1
+
+
+def test_flags_allow_a_hazard_and_verify_results(machine):
+    source = """
+        def strided(rank):
+            dist.all_reduce(torch.arange(4.0)[::2])
+
+        job(strided, backend="gloo")
+    """
+    result = machine.run_jobs(source, "--allow-hazards", "strided", "--verify")
+    assert result.stdout == "strided 0 0\n"
+    assert (result.returncode, reports(result)["strided"][:14]) == (1, "AssertionError")

@@ -1,0 +1,103 @@
+"""What a process finds under harness-sim, and tensors that go from one to another."""
+
+import pytest
+
+PROGRAM = """
+    context = torch.multiprocessing.get_context("fork")
+    case = unittest.TestCase()
+
+    def in_child(function, *args):
+        process = context.Process(target=function, args=args)
+        process.start()
+        return process
+
+    def check(function):
+        finish(function.__name__, [in_child(function)])
+
+    @check
+    def asking_starts_nothing():
+        assert torch.cuda.is_available() and torch.cuda.device_count() == 4
+        assert dist.is_nccl_available() and not torch.cuda.is_initialized()
+
+    @check
+    def visible_devices_count_until_the_first_use():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "3,1"
+        assert torch.ones(1, device="cuda:1").is_cuda
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        assert torch.cuda.device_count() == 2
+        with case.assertRaisesRegex(RuntimeError, "invalid device ordinal"):
+            torch.ones(1, device="cuda:2")
+
+    @check
+    def no_visible_device():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        assert not torch.cuda.is_available()
+        with case.assertRaisesRegex(RuntimeError, "No CUDA GPUs are available"):
+            torch.ones(1).cuda()
+
+    @check
+    def no_fork_after_the_first_use():
+        def use():
+            with case.assertRaisesRegex(RuntimeError, "forked subprocess"):
+                torch.ones(1, device="cuda")
+
+        torch.ones(1, device="cuda")
+        (child := in_child(use)).join()
+        assert child.exitcode == 0
+
+    @check
+    def one_visible_device_each():
+        def meet(rank, visible):
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible[rank]
+            store = dist.FileStore(visible, 2)
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
+            assert torch.cuda.get_device_properties(0).pci_bus_id == int(visible[rank]) + 1
+            try:
+                dist.all_reduce(torch.ones(1, device="cuda:0"))
+            except dist.DistBackendError as error:
+                sys.exit(5 * ("Duplicate GPU" in str(error)))
+
+        for visible, status in (("23", 0), ("22", 5)):
+            for child in [in_child(meet, rank, visible) for rank in range(2)]:
+                child.join()
+                assert child.exitcode == status
+
+    @check
+    def a_sent_tensor_shares_its_memory():
+        def receive():
+            whole, part, dropped, empty = there.get()
+            assert (whole.device, empty.shape) == (torch.device("cuda:1"), (0,))
+            assert dropped.tolist() == [7] and torch.cuda.memory_allocated(1) == 0
+            part.add_(10)
+            assert whole.tolist() == [0, 1, 12, 13]
+            with case.assertRaisesRegex(RuntimeError, "received from another process"):
+                torch.multiprocessing.reductions.reduce_tensor(whole)
+            back.put(None)
+            assert there.get().tolist() == whole.tolist() == [0, 2, 24, 26]
+
+        there, back = context.Queue(), context.Queue()
+        child = in_child(receive)
+        x = torch.arange(4, device="cuda:1")
+        there.put((x, x[2:], torch.tensor([7], device="cuda"), x.new_empty(0)))
+        back.get(timeout=60)
+        assert x.tolist() == [0, 1, 12, 13]
+        there.put(x.mul_(2))
+        child.join()
+        assert child.exitcode == 0
+        x.resize_(2**16)
+        assert x[:4].tolist() == [0, 2, 24, 26]
+"""
+
+
+def test_a_process_finds_a_machine_that_behaves_like_one_with_gpus(machine):
+    result = machine.run_jobs(PROGRAM, "--gpus", "4")
+    statuses = dict(line.split() for line in result.stdout.splitlines())
+    assert list(statuses.values()) == ["0"] * PROGRAM.count("@check"), result.stderr
+    assert result.returncode == 0
+
+
+@pytest.mark.parametrize("first", ["harness.rank.world", "torch.distributed.fsdp"])
+@pytest.mark.thorough
+def test_it_does_not_matter_who_imports_torch(machine, first):
+    source = f"import {first}, torch; print(torch.ones(1, device='cuda:1').device)"
+    assert machine.run("python", "-c", source).stdout == "cuda:1\n"
