@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from harness._util.patching import wrap
-from harness.sim import communicators, machine, membership, reductions, works
+from harness.sim import communicators, machine, membership, profiling, reductions, works
 from harness.sim.machine import CPU
 from harness.sim.operations import MESSAGES, Operation
 from harness.sim.races import collectives, tracking
@@ -28,7 +28,14 @@ class Launcher:
     def __call__(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
         __tracebackhide__ = True
         call = Operation(name, functools.partial(redispatch, keys), args)
-        if not _is_simulated(name, keys):
+        if profiling.is_on() and _is_simulated(name, keys) and _is_nccl(call.group):
+            with profiling.as_nccl(call):
+                return self._launch(call, redispatch, keys, args)
+        return self._launch(call, redispatch, keys, args)
+
+    def _launch(self, call: Operation, redispatch: Any, keys: Any, args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        if not _is_simulated(call.name, keys):
             _refuse_cpu(call, keys)
             return redispatch(keys, *args)
         communicator = communicators.of(call.group)
@@ -56,6 +63,10 @@ launch = Launcher()
 def _is_simulated(name: str, keys: Any) -> bool:
     is_on_device = keys.has(torch._C.DispatchKey.PrivateUse1) or keys.has(_SPARSE)
     return is_on_device and name != "monitored_barrier_"
+
+
+def _is_nccl(group: dist.ProcessGroup) -> bool:
+    return (communicator := communicators.of(group)) is not None and communicator.is_strict
 
 
 def _refuse_cpu(call: Operation, keys: Any) -> None:

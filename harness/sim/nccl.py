@@ -5,6 +5,7 @@ In a CUDA build that also keeps the real NCCL from ever being made.
 
 import copy
 import datetime
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from harness import backends
 from harness._util.patching import wrap
-from harness.sim import communicators, machine, nccl_backend
+from harness.sim import communicators, machine, nccl_backend, profiling
 from harness.sim.nccl_backend import ProcessGroupNCCL
 
 _CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
@@ -29,12 +30,18 @@ def group_arguments(backend: str, device: torch.device) -> dict[str, object]:
     return {"backend": backend, "device_id": device if backends.NCCL in used else None}
 
 
+def _hash_tensors(tensors: Sequence[torch.Tensor]) -> int:
+    """Only builds with NCCL have it. TORCH_DISTRIBUTED_DEBUG=DETAIL logs it for pickled objects."""
+    return zlib.crc32(b"".join(each.cpu().numpy().tobytes() for each in tensors))
+
+
 def _take_the_name() -> None:
     for owner in (torch._C._distributed_c10d, c10d, dist):
         for name in _CLASSES:
             if name == "ProcessGroupNCCL" or hasattr(owner, name):
                 setattr(owner, name, ProcessGroupNCCL)
     vars(c10d).update(_NCCL_AVAILABLE=True, _NCCL_LEGACY_AVAILABLE=True)
+    vars(torch._C._distributed_c10d)["_hash_tensors"] = _hash_tensors
     for module in (constants, c10d):
         vars(module)["default_pg_nccl_timeout"] = nccl_backend.DEFAULT_TIMEOUT
     # A newer torch looks its backends up by name, and has several NCCLs. All get the first one's
@@ -128,3 +135,4 @@ def _install_groups() -> None:
 def install() -> None:
     _take_the_name()
     _install_groups()
+    profiling.install()
