@@ -90,9 +90,9 @@ def main():
     passed, failed, skipped = 0, {}, collections.Counter()
     for case in cases:
         name = case.get("name")
-        problems = [each.get("message") for each in case if each.tag in ("failure", "error")]
+        problems = [each.text for each in case if each.tag in ("failure", "error")]
         if name in faults or problems:
-            errors = re.findall(r"^\w+Error: .*", "".join(problems[:1]), re.MULTILINE)
+            errors = re.findall(r"^E +(\w+Error: .*)", "".join(problems[:1]), re.MULTILINE)
             failed[name] = faults.get(name) or (errors or problems)[-1]
         elif (skip := case.find("skipped")) is not None:
             skipped[skip.get("message")] += 1

@@ -23,6 +23,7 @@ jobs:
           - simcuda-newest
           - sim-oldest
           - sim-newest
+          - simulated-gpus
           - libraries,torchtitan
           - torchrec
           - lint,type,docs

@@ -72,6 +72,8 @@ class Report:
     """Everything that ran."""
     skipped: tuple[str, ...] = ()
     """What did not run, and why."""
+    simulated: bool = False
+    """Whether its ``cuda`` cells ran under harness-sim, and so on no GPU."""
 
     @property
     def passed(self) -> bool:
@@ -82,6 +84,8 @@ class Report:
     def to_json(self) -> str:
         """The report in the stable format that ``load`` reads."""
         content = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        if not self.simulated:
+            del content["simulated"]
         return json.dumps(content, indent=1) + "\n"
 
     @classmethod
@@ -98,6 +102,7 @@ class Report:
                     _typed("torch", content["torch"], str),
                     tuple(_read_cell(f"cells[{i}]", cell) for i, cell in enumerate(cells)),
                     tuple(_typed(f"skipped[{i}]", why, str) for i, why in enumerate(skipped)),
+                    content.get("simulated") is True,
                 )
         except (KeyError, RecursionError, ValueError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -116,6 +121,7 @@ class Report:
             lines += [f"torch {self.torch}, {backend} on {device}, world sizes {sizes}", ""]
             lines += [*_table(cells), ""]
         lines += [_LEGEND, ""]
+        lines += ["The GPUs were simulated by harness-sim."] * self.simulated
         shown = (cell for cell in self.cells if cell.fault and cell.status != AGREES)
         lines += [f"Known: {fault}  {link}" for fault, link in _grouped(shown, "fault", "link")]
         lines += [f"Skipped: {reason}" for reason in self.skipped]

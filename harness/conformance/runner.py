@@ -20,6 +20,7 @@ from harness.conformance.apis import Api
 from harness.conformance.features import FEATURES, space_of
 from harness.conformance.report import AGREES, STATUSES, UNSUPPORTED, WRONG, Cell, Report, worst
 from harness.conformance.trial import Finding
+from harness.devices import named
 from harness.driver import fleet, sharing
 from harness.options import HAZARDS, parse_options
 from harness.samples.collective_call import CollectiveCall
@@ -87,7 +88,8 @@ def run(
                         progress(cells[-1])
     if not cells and not skipped:
         raise ValueError("none of those features applies to those collectives at those sizes.")
-    return Report(torch.__version__, tuple(cells), tuple(skipped))
+    is_simulated = any(named(cell.device).is_simulated_hardware for cell in cells)
+    return Report(torch.__version__, tuple(cells), tuple(skipped), is_simulated)
 
 
 def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[str]:

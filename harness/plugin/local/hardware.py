@@ -13,6 +13,7 @@ from harness.plugin.local import marker, scanning
 from harness.plugin.local.settings import Settings
 
 _SHORTAGE = re.compile(r"needs \d+ GPUs?, \d+ present.*")
+_SIMULATED = ("gpus", "simulated")
 
 
 class Hardware:
@@ -29,7 +30,16 @@ class Hardware:
         listed = ", ".join(f"{kind} ({devices.named(kind).backend})" for kind in kinds)
         present = sum(counts.values())
         nodes = f", {self._nodes} nodes" if self._nodes > 1 else ""
-        return f"harness: torch {_torch_version()}, devices {listed}, GPUs: {present}{nodes}"
+        gpus = (
+            f"{present} (simulated by harness-sim)" if devices.is_under_harness_sim() else present
+        )
+        return f"harness: torch {_torch_version()}, devices {listed}, GPUs: {gpus}{nodes}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """A JUnit report outlives the terminal's output, and must not pass for a GPU run's."""
+        if devices.is_under_harness_sim() and _SIMULATED not in item.user_properties:
+            item.user_properties.append(_SIMULATED)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -37,6 +37,8 @@ class ReplayCommands:
     ) -> Iterator[str]:
         config = item.config
         path = os.path.relpath(item.path, config.invocation_params.dir)
+        if (kind := variant.options.world.kind).is_simulated_hardware:
+            yield from ("harness-sim", "--gpus", str(kind.count()))
         yield "pytest"
         yield f"{'./' * path.startswith(('-', '@'))}{path}::{plain_id(item).partition('::')[2]}"
         yield f"--harness-devices={variant.options.world.device}"
