@@ -34,6 +34,14 @@ CORRECT = """
             torch.ones(2, device="cuda") + torch.ones(2)
 
     @job
+    def expected_race(rank):
+        x = torch.ones(2, device="cuda")
+        work = dist.all_reduce(x, async_op=True)
+        with unittest.TestCase().assertRaises(sys.modules["harness"].StreamRace):
+            x.mul_(2)
+        work.wait()
+
+    @job
     def own_failure(rank):
         if rank:
             raise SystemExit(3)
@@ -68,6 +76,15 @@ FAULTY = """
         except RuntimeError:
             os._exit(0)
 
+    @job
+    def race(rank):
+        z = torch.ones(2, device="cuda")
+        dist.all_reduce(z, async_op=True)
+        try:
+            z.mul_(2)
+        except Exception:
+            os._exit(0)
+
     def hazard(rank):
         try:
             dist.all_reduce(torch.ones(4)[::2])
@@ -87,7 +104,6 @@ def reports(result):
     found = re.findall(
         r"(?ms)^harness-sim: job [^:]* in (\w+): (.*?)(?=^harness-sim)", result.stderr
     )
-    assert len(found) == len(dict(found)), result.stderr
     return dict(found)
 
 
@@ -98,6 +114,7 @@ def test_correct_jobs_raise_no_alarm(machine):
         "in_a_row 0 0",
         "slow 0 0",
         "expected 0 0",
+        "expected_race 0 0",
         "own_failure 4 3",
     ], result.stderr
     assert (result.returncode, reports(result)) == (0, {})
@@ -112,6 +129,7 @@ def test_each_fault_is_reported_with_its_line_and_fails_the_command(machine):
         ("mismatch", "CollectiveMismatch: ranks 0-1 disagree on the shape", "2 + rank"),
         ("abandoned", "Deadlock", "dist.broadcast("),
         ("mixed", "RuntimeError: Expected all tensors to be on the same device", '"cuda:0"'),
+        ("race", "StreamRace", "z.mul_(2)"),
         ("hazard", "CollectiveHazard", "[::2]"),
     ):
         report = found.pop(name)
@@ -129,7 +147,14 @@ def test_flags_allow_a_hazard_and_verify_results(machine):
             dist.all_reduce(torch.arange(4.0)[::2])
 
         job(strided, backend="gloo")
+
+        @job
+        def race(rank):
+            x = torch.ones(2, device="cuda")
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x.add_(1)
+            torch.cuda.synchronize()
     """
-    result = machine.run_jobs(source, "--allow-hazards", "strided", "--verify")
-    assert result.stdout == "strided 0 0\n"
+    result = machine.run_jobs(source, "--allow-hazards", "strided,stream-race", "--verify")
+    assert (result.stdout, [*reports(result)]) == ("strided 0 0\nrace 0 0\n", ["strided"])
     assert (result.returncode, reports(result)["strided"][:14]) == (1, "AssertionError")

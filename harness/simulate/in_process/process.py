@@ -13,8 +13,10 @@ from harness._compat import groups
 from harness._util.patching import wrap
 from harness.collectives import ledger
 from harness.collectives.in_rank.intercept import Interceptor
+from harness.errors import StreamRace
 from harness.rank import tracing
 from harness.sim import machine
+from harness.sim.races import findings
 from harness.simulate.in_process import orders
 from harness.simulate.in_process.connection import Connection
 from harness.simulate.in_process.exits import Exit
@@ -32,7 +34,6 @@ class Process:
     interceptor: Interceptor
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         self._options = settings.options()
         self._link = Connection(settings.socket_path)
         self.tracker = JobTracker(self._link)
@@ -50,8 +51,11 @@ class Process:
         groups.wrap_group_creation(self._make_group)
         groups.wrap_default_group_changes(self._change_default_group)
         wrap(dist.ProcessGroup, "abort")(self._abort)
-        if self.settings.verify is not False:
+        is_on = self._options.verify is not False
+        kind.configure_checks(verify=is_on, allow_hazards=self._options.allow_hazards)
+        if is_on:
             machine.fault_observers.append(self._doubts.follow_fault)
+            findings.listeners.append(lambda text: self._doubts.follow_fault(StreamRace(text)))
 
     def _make_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
