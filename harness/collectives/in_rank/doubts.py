@@ -19,6 +19,7 @@ class Doubts:
         self._warnings: dict[str, Line] = {}
         # By their text, which survives a trip through C++ and keeps no frame's tensors alive.
         self._hazards: list[tuple[str, Line]] = []
+        expected.watch(self._account_for)  # a with statement looks __exit__ up on its way in
 
     def add(self, text: str, line: Line) -> None:
         self._warnings.setdefault(text, line)
