@@ -1,48 +1,122 @@
-"""A training step of one transformer layer, on a CPU rank, a sim rank and a simcuda rank.
+"""A training step on a CPU rank, a sim rank and a simcuda rank, and what finding races adds to it.
 
 Run it with: python benchmarks/sim_step.py
 """
 
+import gc
+import sys
 import time
 
+import psutil
 import torch
 from measuring import print_table, verdict
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import harness
+from harness.sim.races import tracking
 
-CASES = [(256, 8, 64, 1.5), (16, 2, 5, 8)]  # width, batch, tokens, target
+CASES = [(256, 8, 64, 1.5), (16, 2, 5, 5)]  # width, batch, tokens, target
+TINY = CASES[1][:3]
+LONG_RUN = 10_000
 
 
-def best_step(world, width, batch, tokens):
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
-    layer.to(world.device)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
-    inputs = torch.randn(batch, tokens, width, device=world.device)
-    times = []
-    for _ in range(20):
-        started = time.perf_counter()
+def stepper(model, inputs):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
         optimizer.zero_grad()
-        layer(inputs).square().mean().backward()
+        model(inputs).square().mean().backward()
         optimizer.step()
+
+    return step
+
+
+def one_stream(world, width, batch, tokens):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+    return stepper(layer.to(world.device), torch.randn(batch, tokens, width, device=world.device))
+
+
+def fsdp2(world):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(world.device)
+    for module in (*model, model):
+        fully_shard(module)
+    return stepper(model, torch.ones(4, 8, device=world.device))
+
+
+def best_of(count, step):
+    times = []
+    for _ in range(count):
+        started = time.perf_counter()
+        step()
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-def main():
+def best_step(world, *sizes):
+    return best_of(20 if sizes[0] > 100 else 100, one_stream(world, *sizes))
+
+
+def with_and_without_the_model(world, make, *sizes):
+    """In turns, and with all other checks on, which verify=False would turn off too."""
+    step, best = make(world, *sizes), {False: float("inf"), True: float("inf")}
+    for is_on in list(best) * 15:
+        torch.cuda.synchronize()
+        tracking.is_on = is_on
+        best[is_on] = min(best[is_on], best_of(10, step))
+    return best[False], best[True]
+
+
+def memory_over_a_long_run(world, steps):
+    """With no wait by the host, which would let the model forget."""
+    step, marks = fsdp2(world), []
+    for count in (steps // 10, steps - steps // 10):
+        best_of(count, step)
+        gc.collect()
+        marks.append((psutil.Process().memory_info().rss / 2**20, sys.getallocatedblocks()))
+    return marks
+
+
+def against_the_cpu():
     rows = []
     for *sizes, target in CASES:
         best = dict.fromkeys(("cpu", "sim", "simcuda"), float("inf"))
         for device in list(best) * 4:
             (seconds,) = harness.run(best_step, *sizes, world_size=1, device=device)
             best[device] = min(best[device], seconds)
-        ratio = best["sim"] / best["cpu"]
         times = (f"{seconds * 1000:.2f} ms" for seconds in best.values())
+        ratios = [best[device] / best["cpu"] for device in ("sim", "simcuda")]
         label = "width {}, {} x {} tokens".format(*sizes)
-        against_cpu = f"{ratio:.2f}x", f"{target}x: {verdict(ratio <= target)}"
-        rows.append((label, *times, *against_cpu, f"{best['simcuda'] / best['sim']:.2f}x"))
-    print_table(("Step", "CPU", "Sim", "Simcuda", "Sim / CPU", "Target", "Simcuda / sim"), rows)
+        judged = (f"{ratio:.2f}x: {verdict(ratio <= target)}" for ratio in ratios)
+        rows.append((label, *times, *judged, f"{target}x"))
+    print_table(("Step", "CPU", "Sim", "Simcuda", "Sim / CPU", "Simcuda / CPU", "Target"), rows)
+
+
+def cost_of_finding_races():
+    rows = []
+    for label, size, arguments, target in [
+        ("one stream, width 256", 1, (one_stream, *CASES[0][:3]), 0.05),
+        ("one stream, width 16", 1, (one_stream, *TINY), 0.05),
+        ("tiny FSDP2, 2 ranks", 2, (fsdp2,), 0.3),
+    ]:
+        off, on = harness.run(
+            with_and_without_the_model, *arguments, world_size=size, device="simcuda"
+        )[0]
+        added, times = on / off - 1, (f"{seconds * 1000:.2f} ms" for seconds in (off, on))
+        rows.append((label, *times, f"{added:.1%}", f"{target:.0%}: {verdict(added < target)}"))
+    print_table(("Step on simcuda", "Without the model", "With it", "Added", "Target"), rows)
+
+
+def long_run():
+    marks = harness.run(memory_over_a_long_run, LONG_RUN, device="simcuda", timeout=1800)[0]
+    rows = [
+        (steps, f"{resident:.1f} MiB", blocks)
+        for steps, (resident, blocks) in zip((LONG_RUN // 10, LONG_RUN), marks, strict=True)
+    ]
+    print_table(("FSDP2 steps", "A rank's memory", "Python's blocks"), rows)
 
 
 if __name__ == "__main__":
-    main()
+    against_the_cpu()
+    cost_of_finding_races()
+    long_run()

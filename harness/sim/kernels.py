@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,12 @@ from harness.sim import (
     machine,
     memory,
     schemas,
-    sparse,
     streams,
     usage,
 )
+from harness.sim.lowering import Call
 from harness.sim.machine import CPU
 from harness.sim.races import copies, picking, pinned, tracking
-from harness.sim.races.clocks import Op
 from harness.sim.schemas import Slot
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -32,14 +31,10 @@ _MAY_MIX_DEVICES = ("copy_", "fill_")
 # In training they update their running statistics, the fourth and fifth arguments, unannounced.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_COMMON_VIEWS = ("aten::as_strided", "aten::view", "aten::_reshape_alias")  # spared the fallback
 # A random op leaves the generator alone when this argument is 0 or False.
 _RANDOM_SWITCHES = ("dropout_p", "train", "training")
-
-
-class OnHost(NamedTuple):
-    """A result that CUDA leaves on the CPU."""
-
-    tensor: Tensor
 
 
 class Kernel:
@@ -78,8 +73,8 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         slots = self._analyse() if self._slots is None else self._slots
-        host_args, host_kwargs = list(args), dict(kwargs)
-        call = _Call(self._takes_numbers)
+        host_args, host_kwargs = list(args), kwargs.copy()
+        call = Call(self._name, self._takes_numbers)
         for slot in slots:
             if isinstance(key := slot.key, str):
                 if key in kwargs:
@@ -91,35 +86,44 @@ class Kernel:
 
         device = call.device
         if self._takes_device:
-            if (asked := kwargs.get("device")) is not None:
-                device = machine.resolve(asked)
-            host_kwargs["device"] = CPU if device is None or device.type == machine.TYPE else device
-            if kwargs.get("pin_memory") and host_kwargs["device"] != device:
-                raise RuntimeError(f"Only dense CPU tensors can be pinned. At {machine.where()}.")
-            for hint in ("pin_memory", "non_blocking"):
-                host_kwargs.pop(hint, None)
+            device = self._place(device, kwargs, host_kwargs)
         if usage.capacity is not None:
             foresight.admit_result(self._name, device, host_args, host_kwargs)
         if self._is_copy and device is not None:
             source = args[self._short == "copy_"]
             if isinstance(source, Tensor) and source.device != device:
                 return self._copy_across(call, source, device, kwargs, host_args, host_kwargs)
-        if device is None or device.type != machine.TYPE:
-            result = self._compute(call, None, host_args, host_kwargs, device)
+        if device is None or (index := _simulated_index(device)) is None:
+            result = self._compute(call, device, host_args, host_kwargs)
             return host_memory.label(result) if kwargs.get("pin_memory") else result
         if tracking.is_on:
             if self._touches_more_or_less:
                 self._correct_touches(call, host_args)
             for tensor in call.read_on_host:
                 pinned.access(self._short, tensor, False)
-            call.op = tracking.launch(
-                self._short, device.index, call.touches, not self._is_uninitialised
-            )
+            call.op = tracking.launch(self._short, index, call.touches, not self._is_uninitialised)
         if self._may_block and schemas.blocks_the_host(self._short, args, kwargs):
-            streams.current_stream(device).synchronize()
-        return self._compute(call, device, host_args, host_kwargs, device)
+            streams.current_stream(index).synchronize()
+        result = self._compute(call, device, host_args, host_kwargs)
+        if self._is_uninitialised and result.layout is torch.strided:
+            call.fills_results = False
+            memory.poison(result)
+        return call.lift(result, device)
 
-    def _correct_touches(self, call: "_Call", host_args: list[Any]) -> None:
+    def _place(
+        self, device: torch.device | None, kwargs: dict[str, Any], host_kwargs: dict[str, Any]
+    ) -> torch.device | None:
+        """The device of the result, for an op that can be given one."""
+        if (asked := kwargs.get("device")) is not None:
+            device = machine.resolve(asked)
+        host_kwargs["device"] = CPU if device is None or device.type == machine.TYPE else device
+        if kwargs.get("pin_memory") and host_kwargs["device"] != device:
+            raise RuntimeError(f"Only dense CPU tensors can be pinned. At {machine.where()}.")
+        for hint in ("pin_memory", "non_blocking"):
+            host_kwargs.pop(hint, None)
+        return device
+
+    def _correct_touches(self, call: Call, host_args: list[Any]) -> None:
         if self._short in _BATCH_NORMS:
             if host_args[5] and host_args[3] is not None:
                 at = sum(tensor is not None for tensor in host_args[:3])
@@ -131,7 +135,7 @@ class Kernel:
 
     def _copy_across(
         self,
-        call: "_Call",
+        call: Call,
         source: Tensor,
         device: torch.device,
         kwargs: dict[str, Any],
@@ -143,9 +147,9 @@ class Kernel:
         is_new = self._short == "_to_copy"
         non_blocking = bool(kwargs.get("non_blocking") or any(host_args[2:]))
         is_simulated = device.type == machine.TYPE
-        result = self._compute(
-            call, device if is_simulated else None, host_args, host_kwargs, device
-        )
+        result = self._compute(call, device, host_args, host_kwargs)
+        if is_simulated:
+            result = call.lift(result, device)
         ends = (source.device, device)
         if any(end.type not in ("cpu", machine.TYPE) for end in ends) or not result.numel():
             return result
@@ -157,18 +161,11 @@ class Kernel:
             streams.current_stream(device if is_simulated else source.device).synchronize()
         return result
 
-    def _compute(
-        self,
-        call: "_Call",
-        simulated: torch.device | None,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        device: Any,
-    ) -> Any:
-        """The result is for ``device``, which is also given as ``simulated`` if it is."""
-        if torch.is_autocast_enabled("cpu"):  # it is meant for the user's CPU tensors
+    def _compute(self, call: Call, device: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # The first test is the quicker. CPU autocast is meant for the user's CPU tensors.
+        if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
             with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
-                return self._compute(call, simulated, args, kwargs, device)
+                return self._compute(call, device, args, kwargs)
         try:
             if self._is_random and self._draws(args):
                 result = generators.run_seeded(self._call, device, args, kwargs)
@@ -178,15 +175,9 @@ class Kernel:
             if "from the 'CPU' backend" not in str(error):
                 raise
             raise _no_cpu_kernel(self._name) from None
-        for host, tensor in call.written.values():
-            (memory if tensor.layout is torch.strided else sparse).follow_host(
-                tensor, host, call.op
-            )
-        if simulated is None:
-            return result
-        if self._is_uninitialised and result.layout is torch.strided:
-            memory.poison(result)
-        return self._lift(result, call, simulated)
+        if call.written:
+            call.follow_writes()
+        return result
 
     def _draws(self, args: list[Any]) -> bool:
         if self._switch is None:
@@ -194,22 +185,7 @@ class Kernel:
         position, default = self._switch
         return bool((args[position] if position < len(args) else default) != 0)
 
-    def _lift(self, value: Any, call: "_Call", device: torch.device) -> Any:
-        if isinstance(value, Tensor):
-            if (written := call.written.get(id(value))) is not None:
-                return written[1]
-            if id(value) in call.written_on_host:
-                return value
-            if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
-                return memory.to_sim(value, device, call.op, not self._is_uninitialised)
-            return sparse.to_sim(value, device, self._name, call.op)
-        if isinstance(value, list | tuple):
-            if isinstance(value, OnHost):
-                return value.tensor
-            return type(value)([self._lift(each, call, device) for each in value])
-        return value
-
-    def _run_mixed(self, call: "_Call", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_mixed(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # These work through other ops, which each decide: one list may span several devices.
         if self._short.startswith("_foreach_") or self._short == "_pack_padded_sequence":
             return native(self._name)(*args, **kwargs)
@@ -224,6 +200,11 @@ class Kernel:
         raise machine.fault(error)
 
 
+@functools.cache  # asking a device for its type is slow
+def _simulated_index(device: torch.device) -> int | None:
+    return device.index if device.type == machine.TYPE else None
+
+
 def _no_cpu_kernel(name: str) -> NotImplementedError:
     if name.startswith("aten::"):
         return machine.refusal(name, "kernel for it, since the CPU has none", "Use another op")
@@ -232,60 +213,6 @@ def _no_cpu_kernel(name: str) -> NotImplementedError:
         "GPU for a compiled CUDA kernel, and finds no CPU kernel for this op",
         f"Give it one with torch.library.register_kernel({name!r}, 'cpu', function)",
     )
-
-
-class _Call:
-    """The tensors of one call, as they are swapped for host views."""
-
-    __slots__ = (
-        *("_takes_numbers", "conflict", "device", "first_name", "op", "read_on_host"),
-        *("touches", "written", "written_on_host"),
-    )
-
-    def __init__(self, takes_numbers: bool) -> None:
-        self._takes_numbers = takes_numbers
-        self.device: torch.device | None = None
-        self.first_name = ""
-        self.conflict: tuple[str, torch.device] | None = None
-        self.written: dict[int, tuple[Tensor, Tensor]] = {}  # host view and sim tensor
-        self.written_on_host: tuple[int, ...] = ()
-        self.read_on_host: tuple[Tensor, ...] = ()
-        self.touches: list[Any] = []  # of the devices' memory
-        self.op: Op | None = None  # in the model of streams
-
-    def lower(self, value: Any, slot: Slot) -> Any:
-        if not isinstance(value, Tensor):
-            if isinstance(value, list):
-                return [self.lower(each, slot) for each in value]
-            return value if value is None or self._takes_numbers else schemas.tensor_for(value)
-        is_on_host = value.is_cpu
-        if (
-            is_on_host
-            and not slot.is_written
-            and (slot.may_be_on_host or (slot.may_be_host_scalar and value.dim() == 0))
-        ):
-            self.read_on_host += (value,)
-            return value
-        device = value.device
-        if self.device is None:
-            self.device, self.first_name = device, slot.name
-        elif device != self.device and self.conflict is None:
-            self.conflict = slot.name, device
-        if is_on_host:
-            self.written_on_host += (id(value),)
-            return value
-        if value.layout is not torch.strided:
-            host = sparse.host_view(value)
-            self.touches += memory.touches_of(value, slot.is_written)
-        elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
-            host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
-        else:
-            backing, view = memory.backing_of(value.untyped_storage()), memory.view_of(value)
-            host = memory.view_on_host(value, backing, view)
-            self.touches.append((backing, view, slot.is_written))
-        if slot.is_written:
-            self.written[id(host)] = host, value
-        return host
 
 
 @functools.cache
@@ -357,5 +284,7 @@ def install() -> None:
     for name in op_names("aten"):
         if name in _BY_HAND:
             register(name, "PrivateUse1", _BY_HAND[name])
+        elif name in _COMMON_VIEWS:
+            register(name, "PrivateUse1", native(name))
         elif _computes_by_itself(name):
             register(name, "PrivateUse1", Kernel(name))

@@ -34,13 +34,14 @@ observers: list[Callable[[Tensor], None]] = []  # told of each tensor on new mem
 class Backing(Block):
     """What a sim storage keeps alive: its host storage, and its share of the device's usage."""
 
-    __slots__ = ("base", "buffer", "host")
+    __slots__ = ("base", "buffer", "host", "place")
 
     def __init__(
         self, base: Tensor, host: UntypedStorage, usage: Usage, site: callers.Site
     ) -> None:
         self.base = base  # some CPU tensor on the host storage, to take views of
         self.host = host
+        self.place: View | None = None  # of the base, while that can stand for a view like it
         self.buffer: Buffer | None = None  # in the model of streams
         super().__init__(usage, host.nbytes(), site)
 
@@ -69,14 +70,16 @@ def touches_of(tensor: Tensor, is_write: bool) -> list[tracking.Touch]:
 
 
 def host_view(tensor: Tensor) -> Tensor:
-    return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor))
+    return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor), True)
 
 
-def view_on_host(tensor: Tensor, backing: Backing, place: View) -> Tensor:
+def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool) -> Tensor:
     if machine.is_forked:
         machine.refuse_if_forked()
+    base, has_bits = backing.base, tensor.is_conj() or tensor.is_neg()
+    if not (may_change or has_bits) and place == backing.place:
+        return base
     sizes, strides, offset, dtype = place
-    base = backing.base
     if base.dtype is not dtype:
         base = _tensor_over(backing.host, dtype)
     try:
@@ -86,7 +89,7 @@ def view_on_host(tensor: Tensor, backing: Backing, place: View) -> Tensor:
             f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} was used, but its storage "
             f"has only {backing.host.nbytes()} bytes. It was freed, as FSDP does when it reshards."
         ) from error
-    return _with_bits_of(tensor, view)
+    return _with_bits_of(tensor, view) if has_bits else view
 
 
 def to_sim(
@@ -99,24 +102,28 @@ def to_sim(
     host_storage: Any = host.untyped_storage()
     owner = getattr(host_storage, "sim_storage", None)
     storage = None if owner is None else owner()
+    sizes, strides, offset, dtype = place = view_of(host)
+    has_bits = host.is_conj() or host.is_neg()
     if is_new := storage is None:
         if machine.is_forked:
             machine.refuse_if_forked()
-        base = host
-        if host.is_conj() or host.is_neg():
-            base = _tensor_over(host_storage, host.dtype)
-        storage = point_at(host_storage.data_ptr(), device, host_storage.nbytes())
+        base = _tensor_over(host_storage, dtype) if has_bits else host
+        storage = point_at(host_storage.data_ptr(), device, nbytes := host_storage.nbytes())
         site = callers.user_site() if op is None else op.site
         storage.backing = backing = Backing(base, host_storage, by_device[device.index], site)
+        if not has_bits:
+            backing.place = place
         if op is not None:
-            backing.buffer = frees.allocate(op, is_written, backing.nbytes)
+            if op.timeline.freed_early and nbytes:
+                frees.reuse(op)
+            backing.buffer = Buffer(op, is_written)
         host_storage.sim_storage = weakref.ref(storage)
-    tensor: Tensor = _alias(_template(device, host.dtype, torch.is_inference_mode_enabled()))
-    set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+    tensor: Tensor = _alias(_template(device, dtype, torch.is_inference_mode_enabled()))
+    set_storage(tensor, storage, offset, sizes, strides)
     if is_new and observers:
         for observer in tuple(observers):
             observer(tensor)
-    return _with_bits_of(host, tensor)
+    return _with_bits_of(host, tensor) if has_bits else tensor
 
 
 def follow_host(tensor: Tensor, host: Tensor, op: Op | None) -> None:
@@ -134,6 +141,7 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
     host, kept = backing.host, backing.host.nbytes()
     if nbytes > kept:
         backing.usage.admit(nbytes)  # CUDA copies from the old block, so both must fit
+    backing.place = None
     host.resize_(nbytes)
     if nbytes > kept:
         _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
@@ -172,6 +180,7 @@ def _follow_host_storage(storage: Any, kept: int) -> None:
     backing = backing_of(storage)
     host = backing.host
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
+        backing.place = None
         repoint(storage, host.data_ptr(), host.nbytes())
         try:
             if host.nbytes() > backing.nbytes:  # an op's out= has not been through resize

@@ -13,7 +13,7 @@ from torch import Tensor
 from harness.sim import machine
 from harness.sim.attention import compute, packed
 from harness.sim.attention.compute import Options, laid_out_like
-from harness.sim.kernels import OnHost
+from harness.sim.lowering import OnHost
 from harness.sim.machine import CPU
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -50,18 +50,19 @@ def reallocate(owner: Any, index: int, kept: int) -> None:
 def allocate(op: Op, is_written: bool, nbytes: int) -> Buffer:
     __tracebackhide__ = True
     if op.timeline.freed_early and nbytes:
-        _reuse(op)
-        tracking.raise_due()
+        reuse(op)
     return Buffer(op, is_written)
 
 
-def _reuse(op: Op) -> None:
+def reuse(op: Op) -> None:
     """``op`` allocates from a pool that has got blocks back which were still in use."""
+    __tracebackhide__ = True
     with lock:
         early, op.timeline.freed_early = op.timeline.freed_early, []
         for buffer, use, site in early:
             if not use.op.is_before(op.seen):
                 tracking.report(reports.freed_early(buffer, use, site, op))
+    tracking.raise_due()
 
 
 def _free(buffer: Buffer, *, at_once: bool) -> None:

@@ -80,7 +80,7 @@ def _template(dtype: torch.dtype, inference: bool) -> Tensor:
 
 @functools.cache
 def _register() -> None:
-    """Only a process that pins memory pays for this. A fallback would fail under a dispatch mode."""
+    """Only a process that pins memory pays for this. A fallback fails under a dispatch mode."""
     for name in (*op_names("aten"), *op_names("c10d")):
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":

@@ -14,7 +14,7 @@ PARTS = [slice(*each) for each in [(0, 6), (0, 3), (3, 6), (2, 4), (0, 6, 2), (1
 
 
 def draw_program(rng):
-    """Work stays on one stream for a while, and a change of stream often has a wait of some kind."""
+    """Work stays on one stream for a while, and a change of stream often has some wait."""
     program, live, stream = [], [], 0
     for fresh in range(rng.randint(4, 12)):
         part, flag, event = rng.choice(PARTS), rng.random() < 0.5, rng.randrange(2)
