@@ -1,13 +1,14 @@
 """Takes each wait out of FSDP2 and out of the pipeline schedules, one at a time, on simcuda.
 
 A wait is a line of torch that calls one of ``WAITS``. Its removal is caught if any of the programs
-that reach that line then fails. Run it with: python benchmarks/removed_waits.py
+that reach that line then has a race. Run it with: python benchmarks/removed_waits.py
 """
 
 import collections
 import contextlib
 import functools
 import linecache
+import logging
 import os
 import sys
 import warnings
@@ -34,22 +35,44 @@ def layers():
     return nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))).cuda()
 
 
-def sharded(world, *, hybrid=False, prefetch=False, early=False, async_op=False, **options):
+def sharded(world, *, hybrid=False, accumulate=1, adjust=None, before_step=None, **options):
     mesh = world.mesh(2, 2, names=("replicas", "shards")) if hybrid else world.mesh()
     model = layers()
     for module in (*model, model):
         fsdp.fully_shard(module, mesh=mesh, **options)
-    for at, layer in enumerate(model if prefetch else ()):
-        layer.set_modules_to_forward_prefetch(list(model)[at + 1 : at + 3])
-    model._set_unshard_async_op(async_op)
+    if adjust is not None:
+        adjust(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(2):
-        if early and step:
-            model[0].unshard(async_op=True)
-        for _ in range(2):
+    for _ in range(2):
+        for _ in range(accumulate):
             model(torch.ones(4, 8, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
+        if before_step is not None:
+            before_step(model)
+
+
+def prefetch(model):
+    for at, layer in enumerate(model):
+        layer.set_modules_to_forward_prefetch(list(model)[at + 1 : at + 3])
+
+
+def prefetch_by_async_calls(model):
+    prefetch(model)
+    model._set_unshard_async_op(True)
+
+
+def hook_the_reduction(model):
+    for layer in model:
+        layer.set_all_reduce_hook(torch.Tensor.neg_, stream=torch.cuda.Stream())
+
+
+def unshard_early(model):
+    model[0].unshard(async_op=True)
+
+
+def mark_the_optimizers_end(model):
+    model.set_post_optim_event(torch.cuda.current_stream().record_event())
 
 
 def pipeline(world, name):
@@ -67,9 +90,11 @@ def pipeline(world, name):
 BF16 = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 PROGRAMS = [
     (2, sharded),
-    (2, functools.partial(sharded, prefetch=True, mp_policy=BF16)),
-    (2, functools.partial(sharded, early=True)),
-    (2, functools.partial(sharded, async_op=True, prefetch=True)),
+    (2, functools.partial(sharded, adjust=prefetch, accumulate=2, mp_policy=BF16)),
+    (2, functools.partial(sharded, adjust=prefetch_by_async_calls)),
+    (2, functools.partial(sharded, adjust=hook_the_reduction)),
+    (2, functools.partial(sharded, before_step=unshard_early)),
+    (2, functools.partial(sharded, before_step=mark_the_optimizers_end)),
     (2, functools.partial(sharded, offload_policy=fsdp.CPUOffloadPolicy())),
     (4, functools.partial(sharded, hybrid=True, mp_policy=BF16)),
     (4, functools.partial(sharded, reshard_after_forward=2)),
@@ -80,6 +105,7 @@ PROGRAMS = [
 def run_without(world, program, removed):
     """Returns the waits that the program has reached."""
     reached = set()
+    logging.disable()  # a schedule that fails prints itself in full
 
     def unless_removed(original):
         def wait(*args, **kwargs):
@@ -115,9 +141,9 @@ def verdict_without(line, programs):
             run(size, program, line)
         except harness.StreamRace as race:
             return str(race).split("allow_hazards=['")[1].split("'")[0]
-        except (harness.HarnessError, AssertionError) as error:
-            return type(error).__name__
-    return "not caught"
+        except harness.HarnessError as error:
+            return f"no race, but {type(error).__name__}"
+    return "no race"
 
 
 def main():
@@ -131,7 +157,7 @@ def main():
         code = linecache.getline(*line).strip()[:70]
         rows.append((place, f"`{code}`", verdict_without(line, programs[line])))
     print_table(("Wait", "Line", "Without it"), rows)
-    caught = sum(verdict != "not caught" for *_, verdict in rows)
+    caught = sum(not verdict.startswith("no race") for *_, verdict in rows)
     print(f"{caught} of {len(rows)} removals are caught.")
 
 
