@@ -9,9 +9,9 @@ from typing import Any
 from harness._compat import autograd
 from harness._util import callers
 from harness.sim import machine
-from harness.sim.races import findings, reports
+from harness.sim.races import findings, known, reports
 from harness.sim.races.buffers import Access, Buffer
-from harness.sim.races.clocks import NOTHING, Clock, Host, Op, Timeline, lock
+from harness.sim.races.clocks import NOTHING, Clock, Host, Op, Timeline, join, lock
 from harness.sim.races.observers import observers
 from harness.sim.races.regions import Region
 
@@ -156,9 +156,14 @@ def launch_on(timeline: Timeline, host: Host, name: str, touches: Iterable[Touch
 def touch(owner: Any, region: Region, is_write: bool, op: Op) -> None:
     with lock:
         buffer = buffer_of(owner, op.timeline.device)
-        if (earlier := buffer.conflict(region, is_write, op.seen, op.timeline)) is not None:
-            later = Access(op, "writes" if is_write else "reads")
-            report(reports.between_streams(buffer, earlier, later))
+        seen = op.seen
+        while (earlier := buffer.conflict(region, is_write, seen, op.timeline)) is not None:
+            if not (known.is_exempt(earlier.op.site) or known.is_exempt(op.site)):
+                later = Access(op, "writes" if is_write else "reads")
+                report(reports.between_streams(buffer, earlier, later))
+                break
+            op.timeline.wait(earlier.op.end())  # the wait that the line lacks
+            seen = join(seen, earlier.op.end())
         buffer.add(region, is_write, op)
 
 
