@@ -204,6 +204,13 @@ class Crew:
 
     def is_ready(self) -> bool:
         """Whether the next test would find these ranks as good as new."""
+        if not self.ended_well():
+            return False
+        self.accept_idle_deaths()
+        return self.state is State.READY
+
+    def ended_well(self) -> bool:
+        """Whether they were when their latest task ended. This asks nothing of the system."""
         if self.state is not State.READY:
             return False
         counters: dict[str, int] = {}
@@ -212,10 +219,7 @@ class Crew:
             if not (health.reusable and agreed):
                 return False
         traffic = [health.traffic for health in self._health.values() if health.traffic]
-        if not is_balanced(traffic) or any(each.forgotten for each in traffic):
-            return False
-        self.accept_idle_deaths()
-        return self.state is State.READY
+        return is_balanced(traffic) and not any(each.forgotten for each in traffic)
 
     def accept_idle_deaths(self) -> None:
         """A rank that died between tests is no fault of whichever test cleans up after it."""

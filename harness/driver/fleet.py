@@ -106,7 +106,7 @@ class Fleet:
 
     def give_back(self, crew: Crew) -> None:
         self._busy.discard(crew)
-        if sharing.has_had_its_turn(crew) or not crew.is_ready():
+        if sharing.has_had_its_turn(crew) or not crew.ended_well():
             crew.close()
             return
         if crew.lease is not None:

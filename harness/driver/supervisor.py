@@ -30,6 +30,7 @@ from harness.wire import messages
 
 START_UP_SECONDS = 300.0
 _TICK = 0.02
+_LONGEST_TICK = 0.1
 # Ranks that fail alike do so moments apart, and closing connections costs the warm pool. With the
 # ledger on, a rank that waits for a failed one shows at once, so the timer is only a last resort.
 _HANG_UP_AFTER = {False: 0.25, True: 1.0}
@@ -63,7 +64,8 @@ class Supervisor:
         self._timeout = timeout
         self._monitor = monitor
         self._can_hang_up = can_hang_up
-        self._next_check = time.monotonic() + _TICK
+        self._began = time.monotonic()
+        self._next_check = self._began + _TICK
         self._present = {process.rank for process in processes if not process.dead}
         self._running = set(self._present)
         self._gathering: dict[int, protocol.Gather] = {}
@@ -80,12 +82,12 @@ class Supervisor:
                 self._processes[rank].stack_text.clear()
                 self._processes[rank].send(*task_for(rank))
             while self._running:
-                self._pump(_TICK)
+                self._pump(tick := self._tick())
                 if self._turns.waiting:
                     self._serve_debugger()
                 elif self._running and time.monotonic() >= self._next_check:
                     self._check_progress()
-                    self._next_check = time.monotonic() + _TICK / 2
+                    self._next_check = time.monotonic() + tick / 2
         except BaseException as error:  # Ctrl-C, or another plugin's timeout
             if not (self._turns.waiting or isinstance(error, KeyboardInterrupt | NodeLost)):
                 for line in self._describe_stacks(self._record_stacks()):
@@ -97,6 +99,12 @@ class Supervisor:
             self._listener.output.flush()
         self._show_warnings()
         self.diagnosis = self._monitor.mismatch(()) or self._monitor.wrong_result or self.diagnosis
+
+    def _tick(self) -> float:
+        """Looking at a long task as often as at a short one would take cores from its ranks."""
+        if self._first_exit or self._turns.waiting:
+            return _TICK
+        return min(_LONGEST_TICK, max(_TICK, (time.monotonic() - self._began) / 5))
 
     # Events
 

@@ -11,6 +11,13 @@ from harness._compat import settings
 from harness.rank import groups
 from harness.wire.mirror import Changes, Surroundings
 
+_CPU = torch.device("cpu")
+
+
+def _default_device() -> torch.device:
+    """torch keeps it as a function mode, and is slow to find that there is none."""
+    return torch.get_default_device() if settings.function_modes() else _CPU
+
 
 def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)
@@ -18,7 +25,7 @@ def _set_default_device(device: torch.device) -> None:
 
 _TORCH_SETTINGS: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_default_device, _set_default_device),
+    (_default_device, _set_default_device),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (settings.function_modes, settings.leave_function_modes),
 ]

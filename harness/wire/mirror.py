@@ -61,18 +61,25 @@ class Changes(NamedTuple):
             sys.path[:] = [entry for entry in sys.path if entry not in old + new] + new
 
 
-_last_environment: tuple[object, dict[str, str]] = (None, {})
+_last_environment: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
 
 
 def _read_environment() -> dict[str, str]:
-    """Decoding every variable is slow enough to show in each test, so do it only on a change."""
+    """Decoding every variable is slow enough to show in each test, so only changed ones are."""
     global _last_environment
     raw = getattr(os.environ, "_data", None)
     if raw is None:
         return dict(os.environ)
-    if raw != _last_environment[0]:
-        _last_environment = dict(raw), dict(os.environ)
-    return _last_environment[1]
+    old, decoded = _last_environment
+    if raw != old:
+        raw, decoded = dict(raw), dict(decoded)
+        for name, _ in raw.items() ^ old.items():
+            if name in raw:
+                decoded[os.fsdecode(name)] = os.fsdecode(raw[name])
+            else:
+                del decoded[os.fsdecode(name)]
+        _last_environment = raw, decoded
+    return decoded
 
 
 def pack_filters() -> list[parcels.Parcel]:
