@@ -1,6 +1,6 @@
-"""2,000 tests under -n 4 with random faults: are the verdicts right, and is nothing left over?
+"""Many tests under -n 4 with random faults: are the verdicts right, and is nothing left over?
 
-Run it with: python benchmarks/soak.py
+Run it with: python benchmarks/soak.py [TESTS ...]
 """
 
 import json
@@ -29,9 +29,29 @@ FAULTS = {
     "traceback": ("descend(900)", "RecursionError", 2),
     "server": ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)", "fork server", 1),
 }
+ONLY_ON_SIMCUDA = {
+    "race": ("race()", "StreamRace", 2),
+    "device": ("torch.ones(2, device='cuda') + torch.ones(2)", "same device", 1),
+    "memory": ("torch.empty(2**30, device='cuda')", "OutOfMemoryError", 1),
+}
+# For harness-sim under torchrun, each once in 2,000 tests: the line of rank 1, and the verdict.
+COMMANDS = {
+    "simfine": ("pass", "passed"),
+    "simrace": ("race()", "StreamRace"),
+    "simdeadlock": ("dist.recv(x, 0)", "Deadlock"),
+    "simkill": ("os.kill(os.getpid(), signal.SIGKILL)", "SIGKILL"),
+}
+VERDICTS = {"fine": "passed"} | {
+    name: case[1] for name, case in (FAULTS | ONLY_ON_SIMCUDA | COMMANDS).items()
+}
 HEADER = """
-import os, signal, time
+import os, signal, subprocess, sys, time
 import pytest, torch, torch.distributed as dist
+
+def race():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        made = torch.ones(4, device="cuda")
+    made.sum()
 
 def descend(depth):
     if not depth:
@@ -39,12 +59,33 @@ def descend(depth):
     (lambda: descend(depth - 3))()
 """
 TEST = """
-@pytest.mark.ranks({size}, device="cpu", timeout={timeout})
+@pytest.mark.ranks({size}, device="{device}", timeout={timeout}, gpu_memory={memory!r})
 def test_{index}_{name}(world):
     if world.rank == {culprit}:
         {fault}
-    dist.all_reduce(x := torch.ones(1))
+    dist.all_reduce(x := torch.ones(1, device=world.device))
     assert x.item() == world.size
+"""
+SCRIPT = """
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+dist.all_reduce(x := torch.ones(1, device="cuda"))
+if dist.get_rank() == 1:
+    {fault}
+dist.all_reduce(x)
+assert x.item() == 4
+dist.destroy_process_group()
+"""
+COMMAND_TEST = """
+def test_{index}_{name}(tmp_path):
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun += ["--nproc-per-node=2", f"--log-dir={{tmp_path}}", "{name}.py"]
+    command = [sys.executable, "-m", "harness.simulate", sys.executable, "-m", *torchrun]
+    # torch would leave this folder behind, with or without us.
+    environment = {{**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}}
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1000)
+    if ended.returncode:
+        raise RuntimeError({verdict!r} if {verdict!r} in ended.stderr else ended.stderr[-200:])
 """
 CONFTEST = """
 import json, os, psutil, pytest
@@ -65,16 +106,31 @@ def pytest_runtest_makereport(item, call):
 
 def write_suite(folder, count):
     generator = random.Random(count)
-    names = [name for name, (*_, share) in FAULTS.items() for _ in range(share * count // 200)]
+    faults = FAULTS | ONLY_ON_SIMCUDA
+    names = [name for name, (*_, share) in faults.items() for _ in range(share * count // 200)]
+    names += [*COMMANDS] * max(1, count // 2000)
     names += ["fine"] * (count - len(names))
     generator.shuffle(names)
     tests = []
     for index, name in enumerate(names):
+        if name in COMMANDS:
+            tests.append(COMMAND_TEST.format(index=index, name=name, verdict=VERDICTS[name]))
+            continue
         size = generator.choice([2, 3, 4])
-        fault, expected, _ = FAULTS.get(name, ("pass", "passed", 0))
-        timeout = 1 if expected == "RankTimeout" else 120
-        fields = {"index": index, "name": name, "size": size, "timeout": timeout, "fault": fault}
-        tests.append(TEST.format(culprit=generator.randrange(size), **fields))
+        is_simulated = name in ONLY_ON_SIMCUDA or generator.random() < 1 / 3
+        test = TEST.format(
+            index=index,
+            name=name,
+            size=size,
+            device="simcuda" if is_simulated else "cpu",
+            timeout=1 if VERDICTS[name] == "RankTimeout" else 120,
+            memory="1GiB" if name == "memory" else None,
+            culprit=generator.randrange(size),
+            fault=faults[name][0] if name in faults else "pass",
+        )
+        tests.append(test)
+    for name, (fault, _) in COMMANDS.items():
+        (folder / f"{name}.py").write_text(HEADER + SCRIPT.format(fault=fault))
     for start in range(0, count, 100):
         (folder / f"test_{start}.py").write_text(HEADER + "".join(tests[start : start + 100]))
     (folder / "conftest.py").write_text(CONFTEST)
@@ -113,29 +169,31 @@ def soak(count):
         ]
         left = [*survivors(token), *(path.name for path in scratch.iterdir())]
     rows = [row for worker in workers for row in worker]
-    wrong = [
-        row[:2] for row in rows if FAULTS.get(row[0].split("_")[2], ("", "passed"))[1] not in row[1]
-    ]
+    wrong = [row[:2] for row in rows if VERDICTS[row[0].split("_")[2]] not in row[1]]
     for name, outcome in wrong:
         print(f"wrong verdict for {name}: {outcome}")
     right = len({row[0] for row in rows} - {name for name, _ in wrong})
     return seconds, right, left, [growth(workers, column) for column in (2, 3, 4)]
 
 
-def main():
-    (short, *_), (long, *_) = results = [soak(count) for count in (200, 2000)]
+def main(counts):
+    results = {count: soak(count) for count in counts}
     rows = [
         (count, f"{seconds:.0f} s", right, left or "nothing", *(f"{g:+.0%}" for g in growths))
-        for count, (seconds, right, left, growths) in zip((200, 2000), results, strict=True)
+        for count, (seconds, right, left, growths) in results.items()
     ]
     print_table(("Tests", "Time", "Right", "Left", "Memory", "Descriptors", "Processes"), rows)
-    is_right = [result[1] for result in results] == [200, 2000]
-    is_clean = not any(result[2] for result in results)
-    is_flat, is_linear = max(results[1][3]) < 0.1, long <= 11 * short
-    print(f"Every verdict right: {verdict(is_right)}. Nothing left: {verdict(is_clean)}.")
-    print(f"Flat: {verdict(is_flat)}. {long / short:.1f} times the time: {verdict(is_linear)}.")
-    return 0 if is_right and is_clean and is_flat and is_linear else 1
+    each = {count: seconds / count for count, (seconds, *_) in results.items()}
+    checks = {
+        "Every verdict right": all(result[1] == count for count, result in results.items()),
+        "Nothing left": not any(result[2] for result in results.values()),
+        "Flat": max(results[max(counts)][3]) < 0.1,
+    }
+    if len(counts) > 1:
+        checks["Time grows no faster than the tests"] = each[max(each)] <= 1.1 * each[min(each)]
+    print(" ".join(f"{name}: {verdict(is_met)}." for name, is_met in checks.items()))
+    return 0 if all(checks.values()) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main([int(count) for count in sys.argv[1:]] or [200, 2000]))
