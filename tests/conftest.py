@@ -1,26 +1,39 @@
+import functools
+import gc
+import importlib.metadata
+import sys
 import textwrap
 
 import pytest
 
-# pytester forgets the modules that an inner run imports, and torch cannot be imported twice.
-import harness.checks.ops
-import harness.checks.placement
-import harness.checks.sharding
-import harness.checks.training.checkpoint
-import harness.checks.training.state_dicts
-import harness.checks.values
-import harness.conformance
-import harness.plugin.local.hypothesis_bridge
-import harness.rank.preload
-import harness.strategies  # noqa: F401
 from harness.driver import fleet
 
-# What many test files import, and each new rank would otherwise import again.
-SHARED_BY_RANKS = (
+# Imported here, since pytester forgets the modules that an inner run imports and torch cannot be
+# imported twice. And by the fork server, or each new rank would import them with this file.
+SHARED = (
+    "harness.checks.distinct",
     "harness.checks.ops",
+    "harness.checks.placement",
+    "harness.checks.sharding",
     "harness.checks.training.checkpoint",
-    "harness.conformance.trial",
+    "harness.checks.training.parity",
+    "harness.checks.training.state_dicts",
+    "harness.checks.values",
+    "harness.conformance",
+    "harness.plugin.local.hypothesis_bridge",
+    "harness.rank.preload",
     "harness.strategies",
+)
+for name in SHARED:
+    importlib.import_module(name)
+# What many ranks come to import.
+SHARED_BY_RANKS = (
+    *SHARED,
+    "harness.conformance.trial",
+    "torch._dynamo.backends.common",
+    "torch._dynamo.repro.after_dynamo",
+    "torch.distributed.checkpoint._fsspec_filesystem",
+    "torch.distributed.optim",
     "torch.distributed.pipelining",
 )
 PREAMBLE = """\
@@ -34,10 +47,26 @@ import harness
 def pytest_collection_finish(session):
     if len(session.items) > 100:
         fleet.current().warm_up(*SHARED_BY_RANKS)
+        gc.freeze()  # or every full collection would walk through torch and the whole suite
+
+
+@pytest.fixture(scope="session")
+def installed_packages_read_once():
+    """Parsing their metadata is a third of what an inner run of pytest costs."""
+    kind = importlib.metadata.PathDistribution
+
+    def remembered(read):
+        by_path = functools.cache(lambda path: read(kind(path)))
+        return lambda it: by_path(it._path) if str(it._path).startswith(sys.prefix) else read(it)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("entry_points", "files", "metadata"):
+            patch.setattr(kind, name, property(remembered(getattr(kind, name).fget)))
+        yield
 
 
 @pytest.fixture
-def pytester(pytester, monkeypatch):
+def pytester(pytester, monkeypatch, installed_packages_read_once):
     """Inner runs keep their order, though pytest-randomly is installed."""
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly")
     return pytester

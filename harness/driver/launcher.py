@@ -45,6 +45,7 @@ class Launcher:
         self.variables = variables
         self._lock = threading.RLock()
         self._server: ForkServer | None = None
+        self._warmed_with: tuple[str, ...] = ()  # which a server's successor imports too
         self._is_light: bool | None = None  # whether ranks are forked without Dynamo and FSDP
 
     def expect(self, is_light: bool) -> None:
@@ -54,6 +55,7 @@ class Launcher:
     def warm_up(self, needs: Needs) -> None:
         """Begin the slow imports, without waiting for them."""
         with self._lock, contextlib.suppress(HarnessError):  # the first test with ranks reports it
+            self._warmed_with = (*dict.fromkeys((*self._warmed_with, *needs.helpers)),)
             self._running_server().send(self._request(needs), [])
 
     def launch(self, rank: int, descriptors: Sequence[int], needs: Needs) -> None:
@@ -86,7 +88,7 @@ class Launcher:
 
     def _request(self, needs: Needs) -> Request:
         base = _LIGHT if self._is_light else ("harness.rank.preload",)
-        preload = (*base, *needs.helpers, *self.preload)
+        preload = (*base, *self._warmed_with, *needs.helpers, *self.preload)
         path = [os.path.abspath(entry) for entry in map(str, sys.path)]
         return Request(path, preload if self.start == "fork" else ())
 
