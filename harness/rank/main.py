@@ -76,7 +76,8 @@ def _run_task(runtime: Runtime, order: protocol.Order) -> None:
         failure = failures.capture(error)
         if order.show_locals and not isinstance(error, PeerLeft):
             link.send(protocol.Failing(failure))
-            failure = failures.capture(error, show_locals=True)
+            with tracing.paused():
+                failure = failures.capture(error, show_locals=True)
         runtime.last_error = error if order.keeps_error else None
     for action in runtime.after_each_task:
         action()

@@ -1,6 +1,7 @@
 """Recording all that a trace shows of this process."""
 
 import contextlib
+from collections.abc import Iterator
 
 from harness import devices
 from harness.collectives.in_rank import tracing
@@ -37,3 +38,16 @@ def take_seat(job: Job, rank: int) -> None:
 def mark(error: BaseException) -> None:
     for recording in _running:
         recording.log.mark(error)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Around the harness's own work. Printing one tensor takes hundreds of ops."""
+    logs = [recording.log for recording in _running]
+    for log in logs:
+        log.is_paused = True
+    try:
+        yield
+    finally:
+        for log in logs:
+            log.is_paused = False

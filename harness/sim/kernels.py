@@ -21,6 +21,7 @@ from harness.sim import (
 from harness.sim.lowering import Call
 from harness.sim.machine import CPU
 from harness.sim.races import copies, picking, pinned, tracking
+from harness.sim.races.observers import observers
 from harness.sim.schemas import Slot
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -108,6 +109,9 @@ class Kernel:
         if self._is_uninitialised and result.layout is torch.strided:
             call.fills_results = False
             memory.poison(result)
+        elif observers and call.op is not None:
+            for observer in observers:
+                observer.computed(call.op)
         return call.lift(result, device)
 
     def _place(

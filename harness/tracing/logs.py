@@ -24,6 +24,7 @@ class Log:
 
     def __init__(self, folder: str) -> None:
         self.seat: Seat | None = None
+        self.is_paused = False
         self._folder = folder
         self._descriptor: int | None = None
         self._pid = 0
@@ -45,7 +46,7 @@ class Log:
             self._marked = fault
 
     def write(self, record: Record) -> None:
-        if self._is_closed:
+        if self._is_closed or self.is_paused:
             return
         try:
             if self._pid != os.getpid():

@@ -56,7 +56,6 @@ class Launched(NamedTuple):
     """An op on a stream."""
 
     time: int
-    end: int
     thread: int
     name: str
     line: Line
@@ -64,10 +63,19 @@ class Launched(NamedTuple):
     tick: int
 
 
+class Computed(NamedTuple):
+    """The CPU has finished an op."""
+
+    time: int
+    stream: int  # its number
+    tick: int
+
+
 class Waited(NamedTuple):
     """A stream, or else the host, waits for other streams' ops."""
 
     time: int
+    thread: int
     line: Line
     stream: Stream | None
     ticks: dict[int, int]  # by the stream's number
@@ -89,4 +97,4 @@ class Fault(NamedTuple):
     text: str
 
 
-Record = Seat | Called | Returned | Launched | Waited | Allocated | Fault
+Record = Seat | Called | Returned | Launched | Computed | Waited | Allocated | Fault

@@ -77,6 +77,59 @@ def test_arrows_join_the_sides_of_each_call(traced):
     assert joined == {1: everyone, 2: everyone, 3: pair, 4: pair, 5: {"rank 0", "rank 1"}}
 
 
+def test_streams_are_tracks_and_waits_are_arrows(traced):
+    result, traces = traced(
+        """
+        pytestmark = pytest.mark.ranks(1, device="simcuda")
+
+        def two_streams(waits):
+            side = torch.cuda.Stream()
+            with torch.cuda.stream(side):
+                x = torch.ones(512, 512, device="cuda")
+                product = x @ x
+            for _ in range(waits):
+                torch.cuda.current_stream().wait_stream(side)
+            total = product.sum()
+            dist.all_reduce(total, async_op=True).wait()
+            time.sleep(0.01)
+            total.neg().item()
+
+        def test_waiting(world):
+            two_streams(waits=2)
+
+        def test_racing(world):
+            two_streams(waits=0)
+        """,
+        "--harness-devices=simcuda",
+    )
+    result.assert_outcomes(passed=1, failed=1)
+    trace = traces["test_waiting"]
+    (side,) = {each.track for each in trace.slices if each.track.startswith("stream 0x")}
+    ones, product = trace.on("rank 0", side)
+    assert (ones.name, product.name, product.line) == ("ones", "mm", ones.line + 1)
+    assert product.end - product.start > 20  # microseconds, where a slice without an end has 2
+    default = trace.on("rank 0", "the default stream of cuda:0")
+    assert [each.name for each in default[:4]] == ["wait", "sum", "wait", "neg"]
+    assert default[3].start - default[1].end >= 10_000  # the sleep is in no op
+    arrows = [(source.name, target.name, target.track) for source, target in trace.arrows["wait"]]
+    assert arrows == [
+        ("mm", "wait", default[0].track),
+        ("sum", "all_reduce", "collectives of rank 0"),
+        ("all_reduce", "wait", default[0].track),
+        (default[-1].name, "wait", "host"),
+    ]
+    assert not trace.faults
+
+    trace = traces["test_racing"]
+    assert not trace.arrows
+    assert trace.names_on("rank 0", default[0].track) == ["sum"]  # and no op of the report's
+    assert [(fault.process, fault.name) for fault in trace.faults] == [
+        ("run", "StreamRace"),
+        ("rank 0", "StreamRace"),
+    ]
+    assert "sum reads it on the default stream of cuda:0" in trace.faults[1].args["report"]
+
+
 def test_memory_is_a_counter_and_running_out_of_it_a_mark(traced):
     _, traces = traced(
         """
