@@ -68,6 +68,11 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
     return None
 
 
+def backend_spec(group: dist.ProcessGroup) -> str:
+    """As in ``"cpu:gloo,cuda:nccl"``. It is empty for a group that was made by hand."""
+    return c10d._world.pg_backend_config.get(group, "")
+
+
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
     return list(filter(None, (backend_for(group, device) for device in group._device_types)))
 

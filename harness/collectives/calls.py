@@ -31,6 +31,7 @@ class Call(NamedTuple):
     new_ranks: tuple[int, ...] = ()  # of the group that new_group makes
     unchecked: bool = False  # a recv whose place in the sender's order is not known
     times_out: bool = False  # by itself, before the test does
+    backend: str = ""  # in a group that has several, each of which keeps an order of its own
 
     @property
     def is_point_to_point(self) -> bool:

@@ -359,6 +359,24 @@ def test_threads_may_issue_in_any_order():
     run(from_threads)
 
 
+def test_each_backend_of_a_group_has_an_order_of_its_own():
+    def on_both(world):
+        tensors = [torch.ones(3), one(world)]
+        ordered = tensors[::-1] if world.rank else tensors
+        wait_for(*[dist.all_reduce(tensor, async_op=True) for tensor in ordered])
+        return [tensor.sum().item() for tensor in tensors]
+
+    assert run(on_both, backend="cpu:gloo,cuda:nccl") == [[6, 2]] * 2
+
+
+def test_a_call_on_one_backend_never_meets_one_on_the_other():
+    def apart(world):
+        dist.all_reduce(torch.ones(1, device=world.device if world.rank else "cpu"))
+
+    report = report_of(apart, backend="cpu:gloo,cuda:nccl")
+    assert "on group 0-1 (gloo)" in report and "on group 0-1 (nccl)" in report
+
+
 # Streams and the host
 
 

@@ -137,7 +137,8 @@ def at_first_line(error: Error, calls: Mapping[int, Call | None]) -> Error:
 def row(call: Call, with_group: bool = False) -> Row:
     is_grouped = with_group and not (call.is_point_to_point or call.name in (GATHER, NEW_GROUP))
     group = f" on group {spans(call.ranks)}" if is_grouped else ""
-    return shorten(call.describe(), 200) + group, where(call)
+    backend = f" ({call.backend})" if call.backend else ""
+    return shorten(call.describe(), 200) + group + backend, where(call)
 
 
 def _history(pages: Sequence[Page], ranks: Collection[int]) -> list[str]:

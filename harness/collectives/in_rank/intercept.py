@@ -7,7 +7,7 @@ Calls made directly on a backend object bypass it.
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -174,10 +174,13 @@ class Interceptor:
             ranks = self._ranks_of(group, line)
             call = ranks and reader.describe(args, inputs, outputs, ranks, line)
             timeout = reader.timeout(args) or self.timeout_of(group)
-            known = self._look_at(call, group, inputs, outputs, caller, timeout) if call else None
-            if known is not None and known.is_checked:
-                device = (inputs or outputs or args)[0].device  # a barrier has a tensor for this
-                known = known._replace(route=self.order.route(known.prepared, group, device))
+            known = None
+            if call:
+                device = _device_of(inputs or outputs or args)
+                call = call._replace(backend=nccl.backend_among_several(group, device))
+                known = self._look_at(call, group, inputs, outputs, caller, timeout)
+                if known is not None and known.is_checked:
+                    known = known._replace(route=self.order.route(known.prepared, group, device))
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args
         if known is None:
@@ -344,6 +347,11 @@ class Interceptor:
         except RuntimeError as error:
             tracker.note_error(error, posting)
             raise
+
+
+def _device_of(values: Sequence[object]) -> torch.device:
+    """A barrier has a tensor only for this, and a call on empty lists has none."""
+    return values[0].device if isinstance(values[0], Tensor) else torch.device("cpu")
 
 
 def _is_direct(frame: FrameType | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,6 +18,19 @@ def backend_of(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> backends.
     kind = devices.current()
     traits_of = kind.traits if tensors[0].device.type == kind.device_type else backends.named
     return traits_of(backend.name())
+
+
+def communicators_of(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, bool]:
+    """Whether the group's is made lazily, and whether pairs of ranks have their own."""
+    name = backends.names_in(groups.backend_spec(group)).get(device.type, "nccl")
+    return backends.nccl_communicators(name, group.bound_device_id is not None, torch.__version__)
+
+
+def backend_among_several(group: dist.ProcessGroup, device: torch.device) -> str:
+    """The name of the group's backend for that device. It is empty if the group has only one."""
+    backend = groups.backend_for(group, device)
+    names = {each.name() for each in groups.backends_of(group)}
+    return backend.name() if backend is not None and len(names) > 1 else ""
 
 
 def shared_name(group: dist.ProcessGroup) -> str:

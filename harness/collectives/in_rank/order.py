@@ -16,7 +16,7 @@ from harness._compat import autograd, groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_batches, op_named, register
 from harness.collectives import launches
 from harness.collectives.calls import SEND, stable_hash
-from harness.collectives.in_rank import syncs
+from harness.collectives.in_rank import nccl, syncs
 from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
@@ -115,9 +115,7 @@ class Order(syncs.Listener):
         if backend is None or not (prepared.peers and backends.named(backend.name()).keeps_order):
             return None
         if group not in self._groups:
-            name = backends.names_in(dist.get_backend_config(group)).get(device.type, "nccl")
-            is_bound = group.bound_device_id is not None
-            is_lazy, has_pairs = backends.nccl_communicators(name, is_bound, torch.__version__)
+            is_lazy, has_pairs = nccl.communicators_of(group, device)
             shared = stable_hash((prepared.group_name, prepared.call.ranks))
             is_lazy = is_lazy and group not in self._unwatched
             self._groups[group] = _Group(shared, is_lazy, has_pairs)

@@ -53,7 +53,8 @@ class Prepared:
     )
 
     def __init__(self, call: Call, group_name: str, rank: int, same_line: bool) -> None:
-        name: tuple[object, ...] = (group_name, call.ranks)  # torch reuses names after a destroy
+        # With the ranks, since torch reuses names after a destroy.
+        name: tuple[object, ...] = (group_name, call.ranks, call.backend)
         if call.is_point_to_point:
             ends = (rank, None if call.peer is None else call.ranks[call.peer])
             name += (*(ends if call.name == SEND else ends[::-1]), call.tag)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
 from harness._util.patching import wrap
+from harness.collectives.in_rank import nccl
 from harness.sim import communicators, machine, memory, works
 from harness.sim.operations import MESSAGES, Operation, leaves
 from harness.sim.races import findings, frees, tracking
@@ -137,7 +138,8 @@ def launched(request: Request, call: Operation, communicator: Any, device: torch
     else:
         if request.name == "barrier":
             device = communicator.membership.device or device
-        peer = None if communicator.membership.is_bound else request.peer
+        has_pair = request.peer is not None and nccl.communicators_of(call.group, device)[1]
+        peer = request.peer if has_pair else None
         _launch(group, [request], machine.index_of(device), peer, is_nccl=True)
 
 

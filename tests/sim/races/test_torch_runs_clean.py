@@ -162,8 +162,7 @@ def test_checkpoint_while_training_goes_on(world, tmp_path, is_async):
     model = fsdp2()
     train(model)
     before = {name: value.full_tensor() for name, value in model.state_dict().items()}
-    save, group = dcp.async_save if is_async else dcp.save, dist.new_group(backend="gloo")
-    saving = save(model.state_dict(), checkpoint_id=tmp_path, process_group=group)
+    saving = (dcp.async_save if is_async else dcp.save)(model.state_dict(), checkpoint_id=tmp_path)
     train(model)
     if is_async:
         saving.result()
