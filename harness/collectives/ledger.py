@@ -37,7 +37,12 @@ _TABLE = 16
 _INDEX = _TABLE + 3 * _SLOTS  # three words a record: start, length, the channel's previous state
 _SPILL_TABLE = _INDEX + 3 * KEPT_RECORDS
 _SPILL_LIST = _SPILL_TABLE + 3 * _SPILL_SLOTS  # the slots of the large table that are in use
-_WORDS = _SPILL_LIST + MOST_CHANNELS
+# Two words a call, at a place that follows from its channel and position: a seal of its digest, and
+# its record's number. So a call is found at once, however far its rank has run ahead. A later call
+# may take the place, and then the channel's records are searched.
+_SHORTCUTS = _SPILL_LIST + MOST_CHANNELS
+_SHORTCUT_SLOTS = 1 << 16
+_WORDS = _SHORTCUTS + 2 * _SHORTCUT_SLOTS
 _SEGMENT_BYTES = 1 << 16
 _PAGE_BYTES = 8 * _WORDS + _KEPT_BYTES + _SEGMENT_BYTES
 _HASH_BITS = 44
@@ -173,8 +178,11 @@ class Page:
             return 0
         state = words[slot + 1]
         later = (state >> 32) - position - 1
-        if later < 0:
+        if not 0 <= later < KEPT_RECORDS:
             return 0
+        at, label = _shortcut(channel, position)
+        if (shortcut := words[at + 1]) >> 32 == label >> 32:
+            state, later = shortcut, 0
         number = state & _LOW
         for _ in range(later):
             if not self._is_kept(number):
@@ -189,8 +197,13 @@ class Page:
             return True
         if words[slot + 1] >> 32 <= position:
             return True
+        if digest == 0:
+            return False
         run = words[slot + 2]
-        return digest != 0 and run & _LOW == digest & _LOW and run >> 32 <= position
+        if run & _LOW == digest & _LOW and run >> 32 <= position:
+            return True
+        at, label = _shortcut(channel, position)
+        return words[at] == label ^ digest
 
     def entry(self, number: int) -> Entry | None:
         at = _index(number)
@@ -276,6 +289,8 @@ class Page:
         at = _index(number)
         words[at], words[at + 1], words[at + 2] = start, len(data), state
         words[_RECORDS] = number
+        at, label = _shortcut(channel, position)
+        words[at], words[at + 1] = label ^ digest, label & ~_LOW | number
         if is_new or words[slot + 2] & _LOW != digest & _LOW:
             words[slot + 2] = position << 32 | digest & _LOW
         words[slot + 1] = (position + 1) << 32 | number
@@ -310,6 +325,12 @@ class Page:
 
     def add_wildcards(self, change: int) -> None:
         self._words[_WILDCARDS] = max(0, self._words[_WILDCARDS] + change)
+
+
+def _shortcut(channel: int, position: int) -> tuple[int, int]:
+    """The call's place, and a word that tells it from the others that may be there."""
+    label = hash((channel, position)) % (1 << 64)  # of integers, so the same in every process
+    return _SHORTCUTS + 2 * ((channel + position) % _SHORTCUT_SLOTS), label
 
 
 def _index(number: int) -> int:

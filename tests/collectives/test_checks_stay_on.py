@@ -146,7 +146,7 @@ def test_a_page_counts_and_compares_channels_that_all_collide(calls):
             for position, digest in enumerate(made):
                 assert not page.is_known_to_agree(channel, position, 3 - digest)
                 agrees = page.is_known_to_agree(channel, position, digest)
-                assert agrees == (len(set(made[position:])) == 1)
+                assert agrees or len(set(made[position:])) > 1
 
 
 def run_out_of_room(world):

@@ -58,6 +58,15 @@ def test_an_overwritten_call_is_forgotten_and_never_mistaken_for_another():
     assert [page.call_at(channel, at).tag for at in (60, total - 1)] == [60, total - 1]
 
 
+def test_a_forgotten_call_can_still_be_shown_to_agree():
+    page, call = new_page(), Call("barrier", (0,), None)
+    for position in range(2 * ledger.KEPT_RECORDS):
+        post(page, 1, call, digest=1 + position)
+    channel = page.channel(1)
+    assert page.call_at(channel, 7) is None
+    assert [page.is_known_to_agree(channel, 7, digest) for digest in (7, 8)] == [False, True]
+
+
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=4))
 def test_a_rank_needs_those_that_are_furthest_behind(counts):
     pages, call = [new_page() for _ in counts], Call("barrier", (*range(len(counts)),), None)
