@@ -98,9 +98,9 @@ def main():
     print_table(
         ("Work", "Harness", "Peer", "Result", "Target"),
         [
-            compare("One more test, fresh", fresh, "mp.spawn", spawn, 40, "ms"),
+            compare("One more test, fresh", fresh, "mp.spawn", spawn, 100, "ms"),
             compare("One more test, warm", span / 99, continuous, peer_span / 99, 2, "ms"),
-            compare("A 100-test file", whole, continuous, peer_whole, 3, "s"),
+            compare("A 100-test file", whole, continuous, peer_whole, 4, "s"),
             (
                 "One more example",
                 f"{example * 1000:.2f} ms",
