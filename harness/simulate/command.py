@@ -77,6 +77,8 @@ def _explain_failed_start(program: str, error: OSError) -> int:
         hint = " Give the command without quotes around it, or as: sh -c 'COMMAND'"
     elif program.endswith(".py"):
         hint = f" To run a script, name its interpreter or launcher: python {shlex.quote(program)}"
+    elif program.isdecimal():
+        hint = f" To ask for that many GPUs, write: --gpus {program}"
     elif "=" in program:
         hint = f" Set variables before harness-sim, or with: env {program} COMMAND"
     output.say(f"error: {program}: {problem}.{hint}")
@@ -142,7 +144,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     given = parser.parse_args(arguments)
     if given.command[:1] == ["--"]:
         del given.command[0]
-    if not given.command:
+    if not any(given.command[:1]):  # also an empty word, as from a variable that is not set
         parser.error("no command to run. Name one, as in: harness-sim --gpus 2 python train.py")
     return given
 

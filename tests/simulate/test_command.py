@@ -1,15 +1,18 @@
 """harness-sim stands between a caller and a command, and neither should notice."""
 
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import psutil
 import pytest
 
 from harness.simulate import command
+from harness.simulate.in_command import unreached
 
 BANNER = "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run.\n"
 
@@ -70,6 +73,7 @@ def test_ctrl_c_also_ends_what_has_left_the_process_group(machine):
     [
         ([], "no command to run"),
         (["--gpus", "2", "--"], "no command to run"),
+        (["", "train.py"], "no command to run"),
         (["--gpus", "0", "true"], "expected a number from 1 to"),
         (["--gpus", "two", "true"], "not 'two'"),
         (["--allow-hazards", "all-of-them", "true"], "all-of-them"),
@@ -89,6 +93,7 @@ def test_bad_flags(capsys, words, message):
         ("torchrum", 127, "torchrum: command not found."),
         ("./train.py", 126, "name its interpreter or launcher: python ./train.py"),
         ("python train.py", 127, "without quotes"),
+        ("4", 127, "--gpus 4"),
     ],
 )
 def test_a_command_that_cannot_start(machine, program, status, message):
@@ -115,6 +120,14 @@ def test_a_process_that_we_cannot_reach_is_named_and_sees_no_gpu(machine):
         assert process.stderr.readline() == BANNER
         assert "has no simulated GPUs, and is not checked: python -I" in process.stderr.readline()
         assert process.communicate(timeout=120)[0] == "0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_process_that_exits_while_we_look_is_not_named():
+    importlib.import_module("torch")
+    mapped = Path("/proc/self/maps").read_bytes()
+    assert unreached.is_unreached(mapped)
+    assert not unreached.is_unreached(mapped[: mapped.index(b"\n", mapped.index(b"libtorch_py"))])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses the dynamic loader's variable")

@@ -17,6 +17,12 @@ from harness.simulate.in_command.environment import STARTUP
 SECONDS_BETWEEN_LOOKS = 0.3  # torch takes longer to import
 _TORCH = b"/libtorch_python."
 _MARK = os.fsencode(Path(*STARTUP.parts[-2:], "sitecustomize.py"))
+_LAST = b"[stack]"
+
+
+def is_unreached(mapped: bytes) -> bool:
+    """The list comes in pieces, so that of a process which exits meanwhile may lack our mark."""
+    return _TORCH in mapped and _MARK not in mapped and _LAST in mapped
 
 
 class Unreached:
@@ -34,7 +40,7 @@ class Unreached:
             if process.pid not in reached and process.pid not in self._found:
                 with contextlib.suppress(OSError, psutil.Error):
                     mapped = Path(f"/proc/{process.pid}/maps").read_bytes()
-                    if _TORCH in mapped and _MARK not in mapped:
+                    if is_unreached(mapped):
                         self._found.add(process.pid)
                         yield process.cmdline()
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
