@@ -55,3 +55,8 @@ def test_the_readmes_example(tmp_path, monkeypatch, package):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     output = run(environment / "bin/python", "-m", "pytest", "-k", "cpu", cwd=project)
     assert re.search(r"= [3-9] passed", output)
+
+    # Only the installed .pth file can reach a process whose PYTHONPATH has been replaced.
+    python, count = environment / "bin/python", "import torch; print(torch.cuda.device_count())"
+    simulate = [python, "-m", "harness.simulate", "--gpus", "3"]
+    assert run(*simulate, "env", "PYTHONPATH=.", python, "-c", count, cwd=project) == "3\n"
