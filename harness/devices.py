@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib.metadata
+import operator
 import os
-import pkgutil
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType, ModuleType
@@ -223,7 +223,9 @@ def named(name: str) -> DeviceKind:
         built_in = _BUILT_IN | _UNDER_HARNESS_SIM if is_under_harness_sim() else _BUILT_IN
         target = built_in.get(name) or _from_entry_points()[name]
         try:
-            kind = pkgutil.resolve_name(target)()
+            # Not by pkgutil.resolve_name, whose pattern each new rank would have to compile.
+            module, _, path = target.partition(":")
+            kind = operator.attrgetter(path)(importlib.import_module(module))()
             if not isinstance(kind, DeviceKind) or kind.name != name:
                 raise TypeError(f"it must be a subclass of DeviceKind whose name is {name!r}")
         except Exception as error:

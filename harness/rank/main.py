@@ -21,6 +21,7 @@ from harness.wire import failures
 from harness.wire.link import Link
 
 _exit = os._exit
+_ALL_SIGNALS = signal.valid_signals()  # slow to list, so the fork server does
 
 
 def main(channel: int, stacks: int, *shared: int) -> NoReturn:
@@ -124,7 +125,7 @@ def _start_hang_up_thread(runtime: Runtime) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [protocol.HANG_UP_SIGNAL])
     # It starts with all signals blocked, so that they go to the main thread, and without the
     # threading module, so that the user's code does not see it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
     runtime.hang_up_thread = _thread.start_new_thread(hang_up_on_signal, ())
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

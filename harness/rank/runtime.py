@@ -82,7 +82,9 @@ class Runtime:
         if start.inherited is not None:
             here = here._replace(environment=start.inherited)
         start.surroundings.changes_since(here).apply()
-        os.environ.update({**start.defaults, **os.environ, **start.variables})
+        for name, value in start.defaults.items():
+            os.environ.setdefault(name, value)
+        os.environ.update(start.variables)
         # For traces. Its store's port tells this crew from one that replaces it.
         self._seat = Seat(start.variables["MASTER_PORT"], seat.rank)
         tracing.take_seat(*self._seat)

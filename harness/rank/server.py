@@ -11,6 +11,7 @@ not each do that. It dies with the server.
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -209,9 +210,14 @@ def _kill_with_children(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+        _libc().prctl(option, ctypes.c_ulong(value))
 
 
 def _remove_empty_compile_cache() -> None:
