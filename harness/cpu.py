@@ -13,6 +13,7 @@ class Cpu(DeviceKind):
 
     name = device_type = "cpu"
     is_accelerator = False
+    needs_dynamo = False
 
     def device(self, index: int) -> "torch.device":
         import torch

@@ -63,6 +63,8 @@ class DeviceKind:
     """The usual backend."""
     preload: tuple[str, ...] = ()
     """Modules to import once, before its ranks are forked."""
+    needs_dynamo = True
+    """Whether its ranks must find Dynamo, DTensor and FSDP imported, whatever their tests use."""
     is_accelerator = True
     """Whether it has a module in torch, with memory counters and a generator."""
     is_hardware = False

@@ -77,7 +77,7 @@ class Fleet:
             self._adopt(settings)
 
     def expect(self, is_light: bool) -> None:
-        """Whether ranks on the CPU are likely to do without Dynamo, DTensor and FSDP."""
+        """Whether ranks without real GPUs are likely to do without Dynamo, DTensor and FSDP."""
         self._launcher(devices.named(devices.DEFAULT)).expect(
             is_light and not self.settings.preload
         )
@@ -97,7 +97,7 @@ class Fleet:
             crew = None
         if crew is None:
             launcher = self._launcher(world.kind)
-            if world.kind.is_accelerator:
+            if world.kind.needs_dynamo:
                 launcher.expect(is_light=False)
             crew = Crew(world, launcher, self.machines, self.gpus.lease(world, self.machines))
             crew.start((*self.helpers(), *world.kind.preload), listener)

@@ -15,7 +15,9 @@ _SLOW = ("sympy", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.
 def install(link: Link) -> None:
     """Treat those imports as start-up: off the timeout's clock, and out of the test's warnings."""
     if not all(name in sys.modules for name in _SLOW):
-        sys.meta_path.insert(0, _Finder(link))
+        # Behind the finders that patch a module once it is imported, as the simulator's do.
+        position = sys.meta_path.index(importlib.machinery.PathFinder)
+        sys.meta_path.insert(position, _Finder(link))
 
 
 class _Finder:

@@ -143,6 +143,7 @@ class SimCuda(Sim):
     device_type = "cuda"
     backend = "nccl"
     has_torch_cuda = True
+    needs_dynamo = False
 
     def traits(self, backend: str) -> backends.Backend:
         real = backends.named(backend)

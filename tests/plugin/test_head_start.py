@@ -107,6 +107,21 @@ def test_ranks_come_from_the_early_server_and_a_wrong_guess_is_mended(pytester):
     pytester.runpytest_subprocess(*arguments, "--harness-devices=cpu").assert_outcomes(passed=2)
 
 
+def test_simcuda_starts_without_dynamo_and_adapts_it_when_it_comes(pytester):
+    pytester.makepyfile(
+        test_it="""
+        import sys, pytest, torch
+
+        @pytest.mark.ranks(1, device="simcuda")
+        def test_it():
+            assert "torch._dy" + "namo" not in sys.modules
+            doubled = getattr(torch, "com" + "pile")(lambda x: x * 2, fullgraph=True)
+            assert doubled(torch.ones(2, device="cuda")).tolist() == [2, 2]
+        """
+    )
+    pytester.runpytest_subprocess("test_it.py::test_it").assert_outcomes(passed=1)
+
+
 def test_torch_is_imported_under_the_variables_that_a_conftest_sets(pytester):
     pytester.makeconftest(f"{NOTING_SERVERS}os.environ['TORCH_DISTRIBUTED_DEBUG'] = 'INFO'")
     pytester.makepyfile(

@@ -77,7 +77,7 @@ class HeadStart:
         variants = [marker.variant_if_any(item, self._settings) for item in items]
         if config.getoption("collectonly") or not any(variants):
             return
-        self._is_light &= not any(v and v.options.world.kind.is_accelerator for v in variants)
+        self._is_light &= not any(v and v.options.world.kind.needs_dynamo for v in variants)
         conftests = (getattr(each, "__file__", "") for each in config.pluginmanager.get_plugins())
         files = {item.path for item in items} | {
             Path(name) for name in conftests if str(name).endswith("conftest.py")
