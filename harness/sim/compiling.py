@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from harness._compat.dispatcher import op_names, register
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import machine
+from harness.sim import graph_streams, machine
 from harness.sim.attention import flex
 from harness.sim.generators import SimGenerator
 from harness.sim.torch_cuda.properties import DeviceProperties
@@ -23,7 +23,9 @@ _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
 def _compile_graph(_: Any, wrapper: object, graph: Any, inputs: Any, **options: Any) -> Any:
     """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
     flex.honour_blocks(graph)
-    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    backend: Any = torch._dynamo.lookup_backend("aot_eager")
+    run = graph_streams.compile_part
+    return backend(graph, inputs, fw_compiler=run, bw_compiler=run)
 
 
 def _new_fake(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +65,11 @@ def _refuse_cuda_graphs(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _time_all_ops_alike(module: types.ModuleType) -> None:
+    """AOTAutograd asks Triton for the GPU's speed, to choose where a side stream's tensor dies."""
+    vars(module)["get_roofline_estimate"] = lambda node: 1.0
+
+
 def _replace_inductor() -> None:
     backend: Any = torch._TorchCompileInductorWrapper
     wrap(backend, "__call__")(_compile_graph)
@@ -100,6 +107,10 @@ def _update_dynamos_copies() -> None:
     ]
     for owner, name, function in copies:
         setattr(owner, name, staticmethod(function))
+    vars(utils).update(  # torch's own would make natives, which order nothing
+        build_event=lambda args, kwargs: torch.Event(*args, **kwargs),
+        build_stream=lambda args, kwargs: torch.Stream(*args, **kwargs),
+    )
     utils.common_constant_types.add(DeviceProperties)
 
 
@@ -107,6 +118,7 @@ def install() -> None:
     wrap(SimGenerator, "get_state")(_untraced)
     wrap(rng_prims, "get_device")(_generator_kind)
     wrap(FakeTensor, "__new__")(_new_fake)
+    once_imported("torch._functorch._aot_autograd.streams", _time_all_ops_alike)
     once_imported("torch._dynamo", _adapt_dynamo)  # which takes as long to import as torch
 
 

@@ -16,8 +16,9 @@ from torch.distributed import distributed_c10d as c10d
 
 from harness import backends
 from harness._util.patching import wrap
-from harness.sim import communicators, machine, nccl_backend, profiling
+from harness.sim import communicators, machine, nccl_backend, profiling, works
 from harness.sim.nccl_backend import ProcessGroupNCCL
+from harness.sim.operations import leaves
 
 _CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
@@ -124,6 +125,16 @@ def _install_groups() -> None:
             options.timeout = given
         options.device = options.device or torch.device(machine.TYPE, machine.current_index())
         return original(group, options)
+
+    @wrap(dist.ProcessGroup, "allgather")
+    def allgather(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        work = original(group, *args, **kwargs)
+        outputs = leaves(args[0] if args else kwargs["output_tensors"])
+        is_nccl = outputs and communicators.of(group, outputs[0].device) is not None
+        if is_nccl and work is not None and len({each.shape for each in outputs}) == 1:
+            works.flatten_results(work)
+        return work
 
     @wrap(c10d, "_create_process_group_wrapper")
     def for_debugging(original: Any, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,8 @@ _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 _MASKS = (torch.bool, torch.uint8)
 # These make the host wait, though no tag says so: CUDA's kernel checks a result on the host.
 _CHECKED_ON_HOST = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig")
+_COUNTED_ON_HOST = ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc")
+_FILLS = ("masked_fill", "masked_fill_", "index_fill", "index_fill_")  # which call value.item()
 _PUTS = ("index_put", "index_put_", "_index_put_impl_")
 
 
@@ -85,14 +87,19 @@ def with_tensors_for_numbers(name: str, args: tuple[Any, ...]) -> tuple[Any, ...
 
 def may_block_the_host(name: str) -> bool:
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return short_name(name) in (*_CHECKED_ON_HOST, *_PUTS) or bool(tags & {*op_named(name).tags})
+    by_name = (*_CHECKED_ON_HOST, *_COUNTED_ON_HOST, *_FILLS, *_PUTS)
+    return short_name(name) in by_name or bool(tags & {*op_named(name).tags})
 
 
 def blocks_the_host(short: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """For an op that may: whether the host needs a value or a size from the device in this call."""
+    if short in _FILLS:
+        return isinstance(args[-1], Tensor) and not args[-1].is_cpu
     if short == "index" or short in _PUTS:
         indexes = [index for index in args[1] if index is not None]
-        is_masked = any(index.dtype in _MASKS and not index.is_cpu for index in indexes)
+        if any(index.is_cpu and index.numel() for index in indexes):  # a blocking copy brings it
+            return True
+        is_masked = any(index.dtype in _MASKS for index in indexes)
         if short == "index" or not is_masked:
             return is_masked
         value = args[2]  # one number under one mask becomes masked_fill_

@@ -29,6 +29,13 @@ def install() -> None:
         memory.resize(storage, nbytes)
         return storage
 
+    @wrap(UntypedStorage, "_write_file")
+    def write_file(original: Any, storage: UntypedStorage, /, *args: Any) -> Any:
+        """Pickling. C++ would read through a bare address, which the model of streams misses."""
+        __tracebackhide__ = True
+        is_ours = storage.device.type == machine.TYPE
+        return original(storage.cpu() if is_ours else storage, *args)
+
     @wrap(UntypedStorage, "resizable")
     def resizable(original: Any, storage: UntypedStorage) -> Any:
         return storage.device.type == machine.TYPE or original(storage)

@@ -27,6 +27,7 @@ from_future: Callable[[Future[Any]], dist.Work]
 from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, _gloo_future = dist.Work.wait, dist.Work.get_future
 functional_observers: list[Callable[[Any], None]] = []  # told of what has been waited for
+_flattened = weakref.WeakSet[dist.Work]()
 _NO_TIMEOUT = datetime.timedelta(0)
 
 
@@ -50,6 +51,18 @@ def _on_device(host: Tensor) -> Tensor:
     if backing.buffer is None and buffer is not None:  # only the work has kept it alive
         backing.buffer, buffer.is_freed = buffer, False
     return tensor
+
+
+def _results_of(work_is_flattened: bool, hosts: Any) -> Any:
+    if not work_is_flattened:
+        return map_tensors(_on_device, hosts)
+    device = vars(hosts[0].untyped_storage())["result_device"]
+    return [memory.to_sim(torch.stack(hosts), device)]
+
+
+def flatten_results(work: dist.Work) -> None:
+    """NCCL gathers equal shapes into one tensor first, and that is what its work gives."""
+    _flattened.add(work)
 
 
 def finished(results: Sequence[Tensor] = ()) -> dist.Work:
@@ -222,10 +235,12 @@ def install() -> None:
     @wrap(dist.Work, "result")
     def result(original: Any, work: dist.Work) -> Any:
         completion = _completions.get(work)
-        return map_tensors(_on_device, original(work) if completion is None else completion.results)
+        hosts = original(work) if completion is None else completion.results
+        return _results_of(work in _flattened, hosts)
 
     @wrap(dist.Work, "get_future")
     def get_future(original: Any, work: dist.Work) -> Any:
         completion = _completions.get(work)
         future = original(work) if completion is None else completion.watch(work)
-        return future.then(lambda done: map_tensors(_on_device, done.value()))
+        is_flattened = work in _flattened
+        return future.then(lambda done: _results_of(is_flattened, done.value()))

@@ -149,6 +149,8 @@ class _Pass:
         buffer = memory.backing_of(tensor.untyped_storage()).buffer
         if buffer is not None and tracking.here.thread is self._thread:
             buffer.is_autograds = True
+            for consumer, _ in self._owed:  # it may be that stream's sum, made by its stand-in
+                buffer.record_stream(consumer)
 
     def _end(self) -> None:
         self._switch(self._callers)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from harness.sim.races import regions
 from harness.sim.races.clocks import Clock, Op, Timeline, join
-from harness.sim.races.regions import Picked, Region
+from harness.sim.races.regions import Picked, Region, View
 
 Log = dict[Region, Op]  # one stream's latest op on each region
 _MOST_PICKED = 256
@@ -104,6 +104,14 @@ class Buffer:
             for log, verb in zip(logs, ("reads", "writes"), strict=True)
             for region, op in tuple(log.items())
             if not op.is_before(safe) and regions.overlap(region, region)
+        ]
+
+    def unfinished_reads(self) -> list[tuple[View, Op]]:
+        return [
+            (regions.view_of(region), op)
+            for timeline, (reads, _) in self._logs()
+            for region, op in tuple(reads.items())
+            if op.tick > timeline.finished
         ]
 
     def _logs(self) -> Iterator[tuple[Timeline, tuple[Log, Log]]]:

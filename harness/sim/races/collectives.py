@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +51,7 @@ class Flight:
         self.op = op
         self.buffers = buffers
         self.is_message = is_message
-        self._is_nccl = is_nccl
+        self.is_nccl = is_nccl
 
     def wait(self, *, blocks_host: bool = False) -> None:
         op = self.op
@@ -60,7 +60,7 @@ class Flight:
         current = tracking.here.thread.timeline(op.timeline.device)
         if current is not op.timeline:
             tracking.wait(current, op.end())
-        if not self._is_nccl:  # gloo has had the inputs on the host
+        if not self.is_nccl:  # gloo has had the inputs on the host
             tracking.wait_on_host(op.seen)
         elif op.name == "barrier":
             tracking.wait_on_host(current.record())
@@ -94,6 +94,7 @@ class _Caller(threading.local):
 _caller = _Caller()
 _groups = weakref.WeakKeyDictionary[object, _Group]()  # by communicator, or by a group of gloo's
 flights = weakref.WeakKeyDictionary[dist.Work, Flight]()
+before_launching: list[Callable[[Collection[Timeline]], None]] = []  # given the group's streams
 _blocking = weakref.WeakSet[Flight]()
 
 
@@ -205,7 +206,7 @@ def wait_as_torch_does(wait: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def _collecting() -> Iterator[list[Flight]]:
+def collecting() -> Iterator[list[Flight]]:
     collected: list[Flight] = []
     before, _caller.flights = _caller.flights, collected
     try:
@@ -219,7 +220,10 @@ def _method(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if not tracking.is_on:
         return original(*args, **kwargs)
-    with _collecting() as collected:
+    if (group := _groups.get(communicators.of(args[0]) or args[0])) is not None:
+        for prepare in before_launching:
+            prepare(group.timelines.values())
+    with collecting() as collected:
         work = original(*args, **kwargs)
     if collected and isinstance(work, dist.Work):
         flights[work] = collected[-1]
@@ -236,7 +240,7 @@ def _method(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _functional(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    with _collecting() as collected:
+    with collecting() as collected:
         result = kernel(*args, **kwargs)
     if collected:
         for buffer in buffers_in(result):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness._util import callers
 from harness.sim import memory, nccl_rules
-from harness.sim.races import frees, pinned, tracking
+from harness.sim.races import arrays, frees, pinned, tracking
 from harness.sim.races.clocks import Host, Op, Timeline
 
 
@@ -31,14 +31,16 @@ def _upload(
 ) -> Op:
     __tracebackhide__ = True
     touches = [] if is_new else memory.touches_of(target, True)
-    is_converted = (source.dtype, source.numel()) != (target.dtype, target.numel())
-    if _is_direct(source, target) and not is_converted:
+    # The host expands a source that broadcasts. Another dtype is left to the GPU.
+    if is_direct := _is_direct(source, target) and source.numel() == target.numel():
         touches.append((pinned.owner_of(source), memory.view_of(source), False))
     else:
         pinned.access(name, source, False)
     op = tracking.launch_on(_stream_of(target), host, name, touches)
     if not non_blocking:
         tracking.wait_on_host(op.end())
+    elif is_direct:
+        arrays.note_upload(pinned.owner_of(source), source, op)
     return op
 
 
@@ -47,6 +49,7 @@ def _download(host: Host, name: str, source: Tensor, target: Tensor, non_blockin
     touches = memory.touches_of(source, False)
     if is_direct := _is_direct(target, source):
         touches.append((pinned.owner_of(target), memory.view_of(target), True))
+        arrays.note_download(pinned.owner_of(target), target)
     op = tracking.launch_on(_stream_of(source), host, name, touches)
     if not (non_blocking and is_direct):
         tracking.wait_on_host(op.end())

@@ -1,7 +1,8 @@
 """Futures of GPU work. Waiting for one orders the current stream, and a callback gets its own.
 
 NCCL's future is complete as soon as its call is queued, so its callbacks run in ``then``. Here they
-run later, in gloo's thread, and the model takes them as run by the thread that attached them.
+run later, in gloo's thread, and the model takes them as run by the thread that attached them. A
+callback may launch collectives, so it is given the time to before its group's next one is launched.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from harness._util import PACKAGE_ROOT
 from harness._util.patching import wrap
 from harness.sim import machine, streams
-from harness.sim.races import collectives, tracking
+from harness.sim.races import collectives, known, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Clock, Host, join
 
@@ -34,6 +35,7 @@ class _Promise:
     event: Clock = dataclasses.field(default_factory=dict)
     hosts_clock: Clock = dataclasses.field(default_factory=dict)  # of the thread that completed it
     is_certain: bool = False  # to be done once its collective is, with no help from the program
+    group: Any = None  # the stream of that collective, if it is NCCL's
 
 
 class _InCallback(threading.local):
@@ -41,7 +43,7 @@ class _InCallback(threading.local):
 
 
 _promises = weakref.WeakKeyDictionary[Any, _Promise]()
-_unfinished: set[threading.Event] = set()  # one for each callback that is certain to run
+_unfinished: dict[threading.Event, tuple[Any, _Promise]] = {}  # callbacks that are certain to run
 _in_callback = _InCallback()
 _turns = itertools.count()
 
@@ -75,6 +77,15 @@ def _keep(promise: _Promise, value: Any) -> None:
                 buffer.promised = promise.event
 
 
+def _promise_end(future: Any, flight: collectives.Flight) -> None:
+    op = flight.op
+    _promises[future] = _Promise(
+        op.timeline.device, op.end(), NOTHING, not flight.is_message, flight.is_nccl and op.timeline
+    )
+    for buffer in flight.buffers:
+        buffer.promised = op.end()
+
+
 def _promise_of(future: Any, value: Any) -> _Promise:
     """``collect_all`` hands out new objects for the same futures. Their tensors still tell."""
     if (promise := _promises.get(future)) is not None:
@@ -98,17 +109,18 @@ def _attach(original: Any, future: Any, callback: Callable[[Any], Any]) -> Any:
     source = source or _Promise(None)
     if isinstance(future, torch.futures.Future):
         source = _promises.setdefault(future, source)
-    result, finished = _Promise(source.index, is_certain=source.is_certain), threading.Event()
+    result = _Promise(source.index, is_certain=source.is_certain, group=source.group)
+    finished = threading.Event()
     if source.is_certain:
-        _unfinished.add(finished)
-    run = functools.partial(_run, callback, source, result, host.clock, next(_turns), finished)
+        _unfinished[finished] = future, source
+    run = functools.partial(_run, [callback], source, result, host.clock, next(_turns), finished)
     if (following := original(future, run)) is not None:
         _promises[following] = result
     return following
 
 
 def _run(
-    callback: Callable[[Any], Any],
+    held: list[Callable[[Any], Any]],
     source: _Promise,
     result: _Promise,
     attached_after: Clock,
@@ -122,22 +134,26 @@ def _run(
     _in_callback.depth += 1
     try:
         with tracking.acting_as(Host(attached_after)), streams.stream(stream):
-            _take(source, _value_of(done))
-            value = callback(done)
+            _take(source, [_value_of(done), known.lacking_record_stream(held[0])])
+            value = held.pop()(done)  # so that its closure's tensors die now, whatever the timing
             _keep(result, value)
             return value
     finally:
         _in_callback.depth -= 1
-        _unfinished.discard(finished)
+        _unfinished.pop(finished, None)
         with tracking.acting_as(None):
             finished.set()
 
 
-def _finish_callbacks() -> None:
-    """On a GPU their work is queued by now, so synchronizing the device waits for it."""
-    with tracking.acting_as(None):
-        while _unfinished and not _in_callback.depth:
-            for finished in tuple(_unfinished):
+def _finish_callbacks(is_wanted: Callable[[_Promise], bool] = lambda _: True) -> None:
+    """On a GPU they have run by now: their work is queued, and their collectives are launched."""
+    while _unfinished and not _in_callback.depth:
+        due = [each for each in tuple(_unfinished.items()) if is_wanted(each[1][1])]
+        if not due:
+            return
+        with tracking.acting_as(None):
+            for finished, (future, _) in due:
+                _wait_as_ddp(future)  # in which the collective checks can see a deadlock
                 finished.wait()
 
 
@@ -152,6 +168,9 @@ def reset() -> None:
 
 def install() -> None:
     tracking.before_synchronizing.append(_finish_callbacks)
+    collectives.before_launching.append(
+        lambda streams: _finish_callbacks(lambda promise: promise.group in streams)
+    )
     for name in ("then", "add_done_callback"):
         wrap(torch._C.Future, name)(_attach)
 
@@ -159,12 +178,16 @@ def install() -> None:
     def get_future(original: Any, work: dist.Work) -> Any:
         future = original(work)
         if (flight := collectives.flight_of(work)) is not None:
-            op = flight.op
-            _promises[future] = _Promise(
-                op.timeline.device, op.end(), NOTHING, not flight.is_message
-            )
-            for buffer in flight.buffers:
-                buffer.promised = op.end()
+            _promise_end(future, flight)
+        return future
+
+    @wrap(dist.Reducer, "_run_allreduce_hook")
+    def reduce_bucket(original: Any, reducer: Any, bucket: Any) -> Any:
+        """DDP's own hooks get their future from C++."""
+        with collectives.collecting() as flights:
+            future = original(reducer, bucket)
+        if flights:
+            _promise_end(future, flights[-1])
         return future
 
     @wrap(torch._C.Future, "wait")
@@ -192,6 +215,7 @@ def install() -> None:
         def awaited(state: Any, bucket: Any) -> Any:
             future = hook(state, bucket)
             if tracking.current_host() is not None:
+                _finish_callbacks(lambda promise: bool(promise.group))  # DDP's C++ may launch next
                 collectives.wait_as_torch_does(functools.partial(_wait_as_ddp, future))
             return future
 

@@ -1,10 +1,19 @@
 """Installing the model, and what it does when a test ends."""
 
-from harness.sim.races import backward, collectives, futures, history, pinned, threads, tracking
+from harness.sim.races import (
+    arrays,
+    backward,
+    collectives,
+    futures,
+    history,
+    pinned,
+    threads,
+    tracking,
+)
 
 
 def install() -> None:
-    for part in (tracking, threads, pinned, collectives, futures, backward):
+    for part in (tracking, threads, pinned, arrays, collectives, futures, backward):
         part.install()
 
 
@@ -14,3 +23,4 @@ def reset() -> None:
     tracking.here.thread.streams = tracking.DEFAULT_STREAMS
     history.reset()
     futures.reset()
+    arrays.reset()

@@ -22,6 +22,7 @@ from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
 _KEY = "TESTING_ONLY_GenericWrapper"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _THE_HOST = Timeline("the host", -1, -1)
+_READ_WITH_NO_OP = ("tolist", "numpy", "__reduce_ex__", "__deepcopy__", "share_memory_")
 _alias = native("aten::alias")
 
 
@@ -30,6 +31,7 @@ class Pinned:
 
     def __init__(self) -> None:
         self.buffer = Buffer(Op(_THE_HOST, 0, "pinning", callers.user_site(), NOTHING), True)
+        self.has_array = False  # whether NumPy can write to it
 
 
 def owner_of(tensor: Tensor) -> Pinned:
@@ -119,7 +121,7 @@ def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
-    for name in ("tolist", "numpy", "__reduce_ex__"):  # which read with no op
+    for name in _READ_WITH_NO_OP:
         wrap(Tensor, name, traceable=True)(_read_whole)
     for name in ("new", "new_tensor"):
         wrap(Tensor, name, traceable=True)(_new)

@@ -9,7 +9,7 @@ import numpy as np
 
 View = tuple[Sequence[int], Sequence[int], Any, Any]
 """Sizes, strides and offset, in elements, and a dtype: anything that has an ``itemsize``."""
-_SOME_ADDRESS = 4096  # NumPy is only asked about addresses, and reads none of them
+_SOME_ADDRESS = 4096  # for when NumPy is only asked about addresses, and reads none of them
 
 
 class Picked:
@@ -69,15 +69,19 @@ def _span(view: View) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=2**10)
 def _share_a_byte(first: View, second: View) -> bool:
-    return bool(np.shares_memory(_as_array(first), _as_array(second)))
+    return bool(np.shares_memory(as_array(first), as_array(second)))
 
 
-def _as_array(view: View) -> Any:
+def fits(view: View, nbytes: int) -> bool:
+    return _span(view)[1] <= nbytes
+
+
+def as_array(view: View, address: int = _SOME_ADDRESS) -> Any:
     sizes, strides, offset, dtype = view
     interface = {
         "version": 3,
         "typestr": f"|V{dtype.itemsize}",
-        "data": (_SOME_ADDRESS + offset * dtype.itemsize, True),
+        "data": (address + offset * dtype.itemsize, True),
         "shape": tuple(sizes),
         "strides": tuple(stride * dtype.itemsize for stride in strides),
     }

@@ -44,11 +44,20 @@ def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
 
 
 def with_the_host(buffer: Buffer, copy: Access, name: str, verb: str, site: callers.Site) -> Report:
+    return _host_race(buffer, copy, verb, f"{name} {verb} it on the host, {_at(site)}")
+
+
+def through_an_array(buffer: Buffer, copy: Access, site: callers.Site) -> Report:
+    use = f"the host writes it through its NumPy array, before this was noticed {_at(site)}"
+    return _host_race(buffer, copy, "writes", use)
+
+
+def _host_race(buffer: Buffer, copy: Access, verb: str, hosts_use: str) -> Report:
     return _report(
         "host-race",
         f"the host {verb} pinned memory that a non_blocking copy may still be "
         f"{'filling' if copy.verb == 'writes' else 'reading'}.",
-        [_describe(copy), f"{name} {verb} it on the host, {_at(site)}"],
+        [_describe(copy), hosts_use],
         buffer,
         f"Make the host wait first: call synchronize() on {copy.op.timeline.name}, or on an event "
         "recorded there after the copy. Or drop non_blocking=True.",

@@ -25,6 +25,7 @@ _allowed: Collection[str] = ()
 _timelines: dict[tuple[int, int], Timeline] = {}  # by device and stream id
 _collective_timelines: set[Timeline] = set()  # those that have run something in this test
 before_synchronizing: list[Callable[[], None]] = []
+before_the_host_waits: list[Callable[[Clock], None]] = []
 
 
 class Thread:
@@ -209,6 +210,8 @@ def wait(timeline: Timeline, event: Clock) -> None:
 
 def wait_on_host(event: Clock) -> None:
     if (host := current_host()) is not None:
+        for check in before_the_host_waits:
+            check(event)
         host.wait(event)
         for observer in observers:
             observer.host_waited(event)

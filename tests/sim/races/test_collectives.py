@@ -214,3 +214,27 @@ def test_gloo_reads_pinned_memory_on_the_host(world):
     cuda.synchronize()
     dist.all_reduce(staged, group=group)
     assert staged.tolist() == [2] * 4
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_a_callbacks_collective_comes_before_the_next_one(world):
+    def gather(done):
+        return dist.all_gather(list(gathered.chunk(2)), done.value()[0])
+
+    summed, gathered, later = (torch.ones(size, device="cuda") for size in (2, 4, 3))
+    dist.barrier()
+    time.sleep(0.1 * world.rank)  # so that only rank 1 finds its future done
+    work = dist.all_reduce(summed, async_op=True)
+    time.sleep(0.1 * world.rank)
+    future = work.get_future().then(gather)
+    dist.all_reduce(later)
+    future.wait()
+    assert gathered.tolist() + later.tolist() == [2] * 7
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_the_result_of_all_gather_is_one_tensor_as_on_nccl(world):
+    own = torch.full((3,), world.rank, device="cuda")
+    work = dist.all_gather([torch.empty_like(own) for _ in range(2)], own, async_op=True)
+    [stacked] = work.get_future().wait()
+    assert (stacked.device, stacked.tolist()) == (own.device, [[0] * 3, [1] * 3])

@@ -220,6 +220,71 @@ def source_refilled_early(fixed):
     batch.fill_(2)
 
 
+@races("host-race")
+def source_of_another_dtype_refilled_early(fixed):
+    batch = torch.ones(8, pin_memory=True)
+    batch.to("cuda", torch.bfloat16, non_blocking=not fixed)
+    batch.fill_(2)
+
+
+@races("host-race")
+def source_refilled_through_an_earlier_array(fixed):
+    staging = torch.zeros(8, pin_memory=True)
+    array = staging.numpy()
+    for step in range(3):
+        array[:4] = step
+        staging[:4].cuda(non_blocking=True)
+        array[4:] = step  # which no copy reads
+        if fixed:
+            cuda.current_stream().synchronize()
+
+
+@races("host-race")
+def source_refilled_through_a_later_array(fixed):
+    staging = torch.zeros(8, pin_memory=True)
+    batch = staging.cuda(non_blocking=True)
+    if fixed:  # by the same stream, so in order
+        staging.numpy()
+        staging.copy_(batch + 1, non_blocking=True)
+    else:
+        staging.numpy()[0] = 1
+    assert batch.sum().item() == 0
+
+
+@races("host-race")
+def result_copied_deeply(fixed):
+    copy.deepcopy(torch.ones(4, device="cuda").to("cpu", non_blocking=not fixed))
+
+
+@races("stream-race")
+def pickled(fixed):
+    tensor, side = filled_on_a_side_stream()
+    with cuda.stream(side if fixed else None):
+        assert pickle.loads(pickle.dumps(tensor)).sum().item() == 8
+
+
+@races("stream-race")
+def compiled_code_that_changes_streams(fixed):
+    side = cuda.Stream()
+
+    @torch.compile(fullgraph=True)
+    def branches(x):
+        start, end = torch.Event(), torch.Event()
+        start.record()
+        with cuda.stream(side):
+            start.wait()
+            doubled = x.sin() * 2
+            end.record()
+        if fixed:
+            end.wait()
+        return (doubled * x.cos()).sum()
+
+    weight = torch.zeros(4, device="cuda", requires_grad=True)
+    for _ in range(2):
+        branches(weight).backward()
+    assert weight.grad.tolist() == [4] * 4
+
+
 @races("stream-race")
 def pinned_memory_between_two_streams(fixed):
     staging = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
@@ -359,6 +424,10 @@ HOST_WAITS = {
     "equal": lambda x: torch.equal(x, x),
     "mask": lambda x: x[x > 0],
     "put under a mask": lambda x: x.clone().__setitem__(x > 0, x),
+    "index from the host": lambda x: x[torch.tensor([0])],
+    "fill with a tensor": lambda x: x.masked_fill(x > 0, x[0]),
+    "to_sparse": lambda x: x.to_sparse(),
+    "pickle": pickle.dumps,
     "repeat": lambda x: x.repeat_interleave(x.long()),
     "upload": lambda x: torch.tensor([1.0], device=x.device),
     "download to pageable memory": lambda x: torch.empty(8).copy_(x, non_blocking=True),
@@ -367,6 +436,7 @@ NO_HOST_WAITS = {
     "sum": torch.sum,
     "index": lambda x: x[x.long()],
     "fill under a mask": lambda x: x.clone().__setitem__(x > 0, 1.0),
+    "fill with a number": lambda x: x.masked_fill(x > 0, 1.0),
     "repeat with a size": lambda x: x.repeat_interleave(x.long(), output_size=8),
     "non_blocking upload": lambda x: torch.ones(1).to(x.device, non_blocking=True),
     "non_blocking download": lambda x: x.to("cpu", non_blocking=True),
@@ -432,6 +502,24 @@ def test_branches_on_their_own_streams_train_with_the_engines_waits_alone(world)
         optimizer.zero_grad()
     assert seen == sides[::-1] * 3
     assert cuda.current_stream() == cuda.default_stream()
+
+
+@pytest.mark.ranks(1, device="simcuda")
+def test_a_second_derivative_needs_no_more_waits(world):
+    left, right = (torch.nn.Sequential(*[torch.nn.Linear(4, 4), torch.nn.ReLU()] * 2) for _ in "lr")
+    left, right, side = left.cuda(), right.cuda(), cuda.Stream()
+    for _ in range(3):
+        x = torch.ones(2, 4, device="cuda", requires_grad=True)
+        shared = x.sin()
+        side.wait_stream(cuda.current_stream())
+        shared.record_stream(side)
+        with cuda.stream(side):
+            branch = left(shared)
+        cuda.current_stream().wait_stream(side)
+        branch.record_stream(cuda.current_stream())
+        loss = (branch * right(shared)).sum()
+        (loss + torch.autograd.grad(loss, x, create_graph=True)[0].sum()).backward()
+        assert x.grad.isfinite().all()
 
 
 @pytest.mark.ranks(1, device="simcuda")

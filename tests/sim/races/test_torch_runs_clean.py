@@ -1,4 +1,4 @@
-"""torch's own parallel training has no race, by its own waits: nothing in it is exempt."""
+"""torch's own parallel training has no race, by its own waits. PowerSGD has one exempt tensor."""
 
 import functools
 
@@ -9,7 +9,11 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import fsdp, pipelining
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    powerSGD_hook,
+    quantization_hooks,
+)
 from torch.distributed.tensor import Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,9 +54,7 @@ def ddp_made_on_a_side_stream():
 
 def power_sgd():
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
-    model = DistributedDataParallel(layers())
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return model
+    return ddp(powerSGD_hook.powerSGD_hook, state)
 
 
 def fsdp1(device="cuda", **options):
@@ -80,6 +82,7 @@ MODELS = {
     "ddp-static": functools.partial(ddp, static_graph=True),
     "ddp-allreduce-hook": functools.partial(ddp, default_hooks.allreduce_hook),
     "ddp-fp16-hook": functools.partial(ddp, default_hooks.fp16_compress_hook),
+    "ddp-quantizing-hook": functools.partial(ddp, quantization_hooks.quantization_pertensor_hook),
     "ddp-power-sgd": power_sgd,
     "ddp-side-stream": ddp_made_on_a_side_stream,
     "ddp-on-gloo": lambda: ddp(process_group=dist.new_group(backend="gloo")),
@@ -101,6 +104,20 @@ MODELS = {
 @pytest.mark.ranks(2, device="simcuda")
 def test_data_parallel(world, name):
     train(MODELS[name](), accumulate=2)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+@pytest.mark.ranks(2, device="simcuda")
+def test_ddp_with_the_optimizer_in_backward(world):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = layers()
+    _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
+    model, losses = DistributedDataParallel(model), []
+    for _ in range(3):
+        losses.append((model(torch.ones(4, 8, device="cuda")) - 1).square().mean())
+        losses[-1].backward()
+    assert losses[-1].item() < losses[0].item()
 
 
 @pytest.mark.parametrize("library", ["fsdp1", "fsdp2"])
