@@ -50,19 +50,18 @@ def pytest_collection_finish(session):
         gc.freeze()  # or every full collection would walk through torch and the whole suite
 
 
-@pytest.fixture(scope="session")
-def installed_packages_read_once():
+@functools.cache
+def remembered(read):
+    by_path = functools.cache(lambda path: read(importlib.metadata.PathDistribution(path)))
+    return lambda it: by_path(it._path) if str(it._path).startswith(sys.prefix) else read(it)
+
+
+@pytest.fixture
+def installed_packages_read_once(monkeypatch):
     """Parsing their metadata is a third of what an inner run of pytest costs."""
     kind = importlib.metadata.PathDistribution
-
-    def remembered(read):
-        by_path = functools.cache(lambda path: read(kind(path)))
-        return lambda it: by_path(it._path) if str(it._path).startswith(sys.prefix) else read(it)
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("entry_points", "files", "metadata"):
-            patch.setattr(kind, name, property(remembered(getattr(kind, name).fget)))
-        yield
+    for name in ("entry_points", "files", "metadata"):
+        monkeypatch.setattr(kind, name, property(remembered(getattr(kind, name).fget)))
 
 
 @pytest.fixture
