@@ -59,6 +59,7 @@ def streams(x):
     with torch.cuda.stream(side):
         y = x * 2
     torch.cuda.current_stream().wait_stream(side)
+    y.record_stream(torch.cuda.current_stream())
     return y + 1
 
 
@@ -69,6 +70,7 @@ def events(x):
         y = x * 2
         done.record()
     done.wait()
+    y.record_stream(torch.accelerator.current_stream())
     return y + 1
 
 
