@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     from harness.checks.sharding import assert_well_sharded
     from harness.checks.strays import watch_devices
     from harness.checks.training.checkpoint import check_checkpoint
-    from harness.checks.training.comparison import TrainingReport
+    from harness.checks.training.engine import Engine
     from harness.checks.training.parity import check_training
+    from harness.checks.training.report import TrainingReport
     from harness.checks.training.state_dicts import check_state_dict
     from harness.checks.values import assert_matches, assert_replicated
     from harness.collectives.recording import CollectiveLog
@@ -52,6 +53,7 @@ __all__ = [
     "Deadlock",
     "DeviceUnavailable",
     "DrawMismatch",
+    "Engine",
     "HarnessError",
     "HarnessWarning",
     "MemoryUse",
@@ -89,10 +91,11 @@ _SUBMODULES = ("reference", "strategies")
 _HOMES = {
     "CollectiveCall": "samples.collective_call",
     "CollectiveLog": "collectives.recording",
+    "Engine": "checks.training.engine",
     "MemoryUse": "checks.memory",
     "OpReport": "checks.ops",
     "RankPool": "spawn",
-    "TrainingReport": "checks.training.comparison",
+    "TrainingReport": "checks.training.report",
     "World": "rank.world",
     "assert_distinct": "checks.distinct",
     "assert_matches": "checks.values",

@@ -69,9 +69,12 @@ class TrainingMismatch(AssertionError):
     step: int
     """The training step, from 1. It is 0 for the state before training."""
     phase: str
-    """``output``, ``loss``, ``gradient``, ``parameter``, ``buffer`` or ``optimizer state``."""
+    """``output``, ``loss``, ``gradient``, ``parameter``, ``buffer``, ``optimizer state`` or
+    ``hyperparameter``."""
     name: str
     """The tensor's name in the unsharded model."""
+    module: str | None = None
+    """Where the output or the loss differs, the first module whose output does, if any."""
 
 
 class PeerLeft(BaseException):

@@ -34,13 +34,28 @@ def largest(tensor: Tensor) -> float:
     return float(magnitudes(tensor).max())
 
 
-def non_outliers(tensor: Tensor) -> Tensor:
-    """The elements of ordinary size. A mask's -1e9 must not set the scale for its neighbours."""
+def is_finite(tensor: Tensor) -> bool:
+    if tensor.numel() and tensor.is_floating_point() and tensor.itemsize > 1:  # in one pass
+        return all(math.isfinite(float(bound)) for bound in tensor.aminmax())
+    return bool(widen(tensor).isfinite().all())
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A small tensor as it is, and evenly spaced elements of a large one."""
+    stride = tensor.numel() // 16384
+    # An odd stride, since an even one would often visit only a few columns.
+    return tensor.flatten()[:: stride | 1] if stride > 1 else tensor
+
+
+def outlier_bound(tensor: Tensor) -> float:
+    """The largest ordinary size. A mask's -1e9 must not set the scale for its neighbours."""
     sizes = magnitudes(tensor)
     present = sizes[sizes > 0]
-    if not len(present):
-        return torch.ones_like(sizes, dtype=torch.bool)
-    return sizes <= 1000 * present.kthvalue(1 + len(present) // 10).values
+    return 1000 * float(present.kthvalue(1 + len(present) // 10).values) if len(present) else 0.0
+
+
+def non_outliers(tensor: Tensor) -> Tensor:
+    return magnitudes(tensor) <= outlier_bound(tensor)
 
 
 def root_mean_square(sizes: Tensor) -> float:

@@ -145,6 +145,11 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
                 f"rank {first.rank} has it as {first.values.dtype} of shape {first.shape}, but "
                 f"rank {piece.rank} as {piece.values.dtype} of shape {piece.shape}"
             )
+    if all(map(_is_replica, pieces)):  # as under DDP, where nothing needs to be copied
+        differing = {
+            p.rank: p.values for p in pieces[1:] if not is_identical(first.values, p.values)
+        }
+        return Whole(first.values, differing, pieces)
     value, differing_ranks = _combine(pieces)
     # Pieces that come first win, so this is the whole as that rank has it.
     differing_replicas = {
@@ -152,6 +157,11 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
         for rank in differing_ranks
     }
     return Whole(value, differing_replicas, pieces)
+
+
+def _is_replica(piece: Piece) -> bool:
+    is_whole = piece.values.shape == piece.shape == piece.within(piece.values).shape
+    return is_whole and not piece.term
 
 
 def _combine(pieces: Sequence[Piece]) -> tuple[Tensor, list[int]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import models
 import pytest
@@ -299,3 +300,43 @@ def test_a_checkpoint_with_nowhere_to_go_is_a_clear_error(monkeypatch, tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     with pytest.raises(harness.HarnessError, match="no usable temporary folder"):
         check(world_size=2)
+
+
+def falling(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.cos(step / 4))
+
+
+def check_loop(**options):
+    return harness.check_checkpoint(
+        models.mlp,
+        options.pop("parallelize", models.ddp),
+        batches=[models.rows() for _ in range(5)],
+        optimizer=models.adam,
+        scheduler=falling,
+        **{"world_size": 2, "load_world_size": 2, **options},
+    )
+
+
+def test_batches_and_a_scheduler_resume_on_other_ranks():
+    report = check_loop(parallelize=models.fsdp2, load_world_size=3)
+    assert report.compared["loss"] == 5 and report.sharpness < 1e-3
+
+
+def test_a_scaler_resumes_with_its_scale():
+    scaler = functools.partial(torch.GradScaler, "cpu", init_scale=4.0, growth_interval=3)
+    assert check_loop(scaler=scaler).compared["gradient"] == 5 * 4
+
+
+def test_a_scheduler_that_your_own_load_forgets():
+    def save(model, optimizer, path, scheduler):
+        state = [each.state_dict() for each in (model, optimizer, scheduler)]
+        torch.save(state, path / f"{torch.distributed.get_rank()}.pt")
+
+    def load(model, optimizer, path, scheduler, count=3):
+        states = torch.load(path / "0.pt")[:count]
+        for each, state in zip((model, optimizer, scheduler), states, strict=False):
+            each.load_state_dict(state)
+
+    check_loop(save=save, load=load)
+    with pytest.raises(harness.TrainingMismatch, match=r"scheduler \(last_epoch\)(.|\n)*was 2"):
+        check_loop(save=save, load=functools.partial(load, count=2))

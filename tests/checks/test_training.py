@@ -338,3 +338,36 @@ def test_a_step_that_says_cuda(world):
     batch = models.rows()
     report = harness.check_training(world, lambda: nn.Linear(6, 2), models.ddp, batch, step=step)
     assert report.precision is torch.bfloat16
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("seed", [2, 3, 12])
+def test_a_long_sum_of_like_terms(world, seed):
+    """With these seeds, the CPU's sum for the convolution's bias is off by up to 1e-4."""
+    world.seed, generator = seed, torch.Generator().manual_seed(seed)
+    images = torch.rand(8, 3, 32, 32, generator=generator)
+    assert harness.check_training(world, convolutions, models.ddp, images).sharpness < 0.01
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_fused_attention_bias_under_mixed_precision(world):
+    """The keys' third of its gradient is zero in theory."""
+
+    def check(shift):
+        def spoil(bias):
+            bias.grad.to_local()[-1] += shift * bias.grad.to_local().abs().max()
+
+        def parallelize(model, world):
+            models.fsdp2(model, world, mp_policy=BF16_POLICY)
+            model[0].self_attn.in_proj_bias.register_post_accumulate_grad_hook(spoil)
+            return model
+
+        def build():
+            layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+            return nn.Sequential(layer, nn.Linear(8, 3))
+
+        harness.check_training(world, build, parallelize, torch.randn(4, 3, 8), steps=1)
+
+    check(0)
+    with pytest.raises(harness.TrainingMismatch, match="in_proj_bias"):
+        check(0.5)

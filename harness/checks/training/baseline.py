@@ -6,14 +6,16 @@ the reference too, and the two would agree. So the reference is tried once befor
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from harness.checks import differences, walk
-from harness.checks.training.job import Job, forward, mean_square, moved, named_outputs
-from harness.checks.training.reference_run import Values, copies, placed_model
+from harness.checks.training.batches import forward, moved
+from harness.checks.training.job import Job
+from harness.checks.training.outputs import mean_square, named_outputs
+from harness.checks.training.reference_run import Values, placed_model
 from harness.rank import runtime
 from harness.rank.world import World
 
@@ -51,7 +53,7 @@ class Baseline:
         # The check itself reports what is wrong with build, the model or the loss.
         with contextlib.suppress(Exception), rank.interceptor.refusing("in the unsharded model."):
             model = placed_model(self._job, self._device)
-            groups += _each_alone("parameter ", copies(dict(model.named_parameters())))
+            groups += _each_alone("parameter ", _samples(dict(model.named_parameters())))
             buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
             try:
                 with self._job.seeded(1), torch.enable_grad():
@@ -62,21 +64,27 @@ class Baseline:
         return groups
 
     def _forward_and_backward(self, model: nn.Module, groups: list[Values]) -> None:
-        batch = moved(self._job.batch, next(model.parameters()).device)
+        batch = moved(self._job.batches[0], next(model.parameters()).device)
         output = self._call(model, batch)
-        groups += _each_alone("", copies(named_outputs(output)))
+        groups += _each_alone("", _samples(named_outputs(output)))
         loss = (self._job.loss or mean_square)(output)
-        groups += _each_alone("", copies({"loss": loss}))
+        groups += _each_alone("", _samples({"loss": loss}))
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         gradients = torch.autograd.grad(loss, [*trained.values()], allow_unused=True)
         names = (f"gradient {name}" for name in trained)
-        groups.append(copies(dict(zip(names, gradients, strict=True))))
+        groups.append(_samples(dict(zip(names, gradients, strict=True))))
 
     def _call(self, model: nn.Module, batch: object) -> object:
         try:
             return forward(model, batch)
         except Exception:  # a step may take its batch apart, most often into inputs and targets
             return model(walk.tensors_of(batch)[0])
+
+
+def _samples(tensors: Mapping[str, Tensor | None]) -> Values:
+    """Copies, on the CPU. Of a large tensor, only evenly spaced elements."""
+    dense = {name: each.detach().to_dense() for name, each in tensors.items() if each is not None}
+    return {name: differences.sample(each).to("cpu", copy=True) for name, each in dense.items()}
 
 
 def _each_alone(prefix: str, values: Values) -> Iterable[Values]:

@@ -1,328 +1,302 @@
 """Comparing the ranks' records with the unsharded model, up to the first difference."""
 
-import collections
-import dataclasses
-import functools
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from harness._compat.modules import BatchNorm
-from harness._util.text import indent, spans
+from harness._util.text import name_ranks, spans
 from harness.checks import differences
-from harness.checks.pieces import BadSharding, Whole, assemble
-from harness.checks.training import inputs, shares, tolerances
+from harness.checks.pieces import BadSharding, Piece, Whole
+from harness.checks.training import hints, hyperparameters, results, scale
 from harness.checks.training.job import Job
+from harness.checks.training.judge import Judge
 from harness.checks.training.model_state import NamedPieces, merge_ranks
-from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
-from harness.checks.training.recording import History, StepRecord
-from harness.checks.training.reference_run import ReferenceRun, StepInputs, StepResult, Values
+from harness.checks.training.noise import Copies, Noise
+from harness.checks.training.phases import (
+    BUFFER,
+    GRADIENT,
+    HYPERPARAMETER,
+    PARAMETER,
+    STATE,
+    label,
+)
+from harness.checks.training.recording import StepRecord
+from harness.checks.training.reference_run import Key, ReferenceRun, StepInputs, StepResult, Values
+from harness.checks.training.report import Tally, TrainingReport
+from harness.checks.training.transfer import Transfer
 from harness.errors import TrainingMismatch
 
 __tracebackhide__ = True
 
-Pick = Callable[[StepResult], Tensor | None]
+Records = Sequence[StepRecord]  # of one step, by rank
 
-
-@dataclasses.dataclass(frozen=True)
-class TrainingReport:
-    """What a training check compared."""
-
-    compared: dict[str, int]
-    """The number of comparisons, by phase."""
-    precision: torch.dtype
-    """The coarsest dtype in the computation, from which the tolerances follow."""
-    drowned: tuple[str, ...]
-    """The same as ``unchecked_gradients``."""
-    uncompared: tuple[str, ...]
-    """The outputs, loss and input gradients with nothing to compare to, such as a share's mean."""
-
-    @property
-    def unchecked_gradients(self) -> tuple[str, ...]:
-        """The parameters whose gradients are no larger than their rounding noise."""
-        return self.drowned
+_STEP = Key(STATE, "optimizer.step()")
+_NOT_FINITE = (
+    "the unsharded model's gradients are not finite in {}, so there is nothing to compare. Scale "
+    "the batch down, or lower the learning rate or the scaler's init_scale."
+)
+_NO_GRADIENT = (
+    "the unsharded model has no gradient, or only zeros, when optimizer.step() is called, so there "
+    "is nothing to compare. Run backward first, and on another batch if this one gives zeros. A "
+    "step that updates the weights by hand must leave their gradients in place."
+)
 
 
 class TrainingComparison:
-    """Trains the reference and compares all ranks' records with it. It runs once, on rank 0."""
+    """Trains the reference and compares all ranks' records with it. It lives on rank 0."""
 
-    def __init__(self, job: Job, device: torch.device, steps: History, subject: str) -> None:
-        self._job, self._device, self._steps = job, device, steps
-        self._subject = subject
+    def __init__(self, job: Job, device: torch.device, transfer: Transfer, subject: str) -> None:
+        self._job, self._transfer, self._subject = job, transfer, subject
         self._reference = ReferenceRun(job, device)
-        self._declared = {dtype for records in steps for each in records for dtype in each.dtypes}
-        self._aliases = _aliases(self._reference.model)
-        self._step_inputs: list[StepInputs] = []
-        self._noisy = tolerances.NoisyRuns(job, device)
-        self._compared: collections.Counter[str] = collections.Counter()
-        self._checked: set[str] = set()  # gradients at which a factor of 2 would have shown
-        self._uncompared: dict[str, None] = {}
-        self._index = 0
+        self._aliases = aliases_of(self._reference.model)
+        self.tally = Tally()
+        self._copies = Copies(job, device)
+        self._losses_are_reduced: list[bool] = []  # by step
+        self._unmeasured: list[tuple[Noise, dict[Key, scale.Fit]]] = []  # for the sharpness
+        self._has_seen_update = self._has_changed_weights = self._has_overflowed = False
+        self._held_back: TrainingMismatch | None = None
 
-    def run(self) -> TrainingReport:
-        result = StepResult(self._reference.state())
-        start = self._compare_state(result, result)
-        for records in self._steps[1:]:
-            self._index += 1
-            before = result
-            updates = [
-                self._assembled(GRADIENT, (record.gradients[number] for record in records))
-                for number in range(min(len(record.gradients) for record in records))
-            ]
-            shapes = {name: value.shape for name, value in before.state[PARAMETER].items()}
-            usable = [
-                {name: w.value for name, w in update.items() if w.value.shape == shapes.get(name)}
-                for update in updates
-            ]
-            self._step_inputs.append(StepInputs(start, usable))
-            result = self._reference.train(self._index, self._step_inputs[-1])
-            self._check_reference(result, records)
-            self._compare_outputs(result, records)
-            is_mean = self._compare_loss(result, records)
-            for number, update in enumerate(updates):
-                self._compare_gradients(result, number, update)
-            self._compare_input_gradients(result, records, is_mean)
-            start = self._compare_state(result, before)
-        last = result.gradients[-1]
-        unchecked = [n for n, g in last.items() if g.any() and n not in self._checked]
-        return TrainingReport(
-            dict(self._compared), self._precision, tuple(unchecked), tuple(self._uncompared)
-        )
-
-    # Phases
-
-    def _check_reference(self, result: StepResult, records: Sequence[StepRecord]) -> None:
-        gradients = [gradient for update in result.gradients for gradient in update.values()]
-        if not all(gradient.isfinite().all() for gradient in gradients):
-            raise AssertionError(
-                f"the unsharded model's gradients are not finite in step {self._index}, so there "
-                "is nothing to compare. Scale the batch down, or lower the learning rate."
-            )
-        if self._index == 1 and not any(gradient.any() for gradient in gradients):
-            raise AssertionError(
-                "the unsharded model has no gradient, or only zeros, when optimizer.step() is "
-                "called, so there is nothing to compare. Run backward first, and on another batch "
-                "if this one gives zeros. A step that updates the weights by hand must leave their "
-                "gradients in place."
-            )
-        counts = {len(record.gradients) for record in records}
-        if counts != {len(result.gradients)}:
-            problem = f"the ranks called it {spans(counts)} times, expected {len(result.gradients)}"
-            self._fail(STATE, "optimizer.step()", [problem])
-
-    def _compare_outputs(self, result: StepResult, records: Sequence[StepRecord]) -> None:
-        if not any(record.outputs for record in records):
-            self._uncompared |= dict.fromkeys(result.outputs)
-        for rank, record in enumerate(records):
-            own = shares.share_of(self._job.batch, record.batch)
-            if not (record.outputs and result.outputs and own):
-                self._uncompared |= dict.fromkeys(record.outputs)
-                continue
-            for name in {**result.outputs, **record.outputs}:
-                is_main = name in result.main_outputs | record.main_outputs
-                if name not in result.outputs or name not in record.outputs:
-                    if not is_main:
-                        self._uncompared[name] = None
-                        continue
-                    self._fail(OUTPUT, name, [f"only one of rank {rank} and the reference has it"])
-                actual = record.outputs[name]
-                is_whole = actual.shape == result.outputs[name].shape and actual.ndim
-                share = shares.WHOLE if is_whole and name in record.global_outputs else own
-
-                def pick(
-                    each: StepResult, n: str = name, a: Tensor = actual, s: shares.Share = share
-                ) -> Tensor | None:
-                    return s.select(each.outputs[n], a.shape)
-
-                wanted = pick(result)
-                if (
-                    wanted is None
-                    or _is_all_nan(wanted, actual)
-                    or not (is_main or wanted.shape == actual.shape)
-                ):
-                    self._uncompared[name] = None
-                else:
-                    self._compare(OUTPUT, name, Whole(actual), result, pick, f"on rank {rank}")
-
-    @functools.cached_property
-    def _is_loss_reduced(self) -> bool:
-        return len(self._steps) > 2 and all(map(shares.is_loss_reduced, self._steps[1:]))
-
-    def _compare_loss(self, result: StepResult, records: Sequence[StepRecord]) -> bool | None:
-        """Returns whether the ranks' losses average or add up, where that shows."""
-        holders = [record for record in records if record.loss is not None]
-        if result.loss is None or not holders:
-            if holders or result.loss is not None:
-                self._uncompared[LOSS] = None
-            return None
-        wanted = result.loss
-        candidates = shares.combined_losses(
-            [record.loss for record in holders if record.loss is not None],
-            [shares.share_of(self._job.batch, record.batch) for record in holders],
-        )
-        if self._is_loss_reduced:
-            del candidates[1:]  # each rank already reports the whole, so their sum would be wrong
-        nearest = min(
-            candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf))
-        )
-        by_rank = [None if record.loss is None else float(record.loss) for record in records]
-        whole = Whole(nearest.to(wanted.dtype))
-        self._compare(LOSS, LOSS, whole, result, lambda each: each.loss, f"by rank: {by_rank}")
-        # A step may return another loss than the one that it ran backward on.
-        if self._job.step or len(set(by_rank)) == 1 or candidates[0] == candidates[-1]:
-            return None
-        return nearest is candidates[0]
-
-    def _compare_gradients(self, result: StepResult, number: int, held: dict[str, Whole]) -> None:
-        # In the order of backward, where the first wrong one is nearest to the cause.
-        for name, parameter in reversed(result.state[PARAMETER].items()):
-
-            def pick(each: StepResult, name: str = name, like: Tensor = parameter) -> Tensor:
-                return each.gradients[number].get(name, torch.zeros_like(like))
-
-            if name in held:
-                self._compare(GRADIENT, name, held[name], result, pick)
-            elif pick(result).any():
-                self._fail(GRADIENT, name, ["no rank has one, and the reference does"])
-
-    def _compare_input_gradients(
-        self, result: StepResult, records: Sequence[StepRecord], is_mean: bool | None
+    def resume(
+        self, step: int, state: Mapping[str, Values], tally: Tally, declared: frozenset[torch.dtype]
     ) -> None:
-        for name, expected in result.input_gradients.items():
-            if not all(name in record.input_gradients for record in records):
-                self._uncompared[f"{GRADIENT} {name}"] = None  # split_batch detached it
-                continue
-            # A later stage of a pipeline never sees the batch.
-            held = {
-                rank: record.input_gradients[name]
-                for rank, record in enumerate(records)
-                if record.input_gradients[name].values is not None or not self._is_stage(record)
-            }
-            if expected.any() and all(own.values is None for own in held.values()):
-                problem = "no rank has one, and the reference does: the input is detached"
-                self._fail(GRADIENT, name, [problem])
+        """Go on from a state that other ranks reached, and that has been compared."""
+        self.tally, self._copies.headrooms = tally, tally.headrooms
+        tally.sharpness.clear()  # this run measures its own
+        self._reference.declared = declared
+        for index in range(1, step + 1):
+            self._reference.train(StepInputs(index, (), tally.headrooms.get(index, 0)))
+        self._reference.adopt({name: v for own in state.values() for name, v in own.items()})
 
-            def pick(each: StepResult, name: str = name) -> Tensor:
-                return each.input_gradients[name]
+    def compare(self, steps: Sequence[Records]) -> None:
+        self._losses_are_reduced += [results.is_loss_reduced(own) for own in steps if own[0].index]
+        for records in steps:
+            self._reference.declared |= {dtype for each in records for dtype in each.dtypes}
+            if records[0].index:
+                self._compare_step(records)
+            else:
+                judge = self._judge(records, StepResult(self._reference.state()))
+                self._compare_state(judge, records)
+        if not self._job.may_count_calls:  # now, to free what it needs
+            self._measure_sharpness()
 
-            if held:
-                whole = inputs.combined(held, expected, is_mean, len(held) < len(records))
-                self._compare(GRADIENT, name, whole, result, pick)
-
-    def _is_stage(self, record: StepRecord) -> bool:
-        """Whether a rank lacks some layers, in a step that may not call them at all."""
-        held = merge_ranks([record.state[PARAMETER]], self._aliases)
-        names = (name for name, _ in self._reference.model.named_parameters())
-        return self._job.step is not None and not all(name in held for name in names)
-
-    def _compare_state(self, result: StepResult, before: StepResult) -> Values:
-        """Returns the sharded run's parameters and buffers."""
-        values = {}
-        for phase in (PARAMETER, BUFFER, STATE):
-            held = self._assembled(phase, (each.state[phase] for each in self._steps[self._index]))
-            missing = [name for name in result.state[phase] if name not in held]
-            extra = [n for n in held if phase == PARAMETER and n not in result.state[phase]]
-            if missing or extra:
-                self._fail(phase, (missing or extra)[0], _describe_names(missing, extra))
-            for name in result.state[phase]:
-
-                def pick(each: StepResult, phase: str = phase, name: str = name) -> Tensor | None:
-                    return each.state[phase].get(name)
-
-                self._compare(phase, name, held[name], result, pick, previous=pick(before))
-                values[name] = held[name].value
-        return values
-
-    def _assembled(self, phase: str, by_rank: Iterable[NamedPieces]) -> dict[str, Whole]:
-        wholes = {}
-        for name, pieces in merge_ranks(by_rank, self._aliases).items():
-            try:
-                wholes[name] = assemble(pieces)
-            except BadSharding as error:
-                self._fail(phase, name, [str(error)])
-        return wholes
-
-    # One tensor
-
-    def _compare(
-        self,
-        phase: str,
-        name: str,
-        whole: Whole,
-        result: StepResult,
-        pick: Pick,
-        context: str = "",
-        previous: Tensor | None = None,
-    ) -> None:
-        expected = pick(result)
-        assert expected is not None
-        self._compared[phase] += 1
-        is_weight = phase in (PARAMETER, STATE)  # which mixed precision leaves in its own dtype
-        if whole.value.dtype not in (expected.dtype, *(() if is_weight else self._declared)):
-            hint = "For mixed precision of your own, pass precision=."
-            problem = f"it is {whole.value.dtype}, expected {expected.dtype}. {hint}"
-            self._fail(phase, name, [problem])
-        tolerance: Tensor | float = 0.0
-        if not self._index:  # mixed precision may already have cast the buffers
-            expected = expected.to(whole.value.dtype)
-        elif differences.is_inexact(expected) and whole.value.shape == expected.shape:
-            dtypes = [expected.dtype] if is_weight else [expected.dtype, self._precision]
-            tolerance = tolerances.find(
-                (whole.value, *whole.differing_replicas.values()),
-                expected,
-                differences.coarsest(dtypes),
-                before=previous if phase == PARAMETER else None,
-                noisy=map(pick, self._noisy.results(self._step_inputs, self._precision)),
-                related=_related(phase, result).values(),
+    def finish(self) -> TrainingReport:
+        self._measure_sharpness()
+        if self._held_back and not self._has_changed_weights:
+            raise self._held_back
+        if not self.tally.has_gradients:
+            raise AssertionError(
+                _NOT_FINITE.format("any step") if self._has_overflowed else _NO_GRADIENT
             )
-        ranks = len(self._steps[self._index])
-        if problems := differences.describe(whole, expected, tolerance, ranks):
-            if self._index and previous is not None and torch.equal(whole.value, previous):
-                problems.append("it has not changed since the step before")
-            self._fail(phase, name, [*problems, *filter(None, [context])])
-        if phase == GRADIENT and differences.differing(expected / 2, expected, tolerance).any():
-            self._checked.add(name)
+        return self.tally.report(self._precision)
 
     @property
     def _precision(self) -> torch.dtype:
-        return differences.coarsest(self._reference.dtypes | self._declared)
+        return differences.coarsest(self._reference.dtypes | self._reference.declared)
 
-    def _fail(self, phase: str, name: str, problems: list[str]) -> NoReturn:
-        if self._reference.drew_random_numbers:
-            problems.append(
-                "the model draws random numbers, which ranks cannot match: turn dropout off"
-            )
-        norms = (m for m in self._reference.model.modules() if isinstance(m, BatchNorm))
-        if self._index and self._job.split_batch and any(norm.training for norm in norms):
-            problems.append("the model has BatchNorm, whose statistics depend on a rank's share")
-        moment = f"at step {self._index}" if self._index else "before training"
-        label = name if phase in (OUTPUT, LOSS) or name.endswith("()") else f"{phase} {name}"
-        error = TrainingMismatch(
-            f"{self._subject} first differs from one process {moment}, in {label}:\n"
-            + indent("\n".join(problems))
+    def _judge(self, records: Records, result: StepResult) -> Judge:
+        first, declared = records[0], self._reference.declared
+        return Judge(
+            self._subject, first.index, len(records), self.tally, result, declared, first.is_engine
         )
-        error.step, error.phase, error.name = self._index, phase, name
-        raise error from None
+
+    def _compare_step(self, records: Records) -> None:
+        reference, index = self._reference, records[0].index
+        judge = self._judge(records, StepResult())
+        applied = [
+            {
+                name: self._whole(judge, Key(GRADIENT, name), pieces)
+                for name, pieces in self._merged(each.gradients[number] for each in records).items()
+            }
+            for number in range(min(len(record.gradients) for record in records))
+        ]
+        headroom = 0 if any(record.updates for record in records) else 2 * len(records)
+        self.tally.headrooms[index] = self._copies.headrooms[index] = headroom
+        values = [{name: whole.value for name, whole in each.items()} for each in applied]
+        given, start = StepInputs(index, values, headroom), reference.snapshot()
+        judge.result, judge.before = reference.train(given), start.tensors
+        judge.noise = noise = Noise(
+            self._copies, start, given, judge.result, reference.declared, self._precision
+        )
+        try:
+            self._compare_phases(judge, records, applied)
+        except TrainingMismatch as error:
+            hints.add(error, self._job, reference, self._copies, start, given)
+            raise
+        fits = {
+            key: fit
+            for key, fit in judge.fits.items()
+            if key.update is not None and key.name not in self.tally.sharpness
+        }
+        if fits:
+            self.tally.sharpness |= dict.fromkeys((key.name for key in fits), math.inf)
+            noise.keep_only_gradients()
+            self._unmeasured.append((noise, fits))
+
+    def _compare_phases(
+        self, judge: Judge, records: Records, applied: Sequence[Mapping[str, Whole]]
+    ) -> None:
+        result = judge.result
+        weights = result.state[PARAMETER].items()
+        is_idle = not result.updates and all(judge.before[name].equal(v) for name, v in weights)
+        is_finite = self._check_reference(judge, is_idle)
+        self._check_updates(judge, records, is_idle)
+        results.compare_outputs(judge, records, self._transfer)
+        is_reduced = len(self._losses_are_reduced) > 1 and all(self._losses_are_reduced)
+        has_own_step = bool(self._job.step) or judge.is_engine
+        losses = results.compare_loss(judge, records, is_reduced, has_own_step)
+        if not is_idle:
+            self._has_changed_weights = True
+            self._compare_gradients(judge, records, applied, hints.of_gradients(records, losses))
+        else:
+            self.tally.skipped.append(judge.step)
+            if is_finite and not (self._has_changed_weights or self._held_back or judge.is_engine):
+                # While they accumulate, ranks need not agree. That shows only once an update comes.
+                try:
+                    self._compare_gradients(judge, records, applied, [])
+                except TrainingMismatch as error:
+                    self._held_back = error
+        if is_finite and result.input_gradients:
+            stages = [*map(self._is_stage, records)]
+            results.compare_input_gradients(judge, records, losses.is_mean, stages)
+        self._compare_state(judge, records)
+        self._compare_hyperparameters(judge, records)
+
+    def _check_reference(self, judge: Judge, is_idle: bool) -> bool:
+        """Returns whether its gradients are finite. They need not be in a step that it skipped."""
+        gradients = [each for update in judge.result.gradients for each in update.values()]
+        if not all(map(differences.is_finite, gradients)):
+            if not is_idle:
+                raise AssertionError(_NOT_FINITE.format(f"step {judge.step}"))
+            self._has_overflowed = True
+            return False
+        self.tally.has_gradients = self.tally.has_gradients or any(g.any() for g in gradients)
+        if not (self.tally.has_gradients or is_idle or judge.result.updates):
+            raise AssertionError(_NO_GRADIENT)
+        return True
+
+    def _check_updates(self, judge: Judge, records: Records, is_idle: bool) -> None:
+        stepping = [rank for rank, record in enumerate(records) if record.updates]
+        self._has_seen_update |= bool(stepping)
+        if is_idle and stepping:
+            problem = f"{name_ranks(stepping)} called it in a step that the reference skipped"
+            shared = "after an overflow all ranks must skip, as they do under ShardedGradScaler"
+            judge.fail(_STEP, [problem, *([shared] if len(stepping) < len(records) else [])])
+        if judge.is_engine and (is_idle or not self._has_seen_update):
+            return  # its optimizer may be none of torch's
+        counts, wanted = {len(each.gradients) for each in records}, len(judge.result.gradients)
+        if counts != {wanted}:
+            judge.fail(_STEP, [f"the ranks called it {spans(counts)} times, expected {wanted}"])
+
+    def _compare_gradients(
+        self,
+        judge: Judge,
+        records: Records,
+        applied: Sequence[Mapping[str, Whole]],
+        context: Sequence[str],
+    ) -> None:
+        for number, own in enumerate(judge.result.gradients):
+            held = applied[number] if number < len(applied) else {}
+            moment = hyperparameters.moment_of(number)
+            stepped = {
+                self._aliases.get(name, name)
+                for record in records
+                for name in record.hyperparameters.get(moment, ())
+            }
+            # In the order of backward, where the first wrong one is nearest to the cause.
+            for name, parameter in reversed(judge.result.state[PARAMETER].items()):
+                key, is_moved = Key(GRADIENT, name, number), name in own and own[name].any()
+                if name in held:
+                    expected = own[name] if name in own else torch.zeros_like(parameter)
+                    judge.compare(key, held[name], expected, context)
+                    self.tally.moved |= {name: None} if is_moved else {}
+                elif is_moved and self._is_hidden(records, name, is_held=name in stepped):
+                    self.tally.uncompared[label(GRADIENT, name)] = None
+                elif is_moved:
+                    judge.fail(key, ["no rank has one, and the reference does", *context])
+
+    def _is_hidden(self, records: Records, name: str, is_held: bool) -> bool:
+        """``is_held`` says that an optimizer which the check can see has the parameter."""
+        is_withheld = any(name in record.hidden for record in records)
+        return records[0].is_engine and (is_withheld or not is_held)
+
+    def _is_stage(self, record: StepRecord) -> bool:
+        """Whether a rank lacks some layers, in a step that may not call them at all."""
+        held = self._merged([record.state[PARAMETER]])
+        names = (name for name, _ in self._reference.model.named_parameters())
+        has_own_step = self._job.step is not None or record.is_engine
+        return has_own_step and not all(name in held for name in names)
+
+    def _compare_state(self, judge: Judge, records: Records) -> None:
+        """The reference then takes the sharded run's state over."""
+        values: Values = {}
+        for phase in (PARAMETER, BUFFER, STATE):
+            wanted = judge.result.state[phase]
+            held = self._merged(record.state[phase] for record in records)
+            absent = [name for name in wanted if name not in held]
+            hidden = [name for name in absent if self._is_hidden(records, name, phase != STATE)]
+            self.tally.uncompared |= {label(phase, name): None for name in hidden}
+            missing = sorted({*absent} - {*hidden}, key=absent.index)
+            extra = [name for name in held if phase == PARAMETER and name not in wanted]
+            if missing or extra:
+                judge.fail(Key(phase, (missing or extra)[0]), _describe_names(missing, extra))
+            for name in (name for name in wanted if name in held):
+                key = Key(phase, name)
+                whole = self._whole(judge, key, held[name])
+                try:
+                    judge.compare(key, whole, wanted[name])
+                except TrainingMismatch as error:
+                    findings = self._hyperparameters(judge, records)
+                    hints.extend(error, hints.of_hyperparameters(name, findings))
+                    raise
+                values[name] = whole.value
+        self._reference.adopt(values)
+
+    def _hyperparameters(self, judge: Judge, records: Records) -> Iterable[hyperparameters.Finding]:
+        actual = [record.hyperparameters for record in records]
+        yield from hyperparameters.compare(actual, judge.result.hyperparameters, self._aliases)
+        for rank, record in enumerate(records):
+            where = f"on rank {rank} {hyperparameters.AFTERWARDS}"
+            yield from hyperparameters.differences(record.counters, judge.result.counters, where)
+
+    def _compare_hyperparameters(self, judge: Judge, records: Records) -> None:
+        for name, problem in self._hyperparameters(judge, records):
+            self.tally.compared[HYPERPARAMETER] += 1
+            if problem:
+                judge.fail(Key(HYPERPARAMETER, name), [problem])
+        if judge.is_engine:
+            for name in judge.result.hyperparameters.get(hyperparameters.moment_of(0), ()):
+                if label(GRADIENT, name) in self.tally.uncompared:
+                    self.tally.uncompared[f"hyperparameters of {name}"] = None
+
+    def _measure_sharpness(self) -> None:
+        """It calls the step again, so it waits for the steps which that could disturb."""
+        while self._unmeasured:
+            noise, fits = self._unmeasured.pop()
+            # A step that cannot be called once more has still passed. Its figures stay infinite.
+            with contextlib.suppress(Exception):
+                for key, fit in fits.items():
+                    figure = scale.smallest_caught(fit, noise.fits(key), noise.precision)
+                    self.tally.sharpness[key.name] = min(figure, self.tally.sharpness[key.name])
+
+    def _merged(self, by_rank: Iterable[NamedPieces]) -> NamedPieces:
+        return merge_ranks(by_rank, self._aliases)
+
+    def _whole(self, judge: Judge, key: Key, pieces: Sequence[Piece]) -> Whole:
+        try:
+            return self._transfer.whole(pieces)
+        except BadSharding as error:
+            judge.fail(key, [str(error)])
 
 
-def _related(phase: str, result: StepResult) -> Values:
-    if phase == GRADIENT:
-        return result.gradients[0]
-    return {**result.outputs, **result.state[BUFFER]} if phase in (LOSS, BUFFER) else {}
-
-
-def _is_all_nan(*tensors: Tensor) -> bool:
-    return all(tensor.numel() and tensor.isnan().all() for tensor in tensors)
-
-
-def _aliases(model: nn.Module) -> dict[str, str]:
-    first: dict[int, str] = {}
+def aliases_of(model: nn.Module) -> dict[str, str]:
+    """The first name of each tied tensor, by all of its names."""
+    first: dict[Tensor, str] = {}
     lists = model.named_parameters, model.named_buffers
     named = (pair for each in lists for pair in each(remove_duplicate=False))
-    return {name: first.setdefault(id(tensor), name) for name, tensor in named}
+    return {name: first.setdefault(tensor, name) for name, tensor in named}
 
 
 def _describe_names(missing: list[str], extra: list[str]) -> list[str]:

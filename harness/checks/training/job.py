@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
-import inspect
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from harness import seeds
 from harness.checks import walk
-from harness.checks.differences import is_inexact
+from harness.checks.training.batches import even_share, forward
+from harness.checks.training.engine import Engine
+from harness.checks.training.optimizers import Optimization, Parameters, UpdateWatcher, each_of
+from harness.checks.training.outputs import mean_square
+from harness.checks.training.signatures import asked_for, check_takes
 from harness.rank.world import World
 
-Step = Callable[[Any, Any, Any], object]
-MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+Step = Callable[..., object]
+MakeOptimizer = Callable[[Parameters], Any]
+Parallelize = Callable[[Any, World], nn.Module | Engine]
 
 _LEARNING_RATE = 0.01
 
@@ -27,11 +31,13 @@ class Job:
     """The arguments of ``check_training``, and the test's seed. Every rank has the same."""
 
     build: Callable[[], nn.Module]
-    parallelize: Callable[[Any, World], nn.Module]
-    batch: object
+    parallelize: Parallelize
+    batches: tuple[object, ...]  # one for each step, or one for all
     seed: int
     loss: Callable[[Any], Tensor] | None = None
     optimizer: MakeOptimizer | None = None
+    scheduler: Callable[[Any], Any] | None = None
+    scaler: Callable[[], Any] | None = None
     step: Step | None = None
     split_batch: bool | Callable[[Any, World], Any] = True
     full_state: Callable[[Any], Mapping[str, Tensor]] | None = None
@@ -45,27 +51,55 @@ class Job:
             raise TypeError("build must be a function that makes the model, as in lambda: Net().")
         if isinstance(self.optimizer, Optimizer):
             raise TypeError("optimizer must be a function, as in lambda params: Adam(params).")
-        _check_takes("parallelize", self.parallelize, "model", "world")
+        if isinstance(self.scheduler, LRScheduler):
+            raise TypeError(
+                "scheduler must be a function, as in lambda optimizer: StepLR(optimizer, 1)."
+            )
+        if isinstance(self.scaler, torch.GradScaler):
+            raise TypeError("scaler must be a function, as in lambda: torch.GradScaler().")
+        check_takes("parallelize", self.parallelize, ["model", "world"])
         for name, parameters in {
             "loss": ["output"],
             "optimizer": ["params"],
             "reference_optimizer": ["params"],
-            "step": ["model", "optimizer", "batch"],
-            "reference_step": ["model", "optimizer", "batch"],
+            "scheduler": ["optimizer"],
+            "scaler": [],
             "full_state": ["model"],
         }.items():
             if (function := getattr(self, name)) is not None:
-                _check_takes(name, function, *parameters)
+                check_takes(name, function, parameters)
+        for name in ("step", "reference_step"):
+            if (step := getattr(self, name)) is not None:
+                check_takes(name, step, ["model", "optimizer", "batch"], self.extras)
+                if self.scaler and not asked_for(step, ["scaler"]):
+                    raise TypeError(f"{name} must take the scaler, in a parameter named scaler.")
         if not isinstance(self.split_batch, bool):
-            _check_takes("split_batch", self.split_batch, "batch", "world")
+            check_takes("split_batch", self.split_batch, ["batch", "world"])
         if self.precision is not None and not getattr(self.precision, "is_floating_point", False):
             raise TypeError(
                 f"precision must be a dtype such as torch.bfloat16, not {self.precision!r}."
             )
         if self.loss and self.step and self.reference_step:
             raise TypeError("loss serves the default step, which step and reference_step replace.")
-        if not walk.tensors_of(self.batch):
-            raise TypeError("batch must be a tensor, or a tuple or dict of the model's arguments.")
+        if not all(map(walk.tensors_of, self.batches)):
+            raise TypeError(
+                "a batch must be a tensor, or a tuple, dict or dataclass that holds the model's "
+                "tensors. Ask a tokenizer for them with return_tensors='pt'."
+            )
+
+    @property
+    def extras(self) -> list[str]:
+        """What a step may ask for by name."""
+        return [name for name in ("scheduler", "scaler") if getattr(self, name)]
+
+    @property
+    def may_count_calls(self) -> bool:
+        """A step that always gets one batch may fetch its own data, or keep its own schedule."""
+        return len(self.batches) == 1 and bool(self.step or self.reference_step)
+
+    def place_of(self, index: int) -> int:
+        """Of a step's batch, among ``batches``. Steps count from 1."""
+        return (index - 1) % len(self.batches)
 
     def seeded(self, purpose: object) -> contextlib.AbstractContextManager[None]:
         return seeds.seeded(seeds.derive(self.seed, purpose))
@@ -83,13 +117,28 @@ class Job:
             )
         return model
 
-    def new_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    def new_optimizer(self, parameters: Parameters) -> Any:
         if self.optimizer is None:
-            return torch.optim.SGD(list(parameters), lr=_LEARNING_RATE)
-        optimizer = self.optimizer(list(parameters))
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer(params) must return an optimizer, not {optimizer!r}.")
-        return optimizer
+            return torch.optim.SGD(parameters, lr=_LEARNING_RATE)
+        made = self.optimizer(parameters)
+        if not each_of(made) or not all(isinstance(each, Optimizer) for each in each_of(made)):
+            raise TypeError(
+                f"optimizer(params) must return an optimizer, or a list of them, not {made!r}."
+            )
+        return made
+
+    def new_optimization(self, optimizer: Any) -> Optimization:
+        made = Optimization(optimizer, scaler=self.scaler() if self.scaler else None)
+        if self.scaler and not isinstance(made.scaler, torch.GradScaler):
+            raise TypeError(f"scaler() must return a GradScaler, not {made.scaler!r}.")
+        if self.scheduler:
+            made.scheduler = self.scheduler(optimizer)
+            if not all(hasattr(each, "step") for each in each_of(made.scheduler) or [None]):
+                raise TypeError(
+                    "scheduler(optimizer) must return a scheduler, or a list of them, not "
+                    f"{made.scheduler!r}."
+                )
+        return made
 
     def share_of(self, batch: object, world: World) -> object:
         """This rank's part of ``batch``, a copy of the job's, which autograd can follow back."""
@@ -98,15 +147,13 @@ class Job:
         with torch.enable_grad():
             if callable(self.split_batch):
                 return self.split_batch(walk.copy_with(batch, Tensor.clone), world)
-            return _even_share(batch, world)
+            return even_share(batch, world)
 
-    def run_step(
-        self, step: Step | None, index: int, model: nn.Module, optimizer: Optimizer, batch: object
-    ) -> tuple[Tensor | None, object]:
+    def run_step(self, index: int, step: Callable[[], object]) -> tuple[Tensor | None, object]:
         """Returns the loss and the output, where the step gave them."""
         __tracebackhide__ = True
         with self.seeded(index), torch.enable_grad():
-            result = (step or self.default_step)(model, optimizer, batch)
+            result = step()
         loss, output = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if isinstance(loss, int | float):
             loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
@@ -114,14 +161,45 @@ class Job:
             raise TypeError(f"step must return its loss, (loss, output) or None, not {result!r}.")
         return loss, output
 
-    def default_step(self, model: nn.Module, optimizer: Optimizer, batch: object) -> object:
-        optimizer.zero_grad()
+    def step_and_schedule(
+        self,
+        step: Step | None,
+        model: nn.Module,
+        optimization: Optimization,
+        batch: object,
+        watcher: UpdateWatcher,
+    ) -> object:
+        """The user's step or the default one, and then the scheduler, unless the step takes it."""
+        __tracebackhide__ = True
+        step = step or self._default_step
+        extras = optimization.extras_for(step)
+        with watcher.watching(optimization.optimizers):
+            result = step(model, optimization.optimizer, batch, **extras)
+        # A schedule counts updates, so a step that overflowed or only accumulated leaves it be.
+        if watcher.updates and "scheduler" not in extras:
+            for scheduler in each_of(optimization.scheduler):
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    raise TypeError(
+                        "ReduceLROnPlateau needs a metric. Pass a step that takes a parameter "
+                        "named scheduler, and call scheduler.step(metric) there."
+                    )
+                scheduler.step()
+        return result
+
+    def _default_step(
+        self, model: nn.Module, optimizer: object, batch: object, scaler: Any = None
+    ) -> object:
+        for each in each_of(optimizer):
+            each.zero_grad()
         output = forward(model, batch)
         loss = (self.loss or mean_square)(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise TypeError(f"loss(output) must return a tensor with one value, not {loss!r}.")
-        loss.backward()
-        optimizer.step()
+        (scaler.scale(loss) if scaler else loss).backward()
+        for each in each_of(optimizer):
+            scaler.step(each) if scaler else each.step()
+        if scaler:
+            scaler.update()
         return loss, output
 
 
@@ -129,120 +207,3 @@ class Job:
 OPTION_NAMES = tuple(
     f.name for f in dataclasses.fields(Job) if f.default is not dataclasses.MISSING
 )
-
-
-def check_steps(steps: object) -> None:
-    if type(steps) is not int or steps < 1:
-        raise ValueError(f"steps must be a count from 1 up, not {steps!r}.")
-
-
-def _even_share(batch: object, world: World) -> object:
-    found = [leaf for leaf in walk.tensor_leaves(batch) if leaf.value.ndim]
-    rows = {len(leaf.value) for leaf in _outermost(found)}
-    if len(rows) != 1 or not min(rows) or min(rows) % world.size:
-        raise ValueError(
-            f"split_batch=True splits dim 0 evenly over {world.size} ranks, and the batch has "
-            f"{sorted(rows)} rows. Averaged gradients of uneven parts would weigh rows "
-            "unequally. Use a multiple, False, or a function of (batch, world)."
-        )
-    return walk.copy_with(
-        batch, lambda t: t.chunk(world.size)[world.rank] if t.ndim and len(t) in rows else t
-    )
-
-
-def _outermost(found: list[walk.Leaf]) -> list[walk.Leaf]:
-    """Beside plain tensors, those in an object's attributes are most often a cache or a table."""
-    return [leaf for leaf in found if walk.Role.ATTRIBUTE not in leaf.roles] or found
-
-
-def forward(model: nn.Module, batch: object) -> object:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
-
-
-def moved(batch: object, device: torch.device | str = "cpu") -> object:
-    """A copy, since a model may change its input."""
-    return walk.copy_with(
-        batch, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad)
-    )
-
-
-def named_outputs(output: object) -> dict[str, Tensor]:
-    """Its tensors and numbers, named as ``output['logits']``."""
-    found = [
-        leaf
-        for leaf in walk.result_leaves(output).values()
-        # An object's flags and sizes, such as a cache's, are its bookkeeping.
-        if not (isinstance(leaf.value, int) and walk.Role.ATTRIBUTE in leaf.roles)
-    ]
-    named = {_name(output, leaf): walk.as_tensor(leaf.value) for leaf in found}
-    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
-
-
-def main_outputs(output: object) -> frozenset[str]:
-    """The names of its tensors, less what may be a rank's own, such as its heads' cached keys."""
-    return frozenset(_name(output, leaf) for leaf in _outermost(walk.tensor_leaves(output)))
-
-
-def _name(output: object, leaf: walk.Leaf) -> str:
-    if dataclasses.is_dataclass(output):  # named like a dict, as transformers' outputs are both
-        return "output" + re.sub(r"^\.(\w+)", r"['\1']", leaf.path)
-    return f"output{leaf.path}"
-
-
-def mean_square(output: object, weighted: bool = False) -> Tensor:
-    """``weighted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
-    terms: list[Tensor] = []
-    for leaf in _outermost([each for each in walk.tensor_leaves(output) if is_inexact(each.value)]):
-        tensor = leaf.value
-        tensor = tensor.float() if tensor.itemsize < 4 else tensor
-        if weighted and tensor.ndim > 1:
-            tensor = tensor + tensor[..., :1] - 0.5
-        terms.append(tensor.abs().square().mean())
-    if not terms:
-        raise TypeError("the model's output has no float tensor for the default loss. Pass loss=.")
-    return sum(terms[1:], terms[0])
-
-
-@contextlib.contextmanager
-def at_each_update(optimizer: Optimizer, action: Callable[[], object]) -> Iterator[None]:
-    """Call ``action`` when the optimizer is about to use the gradients."""
-
-    depth = 0  # a subclass's step that calls its base's runs the hooks twice
-
-    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal depth
-        depth += 1
-        if depth > 1:
-            return None
-        if (closure := kwargs.get("closure", (*args, None)[1])) is None:
-            action()
-            return None
-
-        def closure_then_action() -> object:
-            loss = closure()
-            action()
-            return loss
-
-        return args[:1], {**kwargs, "closure": closure_then_action}
-
-    def after_step(*_: object) -> None:
-        nonlocal depth
-        depth -= 1
-
-    with (
-        optimizer.register_step_pre_hook(before_step),
-        optimizer.register_step_post_hook(after_step),
-    ):
-        yield
-
-
-def _check_takes(name: str, function: Callable[..., object], *parameters: str) -> None:
-    try:
-        with contextlib.suppress(ValueError):  # a builtin may have no signature
-            inspect.signature(function).bind(*parameters)
-    except TypeError as error:
-        raise TypeError(
-            f"{name} must be a function of ({', '.join(parameters)}), but {error}."
-        ) from None

@@ -1,16 +1,17 @@
 """``check_training``."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.checks import agreement
-from harness.checks.training.comparison import TrainingReport
-from harness.checks.training.job import Job, MakeOptimizer, Step, check_steps, moved
+from harness.checks.training.batches import take
+from harness.checks.training.checking import Check
+from harness.checks.training.job import Job, MakeOptimizer, Parallelize, Step
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.reporting import compare_run, warn_of_unchecked
+from harness.checks.training.report import TrainingReport, warn_of_unchecked
 from harness.rank.world import World
 
 __tracebackhide__ = True
@@ -19,12 +20,15 @@ __tracebackhide__ = True
 def check_training(
     world: World,
     build: Callable[[], nn.Module],
-    parallelize: Callable[[Any, World], nn.Module],
-    batch: object,
+    parallelize: Parallelize,
+    batch: object = None,
     *,
+    batches: Iterable[object] | None = None,
     loss: Callable[[Any], Tensor] | None = None,
     optimizer: MakeOptimizer | None = None,
-    steps: int = 3,
+    scheduler: Callable[[Any], Any] | None = None,
+    scaler: Callable[[], Any] | None = None,
+    steps: int | None = None,
     step: Step | None = None,
     split_batch: bool | Callable[[Any, World], Any] = True,
     full_state: Callable[[Any], Mapping[str, Tensor]] | None = None,
@@ -35,16 +39,23 @@ def check_training(
 ) -> TrainingReport:
     """Fail unless ``parallelize(build(), world)`` trains like ``build()`` in one process.
 
-    All ranks must call it. It compares outputs, loss, gradients, parameters, buffers and optimizer
-    state at each step, checks their devices, and raises ``TrainingMismatch`` at the first that
-    differs.
+    All ranks must call it. It compares outputs, loss, gradients, parameters, buffers, optimizer
+    state and hyperparameters at each step, checks their devices, and raises ``TrainingMismatch`` at
+    the first that differs.
 
-    :param parallelize: places and shards the model, and returns it.
-    :param batch: a tensor, or a tuple or dict of the model's arguments. Rank 0's is used.
+    :param parallelize: places and shards the model, and returns it, or an ``Engine``.
+    :param batch: the one for every step. A tuple goes into the model as arguments, a mapping as
+        keywords, and anything else as it is. Rank 0's is used.
+    :param batches: one for each step, such as a list or a ``DataLoader``, in place of ``batch``.
     :param loss: of the output. By default the mean square.
-    :param optimizer: makes it from the parameters. By default SGD.
+    :param optimizer: ``optimizer(params)`` makes one, or a list of them. ``params.named()`` gives
+        the parameters with their unsharded names. By default SGD.
+    :param scheduler: ``scheduler(optimizer)`` makes one, or a list of them. It is stepped after
+        each step in which an optimizer stepped, unless ``step`` takes it.
+    :param scaler: ``scaler()`` makes a ``GradScaler``.
+    :param steps: by default 3, or the number of ``batches``.
     :param step: ``step(model, optimizer, batch)`` replaces the default one, and returns the loss,
-        ``(loss, output)`` or None.
+        ``(loss, output)`` or None. It may also have parameters named ``scheduler`` and ``scaler``.
     :param split_batch: True splits dim 0 over the ranks, False gives each the whole batch, and
         ``split_batch(batch, world)`` returns a rank's share.
     :param full_state: ``full_state(model)`` gives a hand-sharded model's weights, whole and by
@@ -56,22 +67,25 @@ def check_training(
     :param offloaded: admits state on the CPU. FSDP's offloading needs no such notice.
     """
     agreement.check_world("check_training", world)
-    check_steps(steps)
+    taken, count = agreement.run_on_rank_zero(world, lambda: take(batch, batches, steps, 3))
     job = Job(
         build,
         parallelize,
-        agreement.from_rank_zero(world, moved(batch)),
+        taken,
         world.seed,
-        loss,
-        optimizer,
-        step,
-        split_batch,
-        full_state,
-        reference_step,
-        reference_optimizer,
-        precision,
-        offloaded,
+        loss=loss,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        scaler=scaler,
+        step=step,
+        split_batch=split_batch,
+        full_state=full_state,
+        reference_step=reference_step,
+        reference_optimizer=reference_optimizer,
+        precision=precision,
+        offloaded=offloaded,
     )
-    run = ShardedRun(world, job)
-    history = run.collect([run.record_state(), *map(run.train, range(1, steps + 1))])
-    return warn_of_unchecked(compare_run(run, history, "sharded training"))
+    check = Check(ShardedRun(world, job), "sharded training")
+    check.begin()
+    check.train(1, count)
+    return warn_of_unchecked(check.finish())

@@ -2,3 +2,9 @@
 
 OUTPUT, LOSS, GRADIENT = "output", "loss", "gradient"
 PARAMETER, BUFFER, STATE = "parameter", "buffer", "optimizer state"
+HYPERPARAMETER = "hyperparameter"
+
+
+def label(phase: str, name: str) -> str:
+    """As in ``gradient 0.weight``. The names of an output and of the loss speak for themselves."""
+    return name if phase in (OUTPUT, LOSS) or name.endswith("()") else f"{phase} {name}"

@@ -1,179 +1,318 @@
 """Repeating the sharded run's steps on the unsharded model.
 
-Each step starts from the sharded run's weights, and its optimizer gets the sharded run's gradients.
-Both have been compared by then, so nothing is taken on trust, and rounding errors cannot build up
-from step to step or be magnified by Adam.
+Each step starts from the sharded run's state, and its optimizer gets the sharded run's gradients.
+All of those are compared, so nothing is taken on trust, and rounding errors cannot build up from
+step to step or be magnified by Adam.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.optim import Optimizer
 
-from harness._compat.pytree import tree_map_only
-from harness.checks.differences import is_inexact
+from harness.checks.differences import is_inexact, largest
 from harness.checks.precision import RoundingWatcher
 from harness.checks.training import inputs
-from harness.checks.training.job import Job, at_each_update, main_outputs, moved, named_outputs
+from harness.checks.training.batches import moved
+from harness.checks.training.hyperparameters import AFTERWARDS, Hyperparameters, moment_of
+from harness.checks.training.jitter import Jitter
+from harness.checks.training.job import Job
 from harness.checks.training.model_state import extra_state
-from harness.checks.training.phases import BUFFER, PARAMETER, STATE
+from harness.checks.training.optimizers import (
+    Parameters,
+    Settings,
+    UpdateWatcher,
+    parameters_of,
+    settings_by_parameter,
+)
+from harness.checks.training.outputs import main_outputs, named_outputs
+from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
 from harness.checks.walk import tensors_of
 
 Values = dict[str, Tensor]
 
 
-@dataclasses.dataclass
-class StepInputs:
-    """The weights that the sharded run began a step with, and the gradients that it applied."""
+class Key(NamedTuple):
+    """Names one tensor of a step."""
 
-    start: Mapping[str, Tensor]
-    gradients: Sequence[Mapping[str, Tensor]]
+    phase: str
+    name: str
+    update: int | None = None  # of a parameter's gradient
+
+
+class StepInputs(NamedTuple):
+    """What the reference takes over from the sharded run's step."""
+
+    step: int
+    gradients: Sequence[Mapping[str, Tensor]] = ()  # that it applied, in each update
+    # If no rank's optimizer stepped, how much larger than the reference's their gradients may be.
+    headroom: float = 0
+
+
+class Snapshot(NamedTuple):
+    """Copies of what a step starts from, for another unsharded model to take the same step."""
+
+    tensors: Values  # parameters and buffers
+    gradients: Values
+    optimizer_state: list[dict[str, Any]]  # of each optimizer, by the parameter's name
 
 
 @dataclasses.dataclass
 class StepResult:
-    """What the unsharded model computed in one step, as copies on the CPU."""
+    """What the unsharded model computed in one step, on the CPU."""
 
-    state: dict[str, Values]
+    state: dict[str, Values] = dataclasses.field(default_factory=dict)  # until the model changes
+    updates: int = 0  # how often the optimizers stepped
+    # At each update. Without one, those that the step left behind.
     gradients: list[Values] = dataclasses.field(default_factory=list)
     loss: Tensor | None = None
     outputs: Values = dataclasses.field(default_factory=dict)
     main_outputs: frozenset[str] = frozenset()
     input_gradients: Values = dataclasses.field(default_factory=dict)
+    hyperparameters: Hyperparameters = dataclasses.field(default_factory=dict)
+    counters: Settings = dataclasses.field(default_factory=dict)
+
+    def tensors(self) -> dict[Key, Tensor]:
+        groups: list[tuple[str, int | None, Values]] = [
+            (OUTPUT, None, self.outputs),
+            (LOSS, None, {} if self.loss is None else {LOSS: self.loss}),
+            *((GRADIENT, number, own) for number, own in enumerate(self.gradients)),
+            (GRADIENT, None, self.input_gradients),
+            *((phase, None, own) for phase, own in self.state.items()),
+        ]
+        return {Key(phase, name, n): v for phase, n, own in groups for name, v in own.items()}
 
 
 class ReferenceRun:
-    """The unsharded model and its optimizer, on rank 0. The comparison owns it.
+    """The unsharded model and what trains it, on rank 0."""
 
-    With ``jitter``, every weight and every layer's output and gradient has that relative error.
-    Rounding in another order does the same to them, so such runs measure the noise.
-    """
-
-    def __init__(self, job: Job, device: torch.device, jitter: float = 0, seed: int = 0) -> None:
-        self._job, self._jitter = job, jitter
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job = job
         self.model = placed_model(job, device)
-        if not (parameters := list(self.model.parameters())):
+        self._names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        if not (parameters := Parameters(self.model.parameters(), self._names)):
             raise ValueError("the model has no parameter to train.")
-        self._device = parameters[0].device
-        self._optimizer = (job.reference_optimizer or job.new_optimizer)(parameters)
+        self.device = parameters[0].device
         held = {p.dtype for p in parameters if is_inexact(p)}
+        optimizer = (job.reference_optimizer or job.new_optimizer)(parameters)
+        self._optimization = job.new_optimization(optimizer)
+        if self._optimization.scaler is not None:
+            self._optimization.scaler = _plain_scaler(self._optimization.scaler, self.device)
         # Of several dtypes, a coarse one counts only once the step is seen to compute in it.
         self._is_mixed = len(held) > 1
         self.dtypes = {min(held, key=lambda dtype: torch.finfo(dtype).eps)} if held else set()
+        self.declared: frozenset[torch.dtype] = frozenset()  # by the sharded side
         self.drew_random_numbers = False
-        for module in self.model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_hook(self._after_layer)
+        self.steps_taken = 0
         _act_like_a_wrapper(self.model)
 
     def state(self) -> dict[str, Values]:
-        state = {
-            f"{name} ({key})": torch.as_tensor(value)
-            for name, parameter in self.model.named_parameters()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
-            if isinstance(value, Tensor | int | float)
-        }
+        """On the CPU these are the model's own tensors, and no copies."""
         extra = {} if self._job.full_state else extra_state(self.model)
+        groups: dict[str, Values] = {
+            PARAMETER: dict(self.model.named_parameters()),
+            BUFFER: dict(self.model.named_buffers()) | extra,
+            STATE: self._optimizer_state(),
+        }
         return {
-            PARAMETER: copies(dict(self.model.named_parameters())),
-            BUFFER: copies(dict(self.model.named_buffers()) | extra),
-            STATE: copies(state),
+            phase: {name: tensor.detach().to_dense().cpu() for name, tensor in own.items()}
+            for phase, own in groups.items()
         }
 
-    def train(self, index: int, given: StepInputs) -> StepResult:
-        __tracebackhide__ = True
-        parameters = dict(self.model.named_parameters())
-        for name, tensor in (*parameters.items(), *self.model.named_buffers()):
-            if name in given.start:
-                tensor.data.copy_(given.start[name])
-        offsets = {p: self._perturbed(p.data) - p.data for p in parameters.values() if self._jitter}
-        for parameter, offset in offsets.items():
-            parameter.data += offset
-        gradients: list[Values] = []
+    def adopt(self, values: Mapping[str, Tensor]) -> None:
+        """Continue from the sharded run's parameters, buffers and optimizer state."""
+        for name, tensor in (self._tensors() | self._optimizer_state()).items():
+            # A buffer that serves as a cache may not have grown to its size yet.
+            fits = name in values and values[name].shape == tensor.shape
+            if fits and tensor.layout is torch.strided:
+                tensor.data.copy_(values[name])
 
-        def take_gradients() -> None:
-            while offsets:
-                parameter, offset = offsets.popitem()
-                parameter.data -= offset
-            gradients.append(copies({n: p.grad for n, p in parameters.items()}))
-            for theirs in given.gradients[len(gradients) - 1 : len(gradients)]:
-                self._replace_gradients(parameters, theirs)
-
-        step = self._job.reference_step or self._job.step or self._job.default_step
-
-        def watching_randomness(*arguments: Any) -> object:
-            before = self._random_state()
-            result = step(*arguments)
-            self.drew_random_numbers |= not torch.equal(before, self._random_state())
-            return result
-
-        batch = moved(self._job.batch, self._device)
-        sources, watcher = inputs.differentiable(batch), RoundingWatcher()
-        is_watched = self._is_mixed and not self._jitter
-        with (
-            at_each_update(self._optimizer, take_gradients),
-            watcher if is_watched else contextlib.nullcontext(),
-        ):
-            loss, output = self._job.run_step(
-                watching_randomness, index, self.model, self._optimizer, batch
-            )
-        self.dtypes |= watcher.seen
-        if not gradients:  # the step updates the weights by itself
-            take_gradients()
-        loss = None if loss is None else loss.detach().cpu().reshape(())
-        return StepResult(
-            self.state(),
-            gradients,
-            loss,
-            copies(named_outputs(output)),
-            main_outputs(output),
-            copies(
-                {n: torch.zeros_like(t) if t.grad is None else t.grad for n, t in sources.items()}
-            ),
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            copies(self._tensors()),
+            {
+                name: p.grad.detach().clone()
+                for p, name in self._names.items()
+                if p.grad is not None
+            },
+            [
+                {
+                    self._names[p]: copy.deepcopy(v)
+                    for p, v in each.state.items()
+                    if p in self._names
+                }
+                for each in self._optimization.optimizers
+            ],
         )
 
-    def _random_state(self) -> Tensor:
-        states = [torch.get_rng_state()]
-        if self._device.type != "cpu":
-            states.append(torch.get_device_module(self._device).get_rng_state(self._device))
-        return torch.cat(states)
-
-    def _replace_gradients(
-        self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
-    ) -> None:
+    def restore(self, snapshot: Snapshot, with_optimizer_state: bool) -> None:
+        self.adopt(snapshot.tensors)
+        parameters = {name: parameter for parameter, name in self._names.items()}
         for name, parameter in parameters.items():
-            if (own := parameter.grad) is not None and name in gradients:
-                theirs = gradients[name].to(own.device, own.dtype, copy=True)
-                if self._jitter and is_inexact(theirs):
-                    theirs = self._perturbed(theirs, torch.finfo(own.dtype).eps)
-                parameter.grad = theirs.sparse_mask(own.coalesce()) if own.is_sparse else theirs
+            parameter.grad = (
+                snapshot.gradients[name].clone() if name in snapshot.gradients else None
+            )
+        states = snapshot.optimizer_state if with_optimizer_state else []
+        for optimizer, state in zip(self._optimization.optimizers, states, strict=False):
+            optimizer.state.update({parameters[n]: copy.deepcopy(v) for n, v in state.items()})
 
-    def _after_layer(self, module: nn.Module, arguments: object, output: object) -> object:
-        self.dtypes.update(tensor.dtype for tensor in tensors_of(output) if is_inexact(tensor))
-        if not self._jitter:
-            return None
+    def share_memory_with(self, other: "ReferenceRun") -> None:
+        """Between steps that each begin with ``restore``, this run then holds next to nothing."""
+        for parameter, theirs in zip(self._names, other._names, strict=True):
+            parameter.data, parameter.grad = theirs.data, None
+        for optimizer in self._optimization.optimizers:
+            optimizer.state.clear()
 
-        def perturb(tensor: Tensor) -> Tensor:
-            if tensor.requires_grad:
-                tensor = self._perturbed(tensor)
-                tensor.register_hook(self._perturbed)
-            return tensor
+    def train(
+        self, given: StepInputs, jitter: Jitter | None = None, is_dry: bool = False
+    ) -> StepResult:
+        """In a dry step the optimizers see no gradients, which saves their time and memory."""
+        __tracebackhide__ = True
+        step = _Step(self._names, self._optimization.optimizers, given, jitter, is_dry)
+        watcher = UpdateWatcher(step.before_update, step.after_update)
+        batch = moved(self._job.batches[self._job.place_of(given.step)], self.device)
+        sources, rounding = inputs.differentiable(batch), RoundingWatcher()
+        function = self._job.reference_step or self._job.step
 
-        # Not walk.copy_with: an object in the output, such as a cache, must stay the same one.
-        return tree_map_only(Tensor, perturb, output)
+        def watching_randomness() -> object:
+            before = random_state(self.device)
+            result = self._job.step_and_schedule(
+                function, self.model, self._optimization, batch, watcher
+            )
+            self.drew_random_numbers |= not torch.equal(before, random_state(self.device))
+            return result
 
-    def _perturbed(self, tensor: Tensor, error: float = 0) -> Tensor:
-        if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
-            return tensor
-        draws = torch.rand(tensor.shape, generator=self._generator, device="cpu") * 2 - 1
-        errors = (draws * (error or self._jitter)).to(tensor.device)
-        change = tensor.detach().nan_to_num(0, 0, 0) * errors
-        return (tensor + change).to(tensor.dtype)
+        with contextlib.ExitStack() as stack:
+            self._add_hooks(stack, given.headroom, jitter)
+            if self._is_mixed and not (jitter or is_dry):
+                stack.enter_context(rounding)
+            loss, output = self._job.run_step(given.step, watching_randomness)
+        self.dtypes |= rounding.seen
+        self.steps_taken = given.step
+        result = step.finish()
+        afterwards = settings_by_parameter(self._optimization.optimizers)
+        result.hyperparameters[AFTERWARDS] = step.by_name(afterwards)
+        return dataclasses.replace(
+            result,
+            state={} if is_dry else self.state(),
+            loss=None if loss is None else loss.detach().cpu().reshape(()),
+            outputs=copies(named_outputs(output)),
+            main_outputs=main_outputs(output),
+            input_gradients=copies(
+                {n: torch.zeros_like(t) if t.grad is None else t.grad for n, t in sources.items()}
+            ),
+            counters=self._optimization.counters(),
+        )
+
+    def _tensors(self) -> Values:
+        return dict((*self.model.named_parameters(), *self.model.named_buffers()))
+
+    def _optimizer_state(self) -> Values:
+        return {
+            f"{name} ({key})": torch.as_tensor(value)
+            for parameter, name in self._names.items()
+            for optimizer in self._optimization.optimizers
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if isinstance(value, Tensor | int | float)
+        }
+
+    def _add_hooks(
+        self, stack: contextlib.ExitStack, headroom: float, jitter: Jitter | None
+    ) -> None:
+        def overflow_like_the_ranks(gradient: Tensor) -> Tensor:
+            # A mean over a rank's few rows has larger gradients than that over all. So ranks
+            # rightly overflow, and skip a step, at a loss scale where one process just does not.
+            if gradient is None or torch.float16 not in self.dtypes | self.declared:
+                return gradient
+            is_near = largest(gradient.to_dense()) * headroom > torch.finfo(torch.float16).max
+            return gradient * torch.inf if is_near else gradient
+
+        def after_layer(module: nn.Module, arguments: object, output: object) -> object:
+            tensors = [tensor for tensor in tensors_of(output) if is_inexact(tensor)]
+            self.dtypes.update(tensor.dtype for tensor in tensors)
+            for tensor in tensors:
+                if headroom and tensor.grad_fn:
+                    tensor.register_hook(overflow_like_the_ranks)
+            return jitter.of_layer(output) if jitter else None
+
+        for module in self.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(after_layer))
+        for parameter in self._names:
+            if headroom and parameter.requires_grad:
+                stack.enter_context(parameter.register_hook(overflow_like_the_ranks))
+
+
+class _Step:
+    """Takes the reference's gradients at each update of one step, and puts in the sharded run's."""
+
+    def __init__(
+        self,
+        names: Mapping[Tensor, str],
+        optimizers: Sequence[Optimizer],
+        given: StepInputs,
+        jitter: Jitter | None,
+        is_dry: bool,
+    ) -> None:
+        self._names, self._given, self._jitter, self._is_dry = names, given, jitter, is_dry
+        owned = {parameter for each in optimizers for parameter in parameters_of(each)}
+        self._unowned = [parameter for parameter in names if parameter not in owned]
+        self._result = StepResult()
+        self._withheld: Values = {}
+        # The weights are off for forward and backward only, so that the update is the true one.
+        self._offsets: dict[Tensor, Tensor] = {}
+        if jitter:
+            self._offsets = {p: jitter.perturbed(p.data) - p.data for p in names if is_inexact(p)}
+        for parameter, offset in self._offsets.items():
+            parameter.data += offset
+
+    def before_update(self, optimizer: Optimizer, number: int) -> None:
+        self._restore_weights()
+        result, parameters = self._result, parameters_of(optimizer)
+        if number == result.updates:
+            parameters += self._unowned
+            result.updates += 1
+            result.gradients.append({})
+        settings = self.by_name(settings_by_parameter([optimizer]))
+        result.hyperparameters.setdefault(moment_of(number), {}).update(settings)
+        theirs = self._given.gradients[number] if number < len(self._given.gradients) else {}
+        for parameter in parameters:
+            if (own := parameter.grad) is None or (name := self._names.get(parameter)) is None:
+                continue
+            result.gradients[number] |= copies({name: own})
+            if self._is_dry:
+                self._withheld[name], parameter.grad = own, None
+            elif name in theirs and theirs[name].shape == own.shape:
+                given = theirs[name].to(own.device, own.dtype, copy=True)
+                if self._jitter and is_inexact(given):
+                    given = self._jitter.perturbed(given, torch.finfo(own.dtype).eps)
+                parameter.grad = given.sparse_mask(own.coalesce()) if own.is_sparse else given
+
+    def after_update(self) -> None:
+        for parameter, name in self._names.items():
+            if name in self._withheld:
+                parameter.grad = self._withheld.pop(name)
+
+    def finish(self) -> StepResult:
+        self._restore_weights()
+        if not self._result.updates:  # it was skipped, or the step updates the weights by itself
+            self._result.gradients = [copies({name: p.grad for p, name in self._names.items()})]
+        return self._result
+
+    def by_name(self, settings: Mapping[Tensor, Settings]) -> dict[str, list[Settings]]:
+        return {name: [settings[p]] for p, name in self._names.items() if p in settings}
+
+    def _restore_weights(self) -> None:
+        while self._offsets:
+            parameter, offset = self._offsets.popitem()
+            parameter.data -= offset
 
 
 def copies(tensors: Mapping[str, Tensor | None]) -> Values:
@@ -184,6 +323,13 @@ def copies(tensors: Mapping[str, Tensor | None]) -> Values:
     }
 
 
+def random_state(device: torch.device) -> Tensor:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return torch.cat(states)
+
+
 def placed_model(job: Job, device: torch.device) -> nn.Module:
     model = job.new_model()
     if device.type != "cpu" and not job.offloaded:  # for the same kernels and autocast
@@ -192,6 +338,15 @@ def placed_model(job: Job, device: torch.device) -> nn.Module:
             plain = {name: v for name, v in vars(module).items() if type(v) is Tensor and v.ndim}
             vars(module).update({name: tensor.to(device) for name, tensor in plain.items()})
     return model
+
+
+def _plain_scaler(scaler: torch.GradScaler, device: torch.device) -> torch.GradScaler:
+    """With the same settings. FSDP's subclass would communicate."""
+    if not isinstance(scaler, ShardedGradScaler):
+        return scaler
+    plain = torch.GradScaler(device.type, enabled=scaler.is_enabled())
+    plain.load_state_dict(scaler.state_dict())
+    return plain
 
 
 def _act_like_a_wrapper(model: nn.Module) -> None:

@@ -1,12 +1,13 @@
 """Relating a rank's output and loss, from its share of the batch, to those of the whole batch."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from harness.checks.training.recording import StepRecord
+from harness.checks.differences import is_inexact
 from harness.checks.walk import tensors_of
 
 
@@ -37,6 +38,34 @@ class Share(NamedTuple):
 
 
 WHOLE = Share(0, 0, None)
+_IGNORED_LABEL = -100  # cross_entropy's default
+
+
+class Portion(NamedTuple):
+    """What rank 0 needs to know of another rank's part of the batch."""
+
+    share: Share | None
+    digest: bytes
+    token_counts: tuple[int, ...]  # by each of the ways in which a loss may count them
+
+
+NO_PORTION = Portion(None, b"", ())
+
+
+def portion_of(batch: object, local: object) -> Portion:
+    tensors = tensors_of(local)
+    digest = hashlib.sha256(b"".join(_slices(tensor[None], 0)[0] for tensor in tensors)).digest()
+    return Portion(share_of(batch, local), digest, tuple(_token_counts(tensors)))
+
+
+def _token_counts(tensors: Sequence[Tensor]) -> Iterator[int]:
+    """Of labels that are not ignored, or of a mask's ones, with and without each row's first."""
+    for tensor in tensors:
+        dense = tensor.detach().to_dense()
+        for part in (dense, dense[..., 1:]) if dense.ndim > 1 else (dense,):
+            yield int(part.count_nonzero())
+            if not is_inexact(part):
+                yield int((part.long() != _IGNORED_LABEL).sum())
 
 
 def share_of(batch: object, local: object) -> Share | None:
@@ -75,12 +104,18 @@ def combined_losses(losses: Sequence[Tensor], shares: Sequence[Share | None]) ->
     return [(stacked * weights).sum() / sum(sizes), stacked.sum() * total / sum(sizes)]
 
 
-def is_loss_reduced(records: Sequence[StepRecord]) -> bool:
+def losses_by_tokens(losses: Sequence[Tensor], portions: Sequence[Portion]) -> list[Tensor]:
+    """What it could be if each rank's loss is a mean over its own tokens, of unequal number."""
+    stacked = torch.stack([loss.double() for loss in losses])
+    ways = zip(*(portion.token_counts for portion in portions), strict=False)
+    weights = [torch.tensor(counts, device="cpu") for counts in ways if len(set(counts)) > 1]
+    # The mean over no token is NaN.
+    return [(stacked * each).where(each > 0, 0).sum() / each.sum() for each in weights]
+
+
+def is_loss_reduced(losses: Sequence[Tensor], portions: Sequence[Portion]) -> bool:
     """Whether ranks with different data report one loss. In a single step that may be chance."""
-    holders = [record for record in records if record.loss is not None]
-    losses = {float(record.loss) for record in holders if record.loss is not None}
-    batches = {tuple(b"".join(_slices(t[None], 0)) for t in tensors_of(r.batch)) for r in holders}
-    return len(losses) == 1 < len(batches)
+    return len({*map(float, losses)}) == 1 < len({portion.digest for portion in portions})
 
 
 def _slices(tensor: Tensor, dim: int) -> list[bytes]:

@@ -15,10 +15,11 @@ from harness.checks import agreement
 from harness.checks.pieces import pieces_of
 from harness.checks.reachable import tensors_in
 from harness.checks.training import restoring
-from harness.checks.training.comparison import TrainingReport
-from harness.checks.training.job import OPTION_NAMES, Job, moved
+from harness.checks.training.batches import take
+from harness.checks.training.checking import Check
+from harness.checks.training.job import OPTION_NAMES, Job
 from harness.checks.training.recording import ShardedRun
-from harness.checks.training.reporting import compare_run, warn_of_unchecked
+from harness.checks.training.report import TrainingReport, warn_of_unchecked
 from harness.errors import TrainingMismatch, add_note
 from harness.rank.world import World
 
@@ -49,7 +50,7 @@ def check_state_dict(
     All ranks must call it. It trains a step, takes both state dicts, loads them into a new model,
     and trains that a step. The tensors must be where ``offload_to_cpu`` and ``rank0_only``
     promise, and the model's own settings must come back. The options are ``check_training``'s,
-    less ``steps``.
+    less ``steps`` and ``batches``.
     """
     agreement.check_world("check_state_dict", world)
     if not isinstance(settings, fsdp.StateDictSettings):
@@ -58,26 +59,38 @@ def check_state_dict(
         raise TypeError(
             f"unknown option {unknown[0]!r}: the options are {', '.join(OPTION_NAMES)}."
         )
-    batch = agreement.from_rank_zero(world, moved(batch))
-    job = Job(build, parallelize, batch, world.seed, **options)
+    batches, _ = agreement.run_on_rank_zero(world, lambda: take(batch, None, None, 2))
+    job = Job(build, parallelize, batches, world.seed, **options)
     source = ShardedRun(world, job)
-    if not FSDP.fsdp_modules(source.model):
+    if source.engine or not FSDP.fsdp_modules(source.model):
         raise TypeError("check_state_dict needs FSDP1. For other sharding, use check_checkpoint.")
-    history = source.collect([source.record_state(), source.train(1)])
+    if len(source.optimization.optimizers) > 1:
+        raise TypeError("check_state_dict takes one optimizer. For several, use check_checkpoint.")
+    check = Check(source, "the run that loaded the state dicts")
+    check.begin()
+    check.train(1, 1)
+    before = source.record_state(1, "in step 1")
     target = ShardedRun(world, job, to_load_into=True, baseline=source.baseline)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
         weights, moments = _save(source, settings)
         _load(target, settings, weights, moments)
-    loaded = world.gather(target.record_state("after loading"), dst=0)
+    target.optimization.load_extras(source.optimization.extras_state())
+    transfer = check.transfer
     try:
-        agreement.run_on_rank_zero(world, lambda: restoring.compare(history[-1], loaded, 1))
+        transfer.on_rank_zero(
+            [before, target.record_state(1, "after loading")],
+            lambda both: restoring.compare(
+                restoring.assemble(both[0], transfer), both[1], transfer
+            ),
+        )
     except TrainingMismatch as error:
         if world.device.type == "cpu" and uses_orig_params(FSDP.fsdp_modules(source.model)[0]):
             add_note(error, _CPU_FAULT)
         raise
-    history += target.collect([target.train(2)])
-    return warn_of_unchecked(compare_run(target, history, "the run that loaded the state dicts"))
+    check.run = target
+    check.train(2, 2)
+    return warn_of_unchecked(check.finish())
 
 
 def _under(model: nn.Module, settings: Settings) -> contextlib.AbstractContextManager[None]:
@@ -90,15 +103,13 @@ def _under(model: nn.Module, settings: Settings) -> contextlib.AbstractContextMa
 
 
 def _save(run: ShardedRun, settings: Settings) -> tuple[StateDict, StateDict]:
-    world, model = run.world, run.model
+    world, model, optimizer = run.world, run.model, run.optimization.optimizer
     before = copy.deepcopy(FSDP.get_state_dict_type(model))
     is_local = settings.state_dict_type is fsdp.StateDictType.LOCAL_STATE_DICT
     with _under(model, settings):
         weights = model.state_dict()
         # torch has no local form of the optimizer's state: it is the optimizer's own.
-        moments = (
-            run.optimizer.state_dict() if is_local else FSDP.optim_state_dict(model, run.optimizer)
-        )
+        moments = optimizer.state_dict() if is_local else FSDP.optim_state_dict(model, optimizer)
     problems = [*_broken_promises(run, "state dict", weights, settings.state_dict_config)]
     if not is_local:
         config = settings.optim_state_dict_config
@@ -128,10 +139,11 @@ def _broken_promises(run: ShardedRun, label: str, state: object, config: Config)
 
 
 def _load(run: ShardedRun, settings: Settings, weights: StateDict, moments: StateDict) -> None:
+    optimizer = run.optimization.optimizer
     if getattr(settings.state_dict_config, "rank0_only", False):
         weights = agreement.from_rank_zero(run.world, weights)
     with _under(run.model, settings):
         run.model.load_state_dict(weights)
         if settings.state_dict_type is not fsdp.StateDictType.LOCAL_STATE_DICT:
-            moments = FSDP.optim_state_dict_to_load(run.model, run.optimizer, moments)
-        run.optimizer.load_state_dict(moments)
+            moments = FSDP.optim_state_dict_to_load(run.model, optimizer, moments)
+        optimizer.load_state_dict(moments)

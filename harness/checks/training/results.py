@@ -1,0 +1,116 @@
+"""Comparing what the ranks computed from their shares: outputs, loss and the input's gradient."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from harness.checks.pieces import Whole
+from harness.checks.training import inputs, shares
+from harness.checks.training.judge import Judge
+from harness.checks.training.phases import GRADIENT, LOSS, OUTPUT, label
+from harness.checks.training.recording import StepRecord
+from harness.checks.training.reference_run import Key
+from harness.checks.training.transfer import Transfer
+
+__tracebackhide__ = True
+
+
+class Losses(NamedTuple):
+    """How the ranks' losses make up the reference's."""
+
+    is_mean: bool | None = None  # or a sum. None where that does not show.
+    is_by_tokens: bool = False  # each is a mean over the rank's own tokens, of unequal number
+
+
+def compare_outputs(judge: Judge, records: Sequence[StepRecord], transfer: Transfer) -> None:
+    result, uncompared = judge.result, judge.tally.uncompared
+    if not any(record.outputs for record in records):
+        uncompared |= dict.fromkeys(result.outputs)
+    for rank, record in enumerate(records):
+        if not (record.outputs and result.outputs and (own := record.portion.share)):
+            uncompared |= dict.fromkeys(record.outputs)
+            continue
+        for name in {**result.outputs, **record.outputs}:
+            key, is_main = Key(OUTPUT, name), name in result.main_outputs | record.main_outputs
+            if name not in result.outputs or name not in record.outputs:
+                if is_main:
+                    judge.fail(key, [f"only one of rank {rank} and the reference has it"])
+                uncompared[name] = None
+                continue
+            actual = transfer.values(record.outputs[name][0])
+            is_whole = actual.shape == result.outputs[name].shape and actual.ndim
+            share = shares.WHOLE if is_whole and name in record.global_outputs else own
+            select = functools.partial(share.select, local=actual.shape)
+            wanted = select(result.outputs[name])
+            if (
+                wanted is None
+                or _is_all_nan(wanted, actual)
+                or not (is_main or wanted.shape == actual.shape)
+            ):
+                uncompared[name] = None
+            else:
+                judge.compare(key, Whole(actual), wanted, [f"on rank {rank}"], select)
+
+
+def is_loss_reduced(records: Sequence[StepRecord]) -> bool:
+    return shares.is_loss_reduced(*_losses(records))
+
+
+def compare_loss(
+    judge: Judge, records: Sequence[StepRecord], is_reduced: bool, has_own_step: bool
+) -> Losses:
+    """``is_reduced`` says that each rank reports the loss of the whole batch."""
+    (losses, portions), wanted = _losses(records), judge.result.loss
+    if wanted is None or not losses:
+        if losses or wanted is not None:
+            judge.tally.uncompared[LOSS] = None
+        return Losses()
+    plain = shares.combined_losses(losses, [portion.share for portion in portions])
+    by_tokens = shares.losses_by_tokens(losses, portions)
+    # A step may scale its loss by its share, so that the plain mean over the ranks is right.
+    scaled = [sum(losses[1:], losses[0].double()) / len(losses)] if has_own_step else []
+    candidates = plain[:1] if is_reduced else [*plain, *scaled, *by_tokens]
+    nearest = min(candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf)))
+    if not (wanted.isfinite() or nearest.isfinite()):  # an overflow, of whatever sign
+        return Losses()
+    by_rank = [None if record.loss is None else float(record.loss) for record in records]
+    judge.compare(Key(LOSS, LOSS), Whole(nearest.to(wanted.dtype)), wanted, [f"by rank: {by_rank}"])
+    is_by_tokens = any(nearest is each for each in by_tokens)
+    # A step may return another loss than the one that it ran backward on.
+    if has_own_step or len(set(by_rank)) == 1 or plain[0] == plain[-1]:
+        return Losses(None, is_by_tokens)
+    return Losses(nearest is not plain[-1], is_by_tokens)
+
+
+def compare_input_gradients(
+    judge: Judge, records: Sequence[StepRecord], is_mean: bool | None, stages: Sequence[bool]
+) -> None:
+    """``stages`` says of each rank whether it lacks layers that a step may never call there."""
+    for name, expected in judge.result.input_gradients.items():
+        if not all(name in record.input_gradients for record in records):
+            judge.tally.uncompared[label(GRADIENT, name)] = None  # split_batch detached it
+            continue
+        # A later stage of a pipeline never sees the batch.
+        held = {
+            rank: record.input_gradients[name]
+            for rank, record in enumerate(records)
+            if record.input_gradients[name].values is not None or not stages[rank]
+        }
+        if expected.any() and all(own.values is None for own in held.values()):
+            problem = "no rank has one, and the reference does: the input is detached"
+            judge.fail(Key(GRADIENT, name), [problem])
+        if held:
+            whole = inputs.combined(held, expected, is_mean, len(held) < len(records))
+            judge.compare(Key(GRADIENT, name), whole, expected)
+
+
+def _losses(records: Sequence[StepRecord]) -> tuple[list[Tensor], list[shares.Portion]]:
+    held = [(record.loss, record.portion) for record in records if record.loss is not None]
+    return [loss for loss, _ in held], [portion for _, portion in held]
+
+
+def _is_all_nan(*tensors: Tensor) -> bool:
+    return all(tensor.numel() and tensor.isnan().all() for tensor in tensors)
