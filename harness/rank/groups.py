@@ -15,6 +15,7 @@ from torch.distributed import constants, device_mesh
 from harness import backends, devices
 from harness._compat import dynamo
 from harness._compat import groups as torch_groups
+from harness._compat.autograd import unobserved
 from harness._util.patching import wrap
 from harness.collectives.in_rank.timeouts import NEVER
 
@@ -109,7 +110,8 @@ def destroy_retired() -> None:
     if any(map(_is_held, range(len(_retired)))):
         gc.collect()  # meshes and wrapped models refer to themselves
     for index in reversed([index for index in range(len(_retired)) if not _is_held(index)]):
-        dist.destroy_process_group(_retired.pop(index))
+        with unobserved():  # so that it waits for no call that an earlier test has left
+            dist.destroy_process_group(_retired.pop(index))
 
 
 def has_too_many_held() -> bool:
