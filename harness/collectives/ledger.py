@@ -21,8 +21,9 @@ from harness.collectives.calls import Call
 
 _EPOCH, _RECORDS, _BYTES, _WAITING, _WILDCARDS, _OFF, _TIMED_WAITS, _FUTURES, _SPILLS = range(9)
 _LOGGED = 9  # the number of the log's current segment, and its length
-_GOAL = 10  # what the program itself waits for, if not that call: a later call's number, or DEVICE
-DEVICE = 1 << 63
+# What the program itself waits for, if not that call: a later call's number, DEVICE or DESTROY.
+_GOAL = 10
+DEVICE, DESTROY = 1 << 63, (1 << 63) + 1
 # Channels go into a small hash table, which is quick to scan. Those that find no room near their
 # place spill into a large one, which takes no memory until then.
 _SLOTS = 2048

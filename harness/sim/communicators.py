@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from harness._compat.autograd import is_unobserved
 from harness._util.patching import wrap
+from harness.collectives.in_rank import syncs
 from harness.sim import exchanges, in_flight, machine, nccl_rules, reductions, works
 from harness.sim.membership import Membership
 from harness.sim.messages import Messages
@@ -99,6 +102,16 @@ class Communicator:
             messages.confirm(peers)
 
         works.complete_by_waiting(work, parts, results, check)
+
+    def flush(self, group: dist.ProcessGroup) -> None:
+        """NCCL ends a group's calls before it shuts down, where gloo would cancel its messages."""
+        __tracebackhide__ = True
+        # Behind an exception, a call may never be answered, and the hang would hide the cause.
+        is_failing = not isinstance(sys.exc_info()[1], SystemExit | None)
+        if self._in_flight and not (self.is_closed or is_failing or is_unobserved()):
+            for listener in syncs.listeners:
+                listener.group_destroyed(group)
+            self._in_flight.end_all()
 
     def close(self) -> None:
         self.is_closed = True
@@ -228,8 +241,11 @@ def _install_messages() -> None:
 def _install_closing() -> None:
     @wrap(dist.ProcessGroup, "shutdown")
     def shutdown(original: Any, group: dist.ProcessGroup) -> None:
-        original(group)
+        __tracebackhide__ = True
         if communicator := of(group):
+            communicator.flush(group)
+        original(group)
+        if communicator:
             communicator.close()
 
     @wrap(dist.ProcessGroup, "abort")

@@ -1,7 +1,7 @@
 """Making gloo's works end when NCCL's are known to have, though nothing has waited for them.
 
 NCCL ends a communicator's collectives in order, where gloo runs two at a time. And a device that
-has been synchronized has ended all its calls.
+has been synchronized has ended all its calls, as has a group that is being destroyed.
 """
 
 import collections
@@ -77,6 +77,13 @@ class InFlight:
             numbers = [c.number for c in self._collectives if c.device_index == device_index]
         if numbers:
             self._end_before(numbers[-1] + 1)
+
+    def end_all(self) -> None:
+        """An error is for a call's own wait to raise, or for the collective checks to explain."""
+        for work, _ in list(self._messages.values()):
+            with unobserved(), contextlib.suppress(RuntimeError):
+                work.wait()
+        self._end_before(self._count)
 
     def _end_before(self, number: int) -> None:
         while (oldest := self._drop_ended()) and oldest.number < number:

@@ -65,6 +65,7 @@ def exchange(world, how, nbytes=4, groups=(None, None)):
 
 
 def test_both_ranks_isend_64_mb_and_then_irecv():
+    """nccl 479."""
     report = report_of(exchange, "isend first", 64 * MB)
     assert "ranks 0-1 would wait for each other for ever" in report
     assert "batch_isend_irecv" in report and "sometimes" not in report

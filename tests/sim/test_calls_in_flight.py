@@ -105,6 +105,66 @@ def test_what_does_not_stand_in_for_a_wait(name):
         run(forget)
 
 
+DROPPED = {
+    "isend": lambda x, group: dist.isend(x, 1, group),
+    "a batch": lambda x, group: dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1, group)]),
+}
+
+
+@pytest.mark.parametrize("verify", [None, False, True])
+@pytest.mark.parametrize("name", DROPPED)
+def test_destroying_a_group_ends_its_calls(name, verify):
+    def send_and_leave(world):
+        group, x = dist.new_group(), torch.full((2,), float(world.rank), device=world.device)
+        if world.rank:
+            time.sleep(0.05)
+            dist.recv(x, 0, group)
+        else:
+            DROPPED[name](x, group)
+        dist.all_reduce(y := torch.ones(LARGE, device=world.device), group=group, async_op=True)
+        dist.destroy_process_group(group)
+        return x.tolist(), y[-1].item()
+
+    assert run(send_and_leave, verify=verify) == [([0, 0], 2)] * 2
+
+
+@pytest.mark.parametrize("peer_destroys", [False, True])
+@pytest.mark.parametrize("name", DROPPED)
+def test_destroying_a_group_does_not_excuse_a_send_that_nobody_takes(name, peer_destroys):
+    def send_and_leave(world):
+        group = dist.new_group()
+        if world.rank == 0:
+            DROPPED[name](torch.ones(1, device=world.device), group)
+        world.gather(None)  # gloo refuses a send to a peer that has already left
+        if world.rank == 0 or peer_destroys:
+            dist.destroy_process_group(group)
+
+    with pytest.raises(harness.Deadlock, match=r"send float32\[1\] to 1"):
+        run(send_and_leave)
+
+
+def test_destroying_a_group_hides_no_exception():
+    def fail(world):
+        group = dist.new_group()
+        try:
+            dist.irecv(torch.ones(1, device=world.device), 1 - world.rank, group)
+            raise KeyError("the cause")
+        finally:
+            dist.destroy_process_group(group)
+
+    with pytest.raises(KeyError, match="the cause"):
+        run(fail)
+
+
+def test_the_next_test_does_not_wait_for_what_an_unchecked_one_has_left():
+    def leave(world):
+        dist.irecv(torch.ones(1, device=world.device), 1 - world.rank, dist.new_group())
+
+    with harness.RankPool(2, device="simcuda", verify=False) as pool:
+        pool.run(leave)
+        pool.run(lambda world: dist.barrier())
+
+
 def test_a_callback_may_wait_for_a_later_call():
     def nested(world):
         def reduce_again(done):

@@ -60,10 +60,11 @@ class _Thread:
 
 
 class _Queue:
-    def __init__(self, number: int, thread: _Thread, device_index: int) -> None:
+    def __init__(self, number: int, thread: _Thread, route: Route) -> None:
         self.number = number
         self.thread = thread
-        self.device_index = device_index
+        self.group = route.group
+        self.device_index = route.device_index
         self.count = 0
         self.logged: Clock = {}  # what its launches are already ordered after
 
@@ -196,6 +197,13 @@ class Order(syncs.Listener):
                 own = [q for q in self._queues.values() if q.thread is thread]
             _advance(thread.host, {q.number: q.count for q in own if q.device_index == index})
 
+    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+        if thread := self._waiting_thread():
+            destroyed = self._groups.get(group)
+            with self._lock:
+                own = [q for q in self._queues.values() if q.thread is thread]
+            _advance(thread.host, {q.number: q.count for q in own if q.group is destroyed})
+
     def _functional_batch(self, op: Any, keys: Any, /, *args: Any) -> Any:
         """C++ starts and ends this batch unseen."""
         __tracebackhide__ = True
@@ -228,7 +236,7 @@ class Order(syncs.Listener):
 
     def _queue(self, key: object, thread: _Thread, route: Route) -> _Queue:
         if key not in self._queues:
-            self._queues[key] = _Queue(len(self._queues), thread, route.device_index)
+            self._queues[key] = _Queue(len(self._queues), thread, route)
         return self._queues[key]
 
     def _make(

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import threading
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -55,12 +56,19 @@ class Queues:
 
     def on_device(self, index: int) -> list[dist.Work]:
         """NCCL's works, oldest first."""
+        return self._where(lambda each: each.issued and each.issued.route.device_index == index)
+
+    def of_group(self, name: str) -> list[dist.Work]:
+        """NCCL's works, oldest first."""
+        return self._where(lambda each: each.prepared.group_name == name)
+
+    def _where(self, is_wanted: Callable[[Posting], object]) -> list[dist.Work]:
         with self._lock:
             found = [
                 (posting.number, work)
                 for works in self._by_queue.values()
                 for work, posting in works.items()
-                if posting.issued and posting.issued.route.device_index == index
+                if is_wanted(posting)
             ]
         found.sort(key=lambda each: each[0])
         return [work for _, work in found if work in self._tracker.unwaited]

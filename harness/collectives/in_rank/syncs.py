@@ -4,6 +4,7 @@ A ``query()`` is left out: what it answers on a GPU is a matter of timing, so it
 """
 
 import torch
+import torch.distributed as dist
 
 
 class Listener:
@@ -23,6 +24,9 @@ class Listener:
 
     def device_synchronized(self, index: int) -> None:
         pass
+
+    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+        """NCCL first lets the group's calls end, and the host waits for that."""
 
 
 listeners: list[Listener] = []

@@ -1,7 +1,9 @@
 """Following a call from its launch until its caller has waited for it."""
 
 import collections
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -17,7 +19,7 @@ from harness.collectives.in_rank.order import Order
 from harness.collectives.in_rank.queues import Queues
 from harness.collectives.in_rank.tracker import Posting, Tracker
 from harness.collectives.launches import Kind
-from harness.collectives.ledger import DEVICE
+from harness.collectives.ledger import DESTROY, DEVICE
 
 
 class Works(syncs.Listener):
@@ -48,6 +50,20 @@ class Works(syncs.Listener):
         for work in self._queues.on_device(index):
             with unobserved(), self._tracker.waiting_for(DEVICE):
                 work.wait()
+
+    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+        __tracebackhide__ = True
+        tracker = self._tracker
+        for work in self._queues.of_group(nccl.shared_name(group)):
+            if (posting := tracker.unwaited.pop(work, None)) is None:
+                continue
+            self._queues.discard(work, posting)
+            # The program never sees an error here, so unlike one in its own wait, it excuses no
+            # call from the final verdict.
+            with unobserved(), tracker.waiting_for(DESTROY), contextlib.suppress(RuntimeError):
+                self._block(posting, work.wait)
+                for evidence in posting.all_evidence():
+                    evidence.release()
 
     def open_batch(self, posting: Posting) -> list[Posting] | None:
         """None unless its group is coalescing. The call's own work then stands for nothing."""
@@ -187,10 +203,8 @@ class Works(syncs.Listener):
                 result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
             elif posting is None:
                 return original(work, *args, **kwargs)
-            elif posting.batched:  # no one call is the awaited one: any may be unanswered
-                result = original(work)
             else:
-                result = tracker.block_on(posting, original, work)
+                result = self._block(posting, original, work)
         except Exception as error:
             tracker.note_error(error, posting)
             raise
@@ -199,6 +213,12 @@ class Works(syncs.Listener):
             self._end_earlier(posting, *args, **kwargs)
         self._release(work)
         return result
+
+    def _block(self, posting: Posting, wait: Callable[..., Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        if posting.batched:  # no one call is the awaited one: any may be unanswered
+            return wait(*args)
+        return self._tracker.block_on(posting, wait, *args)
 
     def _monitored_barrier(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The one call that waits without a work."""

@@ -180,6 +180,7 @@ def copy_between_devices(fixed):
 
 @races("host-race")
 def result_read_early(fixed):
+    """vllm-ascend 3005."""
     sizes = torch.arange(4, device="cuda").to("cpu", non_blocking=True)
     if fixed:
         cuda.current_stream().synchronize()
