@@ -1,9 +1,11 @@
 """One marked test by its node id, as a whole command, beside one plain test that imports torch.
 
-Run it with: python benchmarks/first_test.py
+Run it with: python benchmarks/first_test.py [ROUNDS]
 """
 
-from measuring import print_table, time_pytest, verdict
+import sys
+
+from measuring import in_turns, print_table, time_pytest, verdict
 
 SOURCE = """
 import pytest, torch, torch.distributed as dist
@@ -18,7 +20,6 @@ def test_marked(world):
     assert x[0] == 4
 """
 WITHOUT_US = ("-p", "no:harness", "-W", "ignore::pytest.PytestUnknownMarkWarning")
-ROUNDS = 5
 COMMANDS = {
     "plain": ("test_plain", "cpu", *WITHOUT_US),
     "plain -n4": ("test_plain", "cpu", "-n4", *WITHOUT_US),
@@ -29,15 +30,13 @@ COMMANDS = {
 }
 
 
-def seconds(name, device, *arguments):
-    source = SOURCE.format(device=device)
-    return time_pytest(source, f"test_bench.py::{name}", *arguments, runs=1)[0]
+def job(name, device, *arguments):
+    return lambda: time_pytest(SOURCE.format(device=device), f"test_bench.py::{name}", *arguments)
 
 
-def main():
-    # In turns, so that a slow minute of the machine falls on both sides.
-    rounds = [{name: seconds(*each) for name, each in COMMANDS.items()} for _ in range(ROUNDS)]
-    best = {name: min(times[name] for times in rounds) for name in COMMANDS}
+def main(rounds=5):
+    timings = in_turns({name: job(*each) for name, each in COMMANDS.items()}, rounds)
+    best = {name: timing.whole for name, timing in timings.items()}
     results = [
         ("On cpu", best["cpu"], best["plain"], 1.5),
         ("On simcuda", best["simcuda"], best["plain"], 1.8),
@@ -58,4 +57,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -1,12 +1,15 @@
 """The cost of a test, beside torch's own ways: 4 ranks, one small all_reduce a test.
 
-Run it with: python benchmarks/launch.py
+Run it with: python benchmarks/launch.py [ROUNDS]
 """
+
+import functools
+import sys
 
 import psutil
 import torch
 import torch.distributed as dist
-from measuring import print_table, seconds_per_all_reduce, time_pytest, verdict
+from measuring import in_turns, print_table, seconds_per_all_reduce, time_pytest, verdict
 
 import harness
 
@@ -29,9 +32,39 @@ def rank_main(rank, path):
     body()
     dist.destroy_process_group()
 
-@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("index", range(2))
 def test_spawn(index, tmp_path):
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=4)
+"""
+# The least that fresh ranks can cost: no harness, no checks and no reports.
+FORKED = """
+import gc, socket
+
+def rank_main(rank, port):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    store = dist.TCPStore(
+        *port.getsockname(), is_master=not rank, wait_for_workers=False,
+        master_listen_fd=None if rank else port.fileno(),
+    )
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=4)
+    body()
+    os._exit(0)
+
+def forked(rank, port):
+    if not (pid := os.fork()):
+        try:
+            rank_main(rank, port)
+        finally:
+            os._exit(1)
+    return pid
+
+@pytest.mark.parametrize("index", range(21))
+def test_forked(index, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    gc.freeze()
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        pids = [forked(rank, port) for rank in range(4)]
+        assert [os.waitpid(pid, 0)[1] for pid in pids] == [0] * 4
 """
 CONTINUOUS = """
 from torch.testing._internal import common_distributed
@@ -58,6 +91,7 @@ def test_warm_up(world, number):
 def test_examples(world, number):
     body()
 """
+NO_RANKS = EXAMPLES.replace('@pytest.mark.ranks(4, device="cpu")', "").replace("world, ", "")
 WITHOUT_US = ("-p", "no:harness")
 
 
@@ -83,13 +117,21 @@ def compare(work, ours, peer_name, peer, target, unit):
     )
 
 
-def main():
+def main(rounds=3):
     methods = "".join(f"\n    def test_{index}(self):\n        body()\n" for index in range(100))
-    peer_whole, peer_span = time_pytest(HEADER + CONTINUOUS + methods, *WITHOUT_US)
-    whole, span = time_pytest(our_file(100, fresh=False))
-    spawn = time_pytest(HEADER + SPAWN, *WITHOUT_US, runs=1)[1] / 3
-    fresh = time_pytest(our_file(21, fresh=True))[1] / 20
-    example = time_pytest(HEADER + EXAMPLES)[1] / 1000
+    commands = {
+        "continuous": (HEADER + CONTINUOUS + methods, *WITHOUT_US),
+        "warm": (our_file(100, fresh=False),),
+        "spawn": (HEADER + SPAWN, *WITHOUT_US),
+        "fresh": (our_file(21, fresh=True),),
+        "forked": (HEADER + FORKED, *WITHOUT_US),
+        "1,000 examples": (HEADER + EXAMPLES,),
+        "1,000 examples, no ranks": ("def body(): pass" + NO_RANKS, *WITHOUT_US),
+    }
+    jobs = {name: functools.partial(time_pytest, *each) for name, each in commands.items()}
+    timings = in_turns(jobs, rounds)
+    peer, warm, spawn, fresh, _, examples, _ = timings.values()
+    example = examples.each / 1000
     bare = min(
         max(harness.run(seconds_per_all_reduce, 1000, world_size=4, verify=False)) for _ in range(3)
     )
@@ -98,9 +140,9 @@ def main():
     print_table(
         ("Work", "Harness", "Peer", "Result", "Target"),
         [
-            compare("One more test, fresh", fresh, "mp.spawn", spawn, 100, "ms"),
-            compare("One more test, warm", span / 99, continuous, peer_span / 99, 2, "ms"),
-            compare("A 100-test file", whole, continuous, peer_whole, 4, "s"),
+            compare("One more test, fresh", fresh.each, "mp.spawn", spawn.each, 100, "ms"),
+            compare("One more test, warm", warm.each, continuous, peer.each, 2, "ms"),
+            compare("A 100-test file", warm.whole, continuous, peer.whole, 4, "s"),
             (
                 "One more example",
                 f"{example * 1000:.2f} ms",
@@ -114,7 +156,14 @@ def main():
             ),
         ],
     )
+    print_table(
+        ("One more test", "Time", "Processor time"),
+        [
+            (name, f"{timing.each * 1000:.1f} ms", f"{timing.processor * 1000:.1f} ms")
+            for name, timing in timings.items()
+        ],
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

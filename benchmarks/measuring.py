@@ -5,38 +5,70 @@ import platform
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+STOPWATCH = """
+import time
+ends, total = [], 0
 
-def time_pytest(source, *arguments, runs=3):
-    """Run a test file. Returns the best (whole command, first to last test) seconds."""
-    stopwatch = """
-        import time
-        ends = []
-        def pytest_runtest_logfinish():
-            ends.append(time.perf_counter())
-        def pytest_terminal_summary(terminalreporter):
-            terminalreporter.write_line(f"SPAN {ends[-1] - ends[0]}")
-    """
+def processor_seconds():
+    import psutil
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(each.cpu_times()[:4]) for each in family)
+
+def pytest_collection_finish(session):
+    global total
+    total = len(session.items)
+
+def pytest_runtest_logfinish():
+    global used
+    if total > 1 and not ends:
+        used = -processor_seconds()
+    ends.append(time.perf_counter())
+    if 1 < total == len(ends):
+        used += processor_seconds()
+
+def pytest_terminal_summary(terminalreporter):
+    if (more := total - 1) > 0:
+        terminalreporter.write_line(f"EACH {(ends[-1] - ends[0]) / more} {used / more}")
+"""
+
+
+class Timing(NamedTuple):
+    """In seconds. The last two are for each test after the first."""
+
+    whole: float
+    each: float = 0.0
+    processor: float = 0.0  # of all processes together
+
+
+def time_pytest(source, *arguments, environment=None):
+    """Run a test file once."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "conftest.py").write_text(textwrap.dedent(stopwatch))
-        Path(folder, "test_bench.py").write_text(textwrap.dedent(source))
+        Path(folder, "conftest.py").write_text(STOPWATCH)
+        Path(folder, "test_bench.py").write_text(source)
         # Shuffled, a warm-up test might not come first.
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly", *arguments]
-        wholes, spans = [], []
-        for _ in range(runs):
-            started = time.perf_counter()
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            wholes.append(time.perf_counter() - started)
-            if result.returncode:
-                raise SystemExit(result.stdout + result.stderr)
-            spans.append(float(result.stdout.partition("SPAN ")[2].split()[0]))
-    return min(wholes), min(spans)
+        started = time.perf_counter()
+        ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        whole = time.perf_counter() - started
+    if ended.returncode:
+        raise SystemExit(ended.stdout + ended.stderr)
+    return Timing(whole, *map(float, ended.stdout.partition("EACH ")[2].split()[:2]))
+
+
+def in_turns(jobs, rounds, pick=min):
+    """Each job's best timing. They take turns, so that a slow minute falls on all of them."""
+    timings = [{name: job() for name, job in jobs.items()} for _ in range(rounds)]
+    return {
+        name: Timing(*map(pick, zip(*(each[name] for each in timings), strict=True)))
+        for name in jobs
+    }
 
 
 def seconds_per_all_reduce(world, calls=200):
