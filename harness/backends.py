@@ -1,6 +1,7 @@
 """How the communication backends differ, as data. NCCL's entry follows torch's source."""
 
 import dataclasses
+import functools
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,7 @@ SIMULATED_NCCL = dataclasses.replace(
 )
 
 
+@functools.cache
 def named(name: str) -> Backend:
     """By its prefix, since from torch 2.15 the NCCL backend calls itself ``nccl2``."""
     return next((each for each in (GLOO, NCCL) if name.startswith(each.name)), Backend(name))

@@ -66,6 +66,7 @@ class Crew:
         self._launcher = launcher
         self._machines = machines
         self._is_local = min(len(machines.hosts), spec.size) == 1
+        self._can_hang_up = spec.can_hang_up
         self._lock = threading.RLock()  # an idle crew may be closed by the thread that yields GPUs
         self._selector = selectors.DefaultSelector()
         self._processes: list[RankProcess] = []
@@ -272,7 +273,7 @@ class Crew:
         monitor: Monitor,
     ) -> list[Any]:
         supervisor = Supervisor(
-            self._processes, self._selector, listener, timeout, monitor, self.spec.can_hang_up
+            self._processes, self._selector, listener, timeout, monitor, self._can_hang_up
         )
         was_broken, is_whole = self.state is State.BROKEN, False
         try:

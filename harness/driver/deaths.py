@@ -14,6 +14,7 @@ import psutil
 _HAS_PROCFS = os.path.exists("/proc/self/status")
 _PENDING = re.compile(rb"\n(?:SigPnd|ShdPnd):\s*(\w+)")
 _PARENT = re.compile(rb"\nPPid:\s*(\d+)")
+_CHUNK = 4096
 _SIGKILL_BIT = 1 << (signal.SIGKILL - 1)
 
 
@@ -41,8 +42,7 @@ def _parent_if_alive(pid: int) -> int | None:
             process = psutil.Process(pid)
             return None if process.status() == psutil.STATUS_ZOMBIE else int(process.ppid())
         # Not through psutil, which knows no pending signals and would show in each test's time.
-        with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
-            status = file.read()
+        status = _read(f"/proc/{pid}/status")
     except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
         return None
     # SIGKILL is pending from before kill() returns until the process is reaped. One that exits in
@@ -51,3 +51,15 @@ def _parent_if_alive(pid: int) -> int | None:
     if is_killed or b"\nVmSize:" not in status or b"\nState:\tZ" in status:
         return None
     return int(_PARENT.findall(status)[0])
+
+
+def _read(path: str) -> bytes:
+    """A file object would make twice the system calls."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        text = os.read(descriptor, _CHUNK)
+        while text and len(text) % _CHUNK == 0 and (more := os.read(descriptor, _CHUNK)):
+            text += more
+        return text
+    finally:
+        os.close(descriptor)

@@ -32,20 +32,23 @@ _test: "_Test | None" = None
 
 @performer.register
 def _set_up(task: plans.SetUp, runtime: Runtime) -> None:
+    _open_test(task.test, runtime, "setup")
+
+
+def _open_test(plan: plans.Test, runtime: Runtime, when: str) -> None:
     global _test
     _close_test(runtime)
-    plan = task.test
     with runtime.link.untimed_imports():
         test, values = _Test(runtime, plan), plan.delivery.values.open()
     _test = test
-    with test.phase("setup"):
+    with test.phase(when):
         test.set_up(values)
 
 
 @performer.register
 def _call(task: plans.Call, runtime: Runtime) -> plans.Observations | None:
-    if task.test is not None:
-        _set_up(plans.SetUp(task.test), runtime)
+    if task.test is not None:  # with no fixture to build, so nothing would see a phase of its own
+        _open_test(task.test, runtime, "call")
     assert _test is not None
     try:
         with _test.phase("call"):
