@@ -101,6 +101,15 @@ def pytest_runtest_makereport(item, call):
         with open(f"worker{os.getpid()}.log", "a") as log:
             print(json.dumps([*row, len(family)]), file=log)
     return report
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    # A worker keeps each test's report and output for good, with or without us. At 3 MB for a huge
+    # traceback, that would hide a leak of ours.
+    result = yield
+    item._report_sections.clear()
+    item.config.pluginmanager.get_plugin("terminalreporter").stats.clear()
+    return result
 """
 
 
@@ -159,6 +168,7 @@ def soak(count):
         scratch.mkdir()
         write_suite(folder, count)
         command = [sys.executable, "-m", "pytest", "-n", "4", "-q", "--basetemp", f"{root}/base"]
+        command += ["-p", "no:rerunfailures"]  # which keeps each exception
         environment = {**os.environ, "SOAK": token, "TMPDIR": str(scratch)}
         started = time.perf_counter()
         subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
@@ -173,6 +183,8 @@ def soak(count):
     for name, outcome in wrong:
         print(f"wrong verdict for {name}: {outcome}")
     right = len({row[0] for row in rows} - {name for name, _ in wrong})
+    for log in workers:
+        print("A worker's MB:", *(row[2] // 10**6 for row in log[:: len(log) // 8 + 1]))
     return seconds, right, left, [growth(workers, column) for column in (2, 3, 4)]
 
 
