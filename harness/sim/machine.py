@@ -21,6 +21,7 @@ fault_observers: list[Callable[[BaseException], None]] = []
 _count = 0
 _slots: Sequence[int] = ()  # where each of this process's devices is in the machine
 _find_slots: Callable[[], Sequence[int]] | None = None  # until the machine has started
+_awaits_init = False  # whether torch.cuda has yet to count as initialised
 _own_index = 0
 _first_index = 0  # where a thread starts
 
@@ -42,8 +43,8 @@ def set_up(name: str, device_type: str, *, count: int, own_index: int, first_ind
 
 def start_at_first_use(find_slots: Callable[[], Sequence[int]]) -> None:
     """As CUDA does. Until then the process may fork, and choose which devices it sees."""
-    global _find_slots
-    _find_slots = find_slots
+    global _find_slots, _awaits_init
+    _find_slots, _awaits_init = find_slots, True
 
 
 def has_started() -> bool:
@@ -51,11 +52,24 @@ def has_started() -> bool:
 
 
 def start() -> None:
-    global _count, _slots, _find_slots
+    global _count, _slots, _find_slots, _awaits_init
     if (find_slots := _find_slots) is not None:
         if not (slots := find_slots()):
             raise RuntimeError("No CUDA GPUs are available")
         _count, _slots, _find_slots = len(slots), slots, None
+    _awaits_init = False
+
+
+@contextlib.contextmanager
+def without_init() -> Iterator[None]:
+    """Use the devices as torch's C++ does, which leaves ``torch.cuda.is_initialized()`` alone."""
+    global _awaits_init
+    before = _awaits_init
+    start()
+    try:
+        yield
+    finally:
+        _awaits_init = before
 
 
 def _note_fork() -> None:
@@ -130,7 +144,7 @@ def following(changed: Callable[[], int | None]) -> Iterator[None]:
 
 def index_of(device: Any = None) -> int:
     """The index that an argument of a ``torch.cuda`` function stands for."""
-    if _find_slots is not None:
+    if _awaits_init:
         torch.cuda.init()  # which calls start
     if device is None:
         return current_index()

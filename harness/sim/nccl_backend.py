@@ -107,7 +107,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         __tracebackhide__ = True
         if device is not None:
-            self.communicator.membership.connect(self, machine.resolve(device))
+            with machine.without_init():  # or a DeviceMesh would no longer set the device
+                self.communicator.membership.connect(self, machine.resolve(device))
             self.communicator.membership.is_bound = True
 
     def perform_nocolor_split(self, device: torch.device) -> None:

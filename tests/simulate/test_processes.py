@@ -63,6 +63,14 @@ PROGRAM = """
                 assert child.exitcode == status
 
     @check
+    def binding_a_group_leaves_the_choice_of_device_to_a_mesh():
+        os.environ["LOCAL_RANK"] = "1"
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=1)
+        assert not torch.cuda.is_initialized()
+        dist.init_device_mesh("cuda", (1,))
+        assert torch.cuda.is_initialized() and torch.cuda.current_device() == 1
+
+    @check
     def a_sent_tensor_shares_its_memory():
         def receive():
             whole, part, dropped, empty = there.get()
