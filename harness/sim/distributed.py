@@ -43,6 +43,8 @@ class Launcher:
         device = call.tensors[0].device
         with tracking.acting_as(None):  # how the bytes are moved is none of the program's doing
             work = _on_other_backend(call) if communicator is None else communicator.launch(call)
+        if communicator is not None and communicator.is_strict:
+            works.of_nccl.add(work)
         if request is not None:
             collectives.launched(request, call, communicator, device)
         return call.result(args[0], work)

@@ -28,6 +28,7 @@ from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, _gloo_future = dist.Work.wait, dist.Work.get_future
 functional_observers: list[Callable[[Any], None]] = []  # told of what has been waited for
 _flattened = weakref.WeakSet[dist.Work]()
+of_nccl = weakref.WeakSet[dist.Work]()
 _NO_TIMEOUT = datetime.timedelta(0)
 
 
@@ -207,6 +208,15 @@ def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
     future.value()
 
 
+def _timeout_error(timeout: datetime.timedelta) -> dist.DistBackendError:
+    """Programs know it by its type and its first words."""
+    return dist.DistBackendError(
+        "Watchdog caught collective operation timeout: the work ran for "
+        f"{timeout.total_seconds() * 1000:.0f} milliseconds before timing out. "
+        f"Awaited at {machine.where()}."
+    )
+
+
 def install() -> None:
     for name in functional_waits():
         register(name, "PrivateUse1", functools.partial(_functional_wait, native(name)))
@@ -214,9 +224,14 @@ def install() -> None:
     @wrap(dist.Work, "wait")
     def wait(original: Any, work: dist.Work, timeout: datetime.timedelta = _NO_TIMEOUT) -> bool:
         __tracebackhide__ = True
-        if (completion := _completions.get(work)) is None:
-            return _wait(work, timeout)
-        completion.wait(work, timeout)
+        try:
+            if (completion := _completions.get(work)) is None:
+                return _wait(work, timeout)
+            completion.wait(work, timeout)
+        except RuntimeError as error:
+            if timeout and work in of_nccl and "timed out" in str(error).lower():
+                raise _timeout_error(timeout) from None
+            raise
         return True
 
     @wrap(dist.Work, "is_completed")

@@ -305,6 +305,23 @@ def test_a_rebuilt_collective_reports_its_timeout(world):
     world.gather(None)
 
 
+@pytest.mark.ranks(2, device="simcuda")
+@pytest.mark.parametrize(
+    ("backend", "error", "text"),
+    [
+        ("nccl", dist.DistBackendError, "Watchdog caught"),
+        ("gloo", RuntimeError, "^Operation timed"),
+    ],
+)
+def test_a_timed_wait_fails_in_its_backends_words(world, backend, error, text):
+    group, x = dist.new_group(backend=backend), full(world, 1, 1)
+    dist.all_reduce(x, group=group)
+    if world.rank == 0:
+        with pytest.raises(error, match=text):
+            group.allreduce([x]).wait(datetime.timedelta(milliseconds=50))
+    world.gather(None)
+
+
 def test_a_functional_collective_that_one_rank_leaves_out_is_a_deadlock():
     def reduce(world):
         if world.rank == 0:

@@ -115,6 +115,7 @@ class Tracker:
         self._tallies: dict[int, tuple[int, int]] = {}
         self._forgotten: list[Call] = []
         self._deadlines: dict[int, float] = {}  # by channel: when a call on it has timed out
+        self._last_unseen: int | None = None  # the channel of the latest call whose work is unknown
         self._has_broken_group = False
         self._last_recv = 0  # its record's number
         self._lock = threading.Lock()
@@ -126,7 +127,7 @@ class Tracker:
         self._page.begin_epoch(self.is_on)
         self._tallies = {}
         self._forgotten = []
-        self._deadlines = {}
+        self._deadlines, self._last_unseen = {}, None
         self.has_skipped_checks = False
         self.unwaited.clear()
 
@@ -176,8 +177,14 @@ class Tracker:
 
     def note_unseen_wait(self, posting: Posting) -> None:
         """C++ waits for this call, so only the clock can tell that it may have timed out."""
+        self._last_unseen = posting.channel
         if posting.call.times_out:
             self._deadlines.setdefault(posting.channel, time.monotonic() + posting.timeout)
+
+    def note_unknown_timeout(self) -> None:
+        """A timed wait has failed for a work that we never saw, as from ``group.allreduce``."""
+        if self._last_unseen is not None:
+            self._deadlines[self._last_unseen] = -math.inf
 
     def note_future(self) -> None:
         if not self._page.has_futures:

@@ -207,6 +207,8 @@ class Works(syncs.Listener):
                 result = self._block(posting, original, work)
         except Exception as error:
             tracker.note_error(error, posting)
+            if has_timeout and posting is None:
+                tracker.note_unknown_timeout()
             raise
         if posting is not None:
             self._order.note_wait(posting.issued, has_timeout)
