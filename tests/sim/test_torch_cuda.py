@@ -38,8 +38,8 @@ REFUSED = """
     memory._record_memory_history host_memory_stats host_memory_stats_as_nested_dict
     reset_accumulated_host_memory_stats reset_peak_host_memory_stats
     clock_rate memory_usage power_draw temperature utilization
-    current_blas_handle current_solver_handle GreenContext gds.GdsFile jiterator._create_jit_fn
-    tunable.enable nccl.unique_id nccl.init_rank
+    current_blas_handle current_solver_handle GreenContext gds.GdsFile
+    jiterator._JittedFunction.__call__ tunable.enable nccl.unique_id nccl.init_rank
 """.split()  # noqa: SIM905
 # Plain Python and constants, which ask nothing of a device.
 INERT = """
@@ -413,3 +413,10 @@ def test_every_public_name_is_listed(world):
     listed = {name for probe in PROBES.values() for name in probe.names}
     listed |= {*REFUSED, *INERT, "device_memory_used", "list_gpu_processes"}
     assert public - listed == {"get_amp_supported_dtype"}  # which autocast asks a renamed backend
+
+
+def test_a_jitted_function_is_refused_only_when_it_is_called(world):
+    """torch's OpInfo database makes several when it is imported."""
+    square = cuda.jiterator._create_jit_fn("template <typename T> T square(T x) { return x * x; }")
+    with pytest.raises(NotImplementedError, match="cannot run on simcuda"):
+        square(torch.ones(2, device="cuda"))

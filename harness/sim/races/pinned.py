@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness._compat.dispatcher import has_kernel, library, native, op_named, op_names, register
+from harness._compat.dispatcher import (
+    has_kernel,
+    library,
+    native,
+    op_named,
+    op_names,
+    redispatcher,
+    register,
+)
 from harness._util import callers
 from harness._util.patching import wrap
 from harness.sim import machine, memory, schemas
@@ -19,7 +27,8 @@ from harness.sim.races import reports, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
 
-_KEY = "TESTING_ONLY_GenericWrapper"
+# It must come after Python's key: DTensor runs its local op with all that come before turned off.
+_KEY = "CustomRNGKeyId"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _THE_HOST = Timeline("the host", -1, -1)
 _READ_WITH_NO_OP = ("tolist", "numpy", "__reduce_ex__", "__deepcopy__", "share_memory_")
@@ -86,10 +95,10 @@ def _register() -> None:
     for name in (*op_names("aten"), *op_names("c10d")):
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
-            register(name, _KEY, functools.partial(_watch, name))
+            register(name, _KEY, functools.partial(_watch, name), with_keys=True)
 
 
-def _watch(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     op, args = op_named(name), schemas.with_tensors_for_numbers(name, args)
     slots = [] if schemas.reads_no_data(name) else schemas.slots_of(name)
@@ -102,7 +111,9 @@ def _watch(name: str, /, *args: Any, **kwargs: Any) -> Any:
                 is_write = slot.is_written or (op.namespace == "c10d" and slot.key == 0)
                 access(schemas.short_name(name), tensor, is_write)
     with torch._C._ExcludeDispatchKeyGuard(_KEYS), torch._C.DisableTorchFunction():
-        return op._op(*args, **kwargs)
+        if op.namespace == "c10d":  # a second call from the top would be checked as a new one
+            return redispatcher(op)(keys - _KEYS, *args, **kwargs)
+        return op._op(*args, **kwargs)  # which alone takes a number for a tensor
 
 
 def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -48,8 +48,8 @@ _LACKS = (
         "Use torch's own ops",
         """
         current_blas_handle current_solver_handle GreenContext GreenContext.create gds.GdsFile
-        gds.gds_register_buffer gds.gds_deregister_buffer jiterator._create_jit_fn
-        jiterator._create_multi_output_jit_fn tunable.enable tunable.tuning_enable
+        gds.gds_register_buffer gds.gds_deregister_buffer jiterator._JittedFunction.__call__
+        tunable.enable tunable.tuning_enable
         nccl.unique_id nccl.init_rank
         """,
     ),

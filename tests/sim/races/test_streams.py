@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.utils.flop_counter
 from torch import cuda
+from torch.distributed.tensor import DTensor, Shard
 
 import harness
 
@@ -250,6 +251,21 @@ def source_refilled_through_a_later_array(fixed):
     else:
         staging.numpy()[0] = 1
     assert batch.sum().item() == 0
+
+
+@races("host-race")
+def result_read_in_a_dtensor(fixed):
+    """As FSDP2's optimizer reads an offloaded gradient."""
+    mesh = torch.distributed.DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
+    local = torch.ones(4, device="cuda").to("cpu", non_blocking=not fixed)
+    DTensor.from_local(local, mesh, [Shard(0)]).mul(2)
+
+
+@races("host-race")
+def result_read_under_a_dispatch_mode(fixed):
+    result = torch.ones(4, device="cuda").to("cpu", non_blocking=not fixed)
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        result.sum()
 
 
 @races("host-race")
