@@ -1,5 +1,6 @@
 """The class that torch finds under the name ``ProcessGroupNCCL`` in a simcuda rank."""
 
+import contextlib
 import copy
 import dataclasses
 import datetime
@@ -81,6 +82,10 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             options._timeout = timeout or DEFAULT_TIMEOUT
         self.store = unused_part(store, rank, size)
         super().__init__(self.store, rank, size, timeout=options._timeout)
+        # NCCL lets a rank leave a group that it never used. gloo would fail a peer that is still
+        # connecting, so none goes on before all are connected. One that then leaves is no fault.
+        with contextlib.suppress(RuntimeError):
+            ProcessGroupGloo.barrier(self).wait()  # type: ignore[attr-defined]
         self.communicator = Communicator(self.store, rank, size, is_strict=True)
         self.uid = next(_uids)
         self.splits = 0  # how often torch has asked for a group to be split off it
