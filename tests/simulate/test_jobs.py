@@ -29,6 +29,14 @@ CORRECT = """
         add_up(rank)
 
     @job
+    def never_waited(rank):
+        x = torch.full((2,), rank, device="cuda")
+        time.sleep(0.2 * rank)
+        (dist.irecv if rank else dist.isend)(x, 1 - rank)
+        dist.destroy_process_group()
+        assert x.tolist() == [0, 0]
+
+    @job
     def expected(rank):
         with unittest.TestCase().assertRaisesRegex(RuntimeError, "same device"):
             torch.ones(2, device="cuda") + torch.ones(2)
@@ -57,6 +65,12 @@ FAULTY = """
         x.cpu()
 
     @job
+    def crossed(rank):
+        out, back = torch.ones(2, device="cuda"), torch.ones(2, device="cuda")
+        for work in dist.isend(out, 1 - rank), dist.irecv(back, 1 - rank):
+            work.wait()
+
+    @job
     def mismatch(rank):
         try:
             dist.all_reduce(torch.ones(2 + rank, device="cuda"))
@@ -68,6 +82,14 @@ FAULTY = """
         if rank:
             dist.broadcast(y := torch.ones(2, device="cuda"), 0)
             y.cpu()
+
+    @job
+    def too_late(rank):
+        dist.barrier()
+        if rank:
+            time.sleep(0.3)
+            late = dist.P2POp(dist.isend, torch.ones(2, device="cuda"), 0)
+            dist.batch_isend_irecv([late])[0].wait()
 
     @job
     def mixed(rank):
@@ -113,6 +135,7 @@ def test_correct_jobs_raise_no_alarm(machine):
         "at_once 0 0 0 0",
         "in_a_row 0 0",
         "slow 0 0",
+        "never_waited 0 0",
         "expected 0 0",
         "expected_race 0 0",
         "own_failure 4 3",
@@ -126,8 +149,10 @@ def test_each_fault_is_reported_with_its_line_and_fails_the_command(machine):
     found = reports(result)
     for name, kind, line in (
         ("deadlock", "Deadlock: ranks 0-1 wait for each other", "dist.recv("),
+        ("crossed", "Deadlock: on NCCL, ranks 0-1 may wait", "dist.isend(out"),
         ("mismatch", "CollectiveMismatch: ranks 0-1 disagree on the shape", "2 + rank"),
         ("abandoned", "Deadlock", "dist.broadcast("),
+        ("too_late", "Deadlock: rank 0 returned while rank 1 still waited", "[late]"),
         ("mixed", "RuntimeError: Expected all tensors to be on the same device", '"cuda:0"'),
         ("race", "StreamRace", "z.mul_(2)"),
         ("hazard", "CollectiveHazard", "[::2]"),

@@ -270,11 +270,11 @@ class Interceptor:
                     args = posting.evidence.watch_writes(args)
             result = launch(*args)
         except Exception as error:
+            tracker.note_error(error, posting)  # first, so that a report can show the call
             # NCCL raises this once the members have met, so the call counts for all of them.
             if not isinstance(error, dist.DistBackendError):
                 tracker.retract(posting)
                 self.order.withdraw(posting.issued)
-            tracker.note_error(error, posting)
             raise
         if batch is not None:
             batch.append(posting)

@@ -164,10 +164,13 @@ class Works(syncs.Listener):
         try:
             work = original(group, *args)
         except Exception as error:
+            self._tracker.note_error(error)
+            if not isinstance(error, dist.DistBackendError):  # a refusal excuses no call
+                for posting in postings:
+                    self._tracker.note_error(error, posting)
             self._order.withdraw(issued)
             for posting in reversed(postings):
                 self._tracker.retract(posting)
-            self._tracker.note_error(error)
             raise
         if work is None:
             self._order.note_wait(issued)
