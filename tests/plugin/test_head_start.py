@@ -70,6 +70,15 @@ def test_what_suggests_the_slow_imports(tmp_path, source, is_plain):
     assert scanning.needs_only_plain_torch(path) == is_plain
 
 
+@pytest.mark.parametrize("option", ["-k=absent", "--collect-only", "--fixtures", "--setup-plan"])
+def test_a_run_that_calls_no_marked_test_starts_nothing(pytester, option):
+    at_the_end = "def pytest_unconfigure(): print('servers:', EARLY + psutil.Process().children())"
+    pytester.makeconftest(NOTING_SERVERS + at_the_end)
+    pytester.makepyfile(test_it=MARKED)
+    result = pytester.runpytest_subprocess("test_it.py", option, "--harness-devices=cpu")
+    assert "servers: []" in result.outlines
+
+
 def test_an_unmarked_test_beside_marked_ones_starts_nothing(pytester):
     pytester.makeconftest(NOTING_SERVERS)
     check = "\ndef test_alone(): import conftest as c; assert c.EARLY == []"

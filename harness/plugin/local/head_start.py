@@ -16,7 +16,8 @@ from harness.plugin.local import marker, scanning
 from harness.plugin.local.settings import Settings
 
 REMOTE = "harness.plugin.remote.tasks"  # which ranks import, and the pytest process does not
-_NARROWING = ("collectonly", "keyword", "markexpr", "deselect", "lf", "showfixtures")
+_DRY_RUNS = ("collectonly", "showfixtures", "setupplan")
+_NARROWING = (*_DRY_RUNS, "keyword", "markexpr", "deselect", "lf")
 
 
 def before_conftests(config: pytest.Config) -> None:
@@ -75,7 +76,7 @@ class HeadStart:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config, items = self._config, session.items
         variants = [marker.variant_if_any(item, self._settings) for item in items]
-        if config.getoption("collectonly") or not any(variants):
+        if any(config.getoption(name, False) for name in _DRY_RUNS) or not any(variants):
             return
         self._is_light &= not any(v and v.options.world.kind.needs_dynamo for v in variants)
         conftests = (getattr(each, "__file__", "") for each in config.pluginmanager.get_plugins())
