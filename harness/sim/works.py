@@ -27,6 +27,7 @@ from_future: Callable[[Future[Any]], dist.Work]
 from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, _gloo_future = dist.Work.wait, dist.Work.get_future
 functional_observers: list[Callable[[Any], None]] = []  # told of what has been waited for
+futures_of_collectives = weakref.WeakSet[Any]()  # which end with no more help from this rank
 _flattened = weakref.WeakSet[dist.Work]()
 of_nccl = weakref.WeakSet[dist.Work]()
 _NO_TIMEOUT = datetime.timedelta(0)
@@ -257,5 +258,7 @@ def install() -> None:
     def get_future(original: Any, work: dist.Work) -> Any:
         completion = _completions.get(work)
         future = original(work) if completion is None else completion.watch(work)
+        if completion is None:
+            futures_of_collectives.add(future)
         is_flattened = work in _flattened
         return future.then(lambda done: _results_of(is_flattened, done.value()))

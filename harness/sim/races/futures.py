@@ -19,9 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from harness._util import PACKAGE_ROOT
 from harness._util.patching import wrap
-from harness.sim import machine, streams
+from harness.sim import callbacks, machine, streams
 from harness.sim.races import collectives, known, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Clock, Host, join
@@ -100,9 +99,8 @@ def _promise_of(future: Any, value: Any) -> _Promise:
 
 def _attach(original: Any, future: Any, callback: Callable[[Any], Any]) -> Any:
     host, source = tracking.current_host(), _promises.get(future)
-    code = getattr(callback, "__code__", None)
-    if host is None or (code is not None and code.co_filename.startswith(PACKAGE_ROOT)):
-        following = original(future, callback)  # the harness's own, which only passes the value on
+    if host is None or callbacks.is_ours(callback):
+        following = original(future, callback)
         if following is not None and source is not None:
             _promises[following] = source
         return following
@@ -215,7 +213,6 @@ def install() -> None:
         def awaited(state: Any, bucket: Any) -> Any:
             future = hook(state, bucket)
             if tracking.current_host() is not None:
-                _finish_callbacks(lambda promise: bool(promise.group))  # DDP's C++ may launch next
                 collectives.wait_as_torch_does(functools.partial(_wait_as_ddp, future))
             return future
 

@@ -106,6 +106,11 @@ def test_data_parallel(world, name):
     train(MODELS[name](), accumulate=2)
 
 
+@pytest.mark.ranks(2, device=["sim", "simcuda"], verify=False)
+def test_the_callbacks_of_a_hook_keep_their_order_with_no_checks(world):
+    train(power_sgd(), steps=6)
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 @pytest.mark.ranks(2, device="simcuda")
 def test_ddp_with_the_optimizer_in_backward(world):
