@@ -30,6 +30,7 @@ from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
 # It must come after Python's key: DTensor runs its local op with all that come before turned off.
 _KEY = "CustomRNGKeyId"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
+_KINDS = ("Explicit", "Implicit")
 _THE_HOST = Timeline("the host", -1, -1)
 _READ_WITH_NO_OP = ("tolist", "numpy", "__reduce_ex__", "__deepcopy__", "share_memory_")
 _alias = native("aten::alias")
@@ -96,6 +97,21 @@ def _register() -> None:
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
             register(name, _KEY, functools.partial(_watch, name), with_keys=True)
+    for name in torch._C._dispatch_get_all_op_names():
+        _let_through(name)
+
+    @wrap(torch.library.Library, "impl")
+    def implement(original: Any, owner: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> None:
+        original(owner, op_name, *args, **kwargs)
+        name = op_name if isinstance(op_name, str) else op_name.name()
+        _let_through(name if "::" in name else f"{owner.ns}::{name}")
+
+
+def _let_through(name: str) -> None:
+    """The key counts as a backend's, so a custom op's default kernel would hide its device's."""
+    is_default, is_implicit = (has_kernel(name, f"Composite{each}Autograd") for each in _KINDS)
+    if is_default and not (is_implicit or has_kernel(name, _KEY) or name == "aten::detach"):
+        register(name, _KEY, torch.library.fallthrough_kernel)
 
 
 def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -539,6 +539,19 @@ def test_a_second_derivative_needs_no_more_waits(world):
         assert x.grad.isfinite().all()
 
 
+@pytest.mark.ranks(1, device="simcuda", fresh=True)
+def test_a_pinned_argument_does_not_change_a_custom_ops_kernel(world):
+    for name in ("before_any_pinning", "after_it"):
+
+        @torch.library.custom_op(f"pinned::{name}", mutates_args=())
+        def op(x: torch.Tensor, on_host: torch.Tensor) -> torch.Tensor:
+            return x + 1
+
+        op.register_kernel("cuda", lambda x, on_host: x + 2)
+        pinned = torch.ones(1, pin_memory=True)
+        assert [op(torch.zeros(1, device=at), pinned).item() for at in ("cpu", "cuda")] == [1, 2]
+
+
 @pytest.mark.ranks(1, device="simcuda")
 def test_a_pinned_tensor_is_an_ordinary_one(world):
     plain = torch.arange(6.0).reshape(2, 3) + 1
