@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim import machine, usage
 from harness.sim.races import backward as streams_in_backward
@@ -34,6 +35,18 @@ _complain_if_an_error_is_pending = object
 def install() -> None:
     for owner in (torch.autograd, torch.autograd.graph):
         wrap(owner, "_engine_run_backward")(_run_backward)
+    once_imported("torch.distributed.autograd", _keep_rpc_off_device_threads)
+
+
+def _keep_rpc_off_device_threads(module: Any) -> None:
+    """Its backward starts the engine from C++, which would then look for a thread of cuda:1."""
+    if module.is_available():
+
+        @wrap(module, "backward")
+        def backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with torch.autograd.set_multithreading_enabled(False):
+                return original(*args, **kwargs)
 
 
 class _NodeDevices:

@@ -71,6 +71,19 @@ PROGRAM = """
         assert torch.cuda.is_initialized() and torch.cuda.current_device() == 1
 
     @check
+    def distributed_autograd_on_a_second_gpu():
+        from torch.distributed import autograd, rpc
+
+        os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.getcwd()}/rpc")
+        rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        x = torch.ones(2, device="cuda:1", requires_grad=True)
+        with autograd.context() as step:
+            autograd.backward(step, [(3 * x).sum()])
+            assert autograd.get_gradients(step)[x].tolist() == [3, 3]
+        rpc.shutdown()
+
+    @check
     def a_sent_tensor_shares_its_memory():
         def receive():
             whole, part, dropped, empty = there.get()
