@@ -30,7 +30,7 @@ _LAZY = (
 )
 _BATCH = (
     "Put the sends and receives of one exchange into one batch_isend_irecv, or let one side "
-    "receive first."
+    "send first and the other receive first."
 )
 _COMMON_ORDER = "Make every rank issue these calls in one common order."
 
