@@ -122,6 +122,20 @@ def test_an_optimizer_that_is_none_of_torchs(world):
         check(1)
 
 
+@on_ranks
+def test_hiding_all_that_changes_is_no_pass(world):
+    def idle(model, world, full_state=None):
+        return harness.Engine(model, lambda batch: None, full_state)
+
+    def warm_up(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+
+    with pytest.raises(AssertionError, match="nothing of the training was compared"):
+        check(world, idle, full_state=lambda model: dict.fromkeys(model.state_dict()))
+    with pytest.raises(AssertionError, match="nothing of the training was compared"):
+        harness.check_training(world, models.mlp, idle, models.rows(), scheduler=warm_up, steps=1)
+
+
 def test_its_checkpoint():
     def check(**options):
         return harness.check_checkpoint(

@@ -41,6 +41,13 @@ def warm_up(optimizer):
     return lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 2))
 
 
+def test_labels_that_the_model_does_not_take(world):
+    loader = DataLoader(TensorDataset(torch.randn(8, 6), torch.randn(8)), batch_size=4)
+    with pytest.raises(TypeError) as caught:
+        check(world, batches=loader)
+    assert "such as labels, pass step=" in str(caught.getrepr(style="native"))
+
+
 def test_each_step_has_its_own_batch(world):
     def step(model, optimizer, batch):
         seen.append(batch.clone())

@@ -1,15 +1,22 @@
 """Taking the user's batches, splitting one over the ranks, and giving it to a model."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from harness.checks import walk
+from harness.errors import add_note
 from harness.rank.world import World
 
 __tracebackhide__ = True
+
+_HAS_LABELS = (
+    "The default step gives the model all that a batch holds. If some of it is for the loss, such "
+    "as labels, pass step=, a function of (model, optimizer, batch) that takes the batch apart."
+)
 
 
 def take(
@@ -63,9 +70,14 @@ def outermost(found: list[walk.Leaf]) -> list[walk.Leaf]:
 
 
 def forward(model: nn.Module, batch: object) -> object:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    if not isinstance(batch, Mapping | tuple | list):
+        return model(batch)
+    try:
+        return model(**batch) if isinstance(batch, Mapping) else model(*batch)
+    except TypeError as error:
+        if re.search(r"forward\(\) (takes|got an unexpected keyword)", str(error)):
+            add_note(error, _HAS_LABELS)
+        raise
 
 
 def moved(batch: object, device: torch.device | str = "cpu") -> object:

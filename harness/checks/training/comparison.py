@@ -43,6 +43,11 @@ _NO_GRADIENT = (
     "is nothing to compare. Run backward first, and on another batch if this one gives zeros. A "
     "step that updates the weights by hand must leave their gradients in place."
 )
+_ALL_HIDDEN = (
+    "the engine hides every gradient, and no weight that the check can see was due to change, so "
+    "nothing of the training was compared. Give the Engine a full_state that returns the weights "
+    "which its optimizer updates, and take enough steps for a learning rate above 0."
+)
 
 
 class TrainingComparison:
@@ -57,6 +62,7 @@ class TrainingComparison:
         self._losses_are_reduced: list[bool] = []  # by step
         self._unmeasured: list[tuple[Noise, dict[Key, scale.Fit]]] = []  # for the sharpness
         self._has_seen_update = self._has_changed_weights = self._has_overflowed = False
+        self._has_compared_update = False  # a parameter that the reference's step changed
         self._held_back: TrainingMismatch | None = None
 
     def resume(
@@ -90,6 +96,8 @@ class TrainingComparison:
             raise AssertionError(
                 _NOT_FINITE.format("any step") if self._has_overflowed else _NO_GRADIENT
             )
+        if not (self.tally.compared[GRADIENT] or self._has_compared_update):
+            raise AssertionError(_ALL_HIDDEN)
         return self.tally.report(self._precision)
 
     @property
@@ -251,6 +259,8 @@ class TrainingComparison:
                     findings = self._hyperparameters(judge, records)
                     hints.extend(error, hints.of_hyperparameters(name, findings))
                     raise
+                if phase == PARAMETER and judge.step and not self._has_compared_update:
+                    self._has_compared_update = not judge.before[name].equal(wanted[name])
                 values[name] = whole.value
         self._reference.adopt(values)
 
