@@ -1,6 +1,7 @@
 """A mismatch leads to its cause, and a pass says how sharp it was."""
 
 import functools
+import re
 
 import models
 import pytest
@@ -107,7 +108,8 @@ def test_an_error_of_the_reported_size_is_caught(world, dtype, target):
     batch = torch.randn(16, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
     report = check()
     assert 0 < report.sharpness <= target
-    assert f"off by {100 * report.sharpness:.2g}% would have been caught" in str(report)
+    printed = float(re.search(r"off by (\S+)% would have been caught", str(report))[1]) / 100
+    assert report.sharpness <= printed <= 1.1 * report.sharpness
     for name, sign in (("0.weight", 1), ("2.bias", -1)):
         with pytest.raises(harness.TrainingMismatch, match=f"gradient {name}"):
             check(name, 1 + sign * report.sharpness)

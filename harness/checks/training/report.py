@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import decimal
 import re
 import warnings
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class TrainingReport:
         figures = {v: n for n, v in self.sharpness_by_gradient.items() if n not in self.drowned}
         if figures:
             lines.append(
-                f"a gradient that is off by {100 * self.sharpness:.2g}% would have been caught "
+                f"a gradient that is off by {_percent(self.sharpness)} would have been caught "
                 f"(the least sharp is {figures[self.sharpness]})"
             )
         for heading, names in {
@@ -62,6 +63,12 @@ class TrainingReport:
             if names:
                 lines.append(f"{heading}: {', '.join(map(str, names))}")
         return "\n".join(lines)
+
+
+def _percent(figure: float) -> str:
+    """Rounded up, since a smaller error than the figure may pass."""
+    rounded = decimal.Context(2, decimal.ROUND_UP).create_decimal(repr(figure))
+    return f"{100 * float(rounded):g}%"
 
 
 @dataclasses.dataclass

@@ -62,6 +62,8 @@ def tolerance(found: Fit, noisy: Sequence[Fit], dtype: torch.dtype) -> float:
         noise = min(noise, 4 * rest * _root_mean_square([e.error / e.rest for e in noisy]))
     # What the noisy runs lack, such as underflow, leaves a rest too.
     unforeseen = found.rest * (min(2, 4 / math.sqrt(found.elements)) + found.rest)
+    if _is_half(dtype):  # the floor is a worst case, which independent noise rarely adds to in full
+        return math.hypot(floor(dtype), max(noise, unforeseen))
     return floor(dtype) + max(noise, unforeseen)
 
 
@@ -70,7 +72,9 @@ def smallest_caught(found: Fit, noisy: Sequence[Fit], dtype: torch.dtype) -> flo
     # Scaling the gradient would round each element once more.
     once = torch.finfo(dtype).eps / 4
     scaled = found._replace(rest=math.hypot(found.rest, once))
-    needed = tolerance(scaled, noisy, dtype) + abs(found.error) + once / math.sqrt(found.elements)
+    # Some of that never averages out: a shift of a few ulps rounds like mantissas the same way.
+    lost = once * (0.5 + 1.5 / math.sqrt(found.elements))
+    needed = tolerance(scaled, noisy, dtype) + abs(found.error) + lost
     return needed / (1 + found.error) if found.error > -1 else math.inf
 
 
