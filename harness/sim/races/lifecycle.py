@@ -4,6 +4,7 @@ from harness.sim.races import (
     arrays,
     backward,
     collectives,
+    ddp_casts,
     futures,
     history,
     pinned,
@@ -13,7 +14,7 @@ from harness.sim.races import (
 
 
 def install() -> None:
-    for part in (tracking, threads, pinned, arrays, collectives, futures, backward):
+    for part in (tracking, threads, pinned, arrays, collectives, futures, backward, ddp_casts):
         part.install()
 
 

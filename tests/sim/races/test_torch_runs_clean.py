@@ -1,4 +1,4 @@
-"""torch's own parallel training has no race, by its own waits. PowerSGD has one exempt tensor."""
+"""torch's own parallel training has no race, by its own waits, but for those in docs/faults.md."""
 
 import functools
 
@@ -16,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
 )
 from torch.distributed.tensor import Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _MixedPrecision
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -109,6 +110,22 @@ def test_data_parallel(world, name):
 @pytest.mark.ranks(2, device=["sim", "simcuda"], verify=False)
 def test_the_callbacks_of_a_hook_keep_their_order_with_no_checks(world):
     train(power_sgd(), steps=6)
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+@pytest.mark.ranks(2, device="simcuda")
+def test_ddp_with_its_own_mixed_precision(world, as_views):
+    """The values are not compared: its first step reduces a bucket that nothing has written."""
+    policy = _MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+    model = ddp(mixed_precision=policy, gradient_as_bucket_view=as_views)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        output = model(torch.ones(4, 8, device="cuda"))
+        output.sum().backward()
+        assert (output.dtype, model.module[0][0].weight.grad.dtype) == (torch.bfloat16, torch.float)
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
