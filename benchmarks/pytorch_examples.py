@@ -3,7 +3,8 @@
 Run it with: python benchmarks/pytorch_examples.py CHECKOUT [NAME ...]
 
 CHECKOUT is a clone of github.com/pytorch/examples, and a NAME picks the scripts whose path has it.
-minGPT needs hydra-core and boto3. Some scripts listen on the ports 12355, 29500 and 29501.
+minGPT needs hydra-core and boto3, and reinforce.py gymnasium. Some scripts listen on the ports
+12355, 29500 and 29501.
 """
 
 import argparse
@@ -36,6 +37,7 @@ SCRIPTS = [
     ("minGPT-ddp/mingpt/main.py", 2, True, SMALL_GPT),
     ("rpc/rnn/main.py", 2, False, ""),
     ("rpc/ddp_rpc/main.py", 2, False, ""),
+    ("rpc/batch/reinforce.py", 1, False, "--num-episode 1 --max-world-size 3"),
 ]
 
 
