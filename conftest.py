@@ -1,5 +1,7 @@
 """How hard the suite tries, and on how many GPUs. ``--hypothesis-profile`` picks a profile."""
 
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -23,6 +25,12 @@ def pytest_addoption(parser):
         default=1,
         help="under --harness-no-skip=cuda, the GPUs that the runner must have (default: 1)",
     )
+
+
+def pytest_configure():
+    # A shell's background job ignores it, and so would each process that a test means to interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
