@@ -1,6 +1,7 @@
 """What check_training costs, small and at real sizes, and the time of the conformance run.
 
 Run it with: python benchmarks/checks.py [warm] [sizes] [conformance] [--millions 10 30 100]
+At 100M parameters it needs about 13 GB of free memory.
 """
 
 import argparse
