@@ -14,6 +14,7 @@ from measuring import print_table, verdict
 import harness
 
 RANKS, CALLS = 4, 8000
+TIMEOUT = 1800  # on a busy machine one run can outlast the default
 
 
 def alike(world, count):
@@ -58,7 +59,7 @@ def in_rank(world, program, count):
 def seconds(program, count, **options):
     """The time of the whole run, verdict included, and the CPU time of the driver and all ranks."""
     wall, cpu = time.perf_counter(), time.process_time()
-    in_ranks = harness.run(in_rank, program, count, world_size=RANKS, **options)
+    in_ranks = harness.run(in_rank, program, count, world_size=RANKS, timeout=TIMEOUT, **options)
     return time.perf_counter() - wall, time.process_time() - cpu + sum(in_ranks)
 
 
