@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
+from harness._util import PACKAGE_ROOT
 from harness.wire.frames import Frame
 
 # Waits that have no timeout, and that only another thread of the same process can end. Each is a
@@ -27,11 +28,16 @@ _SERVICES = (
     "torch/testing/_internal/common_distributed.py",  # MultiProcessTestCase's event listener
     "tensorboard/summary/writer/event_file_writer.py",
 )
+# simcuda stands between a thread and its target, and around its waits.
+_WRAPPERS = tuple(
+    os.path.join(PACKAGE_ROOT, name) for name in ("_util/patching.py", "sim/races/threads.py")
+)
 _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 
 
 def is_idle(frames: Sequence[Frame]) -> bool:
     """Whether the thread will make no call unless another thread of its process wakes it."""
+    frames = [each for each in frames if each.filename not in _WRAPPERS] or frames
     return _waits_for_a_thread(frames) or _only_serves(frames)
 
 

@@ -41,7 +41,7 @@ def waiting_threads(world):
 
 
 def loading_data(world):
-    is_pinned = world.device.type == "sim"
+    is_pinned = world.device.type != "cpu"
     for _ in DataLoader(torch.ones(64, 2), num_workers=1, pin_memory=is_pinned):
         assert threading.active_count() >= 2 + is_pinned
         receive(world)
@@ -56,8 +56,9 @@ def in_a_thread_that_the_main_one_waits_for(world):
     ("program", "device"),
     [
         (waiting_threads, "cpu"),
+        (waiting_threads, "simcuda"),
         (loading_data, "cpu"),
-        (loading_data, "sim"),
+        (loading_data, "simcuda"),
         (in_a_thread_that_the_main_one_waits_for, "cpu"),
     ],
 )
