@@ -4,6 +4,7 @@ import copy
 import datetime
 import gc
 import os
+import time
 import weakref
 
 import pytest
@@ -111,6 +112,34 @@ def test_a_destroyed_group_refuses_calls_and_leaves_nothing_behind(world):
         assert backend() is None
     gc.collect()
     assert threads() <= before + 2
+
+
+class SlowToRead(dist.Store):
+    def __init__(self, store, seconds):
+        super().__init__()
+        self.store, self.seconds = store, seconds
+
+    def get(self, key):
+        time.sleep(self.seconds)
+        return self.store.get(key)
+
+    def set(self, key, value):
+        self.store.set(key, value)
+
+    def add(self, key, amount):
+        return self.store.add(key, amount)
+
+    def wait(self, *arguments):
+        self.store.wait(*arguments)
+
+
+@pytest.mark.ranks(3, device="simcuda", init=False)
+@pytest.mark.parametrize("slow_rank", range(3))
+def test_a_rank_may_leave_an_unused_group_while_a_peer_connects(world, tmp_path, slow_rank):
+    store = SlowToRead(dist.FileStore(str(tmp_path / "store")), 0.2 * (world.rank == slow_rank))
+    dist.init_process_group("nccl", store=store, rank=world.rank, world_size=world.size)
+    assert dist.get_backend() == "nccl"
+    dist.destroy_process_group()
 
 
 @pytest.mark.ranks(2, device="simcuda", verify=False)
