@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import harness
-from harness import devices
 from harness.cuda import gpus
 from harness.driver import fleet, sharing
 from harness.driver.hosts import Machines
@@ -107,7 +106,7 @@ def test_cuda_ranks_come_from_a_server_that_sees_the_gpus(monkeypatch, tmp_path)
         "os._exit(0)  # the GPUs are only declared, so no rank could start"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(gpus, "count", lambda: 1)
     monkeypatch.setenv("HARNESS_LEASES", str(tmp_path / "leases"))
     for variable in ("HARNESS_GPUS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(variable, "GPU-aaaa")
