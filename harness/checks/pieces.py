@@ -50,6 +50,8 @@ class Whole(NamedTuple):
     value: Tensor  # where replicas differ, the lowest rank's
     differing_replicas: Mapping[int, Tensor] = {}  # by rank: the whole, as that rank has it
     pieces: Sequence[Piece] = ()
+    # If it adds up Partial terms, the same sum of their magnitudes, which its rounding goes by.
+    term_sizes: Tensor | None = None
 
 
 def region_of(
@@ -156,7 +158,14 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
         rank: _combine(sorted(pieces, key=lambda piece: piece.rank != rank))[0]
         for rank in differing_ranks
     }
-    return Whole(value, differing_replicas, pieces)
+    return Whole(value, differing_replicas, pieces, _term_sizes(pieces))
+
+
+def _term_sizes(pieces: Sequence[Piece]) -> Tensor | None:
+    is_sum = pieces[0].op in ("sum", "avg") and len({piece.term for piece in pieces}) > 1
+    if not (is_sum and pieces[0].values.is_floating_point()):
+        return None
+    return _combine([dataclasses.replace(each, values=each.values.abs()) for each in pieces])[0]
 
 
 def _is_replica(piece: Piece) -> bool:

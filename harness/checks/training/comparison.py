@@ -123,7 +123,11 @@ class TrainingComparison:
         headroom = 0 if any(record.updates for record in records) else 2 * len(records)
         self.tally.headrooms[index] = self._copies.headrooms[index] = headroom
         values = [{name: whole.value for name, whole in each.items()} for each in applied]
-        given, start = StepInputs(index, values, headroom), reference.snapshot()
+        term_sizes = [
+            {name: whole.term_sizes for name, whole in each.items() if whole.term_sizes is not None}
+            for each in applied
+        ]
+        given, start = StepInputs(index, values, headroom, term_sizes), reference.snapshot()
         judge.result, judge.before = reference.train(given), start.tensors
         judge.noise = noise = Noise(
             self._copies, start, given, judge.result, reference.declared, self._precision

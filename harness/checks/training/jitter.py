@@ -19,7 +19,8 @@ class Jitter:
         self._error = error
         self._generator = torch.Generator().manual_seed(seed)
 
-    def perturbed(self, tensor: Tensor, error: float = 0) -> Tensor:
+    def perturbed(self, tensor: Tensor, error: float = 0, sizes: Tensor | None = None) -> Tensor:
+        """The error is relative to ``sizes``, or else to the elements themselves."""
         if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
             return tensor
         count = tensor.numel()
@@ -27,7 +28,7 @@ class Jitter:
         errors = ((draws * 2 - 1) * (error or self._error)).to(tensor.device)
         if count > _MOST_DRAWS:
             errors = errors.repeat(count // _MOST_DRAWS + 1)[:count]
-        finite = tensor.detach().nan_to_num(0, 0, 0)
+        finite = (tensor.detach() if sizes is None else sizes.to(tensor.device)).nan_to_num(0, 0, 0)
         return torch.addcmul(tensor, finite, errors.view(tensor.shape)).to(tensor.dtype)
 
     def of_layer(self, output: object) -> object:

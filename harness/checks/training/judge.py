@@ -111,7 +111,8 @@ class Judge:
                 if (own := select(each.largest)) is not None:
                     yield each._replace(largest=own)
 
-        hidden = phases.label(GRADIENT, key.name.partition(" (")[0]) in self.tally.uncompared
+        parameter = key.name.partition(" (")[0]
+        is_hidden = phases.label(GRADIENT, parameter) in self.tally.uncompared
         is_weight = key.phase in (PARAMETER, STATE)
         dtypes = [expected.dtype, versions[0].dtype, *([] if is_weight else [noise.precision])]
         return tolerances.find(
@@ -121,7 +122,7 @@ class Judge:
             before=self.before.get(key.name) if key.phase == PARAMETER else None,
             noise=moves(),
             related=self._related(key.phase),
-            has_own_gradient=is_weight and hidden,
+            has_own_gradient=is_weight and (is_hidden or noise.has_partial_gradient(parameter)),
             is_gradient=key.phase == GRADIENT,
         )
 

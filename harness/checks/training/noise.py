@@ -94,7 +94,10 @@ class Noise:
         self._moved.clear()
         if self._updates < 2:  # a later update's gradients depend on the first
             self._start = self._start._replace(optimizer_state=[])
-            self._given, self._is_dry = self._given._replace(gradients=()), True
+            self._given, self._is_dry = self._given._replace(gradients=(), term_sizes=()), True
+
+    def has_partial_gradient(self, name: str) -> bool:
+        return any(name in update for update in self._given.term_sizes)
 
     def moves(self, key: Key) -> Iterator[tolerances.Moves]:
         """After the runs so far, and then after each further one."""

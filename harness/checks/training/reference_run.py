@@ -54,6 +54,8 @@ class StepInputs(NamedTuple):
     gradients: Sequence[Mapping[str, Tensor]] = ()  # that it applied, in each update
     # If no rank's optimizer stepped, how much larger than the reference's their gradients may be.
     headroom: float = 0
+    # Of the gradients that were Partial. Their optimizer adds the terms up in an order of its own.
+    term_sizes: Sequence[Mapping[str, Tensor]] = ()
 
 
 class Snapshot(NamedTuple):
@@ -292,7 +294,8 @@ class _Step:
             elif name in theirs and theirs[name].shape == own.shape:
                 given = theirs[name].to(own.device, own.dtype, copy=True)
                 if self._jitter and is_inexact(given):
-                    given = self._jitter.perturbed(given, torch.finfo(own.dtype).eps)
+                    sizes = self._given.term_sizes[number].get(name)
+                    given = self._jitter.perturbed(given, torch.finfo(own.dtype).eps, sizes)
                 parameter.grad = given.sparse_mask(own.coalesce()) if own.is_sparse else given
 
     def after_update(self) -> None:

@@ -75,7 +75,8 @@ def find(
     """A few roundings, and the noise of as many runs as it takes to cover all ``versions``.
 
     ``before`` is a parameter's earlier value. ``related`` give a scale to a gradient that is zero
-    in theory, and so all noise. The reference ``has_own_gradient`` where an engine hides one.
+    in theory, and so all noise. The reference ``has_own_gradient`` where an engine hides one,
+    and where it is a sum of Partial terms, which the two sides add up in different orders.
     """
     if all(each.dtype == expected.dtype and each.equal(expected) for each in versions):
         return Tolerance(expected, is_met=True)
