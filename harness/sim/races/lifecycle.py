@@ -5,6 +5,7 @@ from harness.sim.races import (
     backward,
     collectives,
     ddp_casts,
+    fsdp_offload,
     futures,
     history,
     pinned,
@@ -14,8 +15,10 @@ from harness.sim.races import (
 
 
 def install() -> None:
-    for part in (tracking, threads, pinned, arrays, collectives, futures, backward, ddp_casts):
+    for part in (tracking, threads, pinned, arrays, collectives, futures, backward):
         part.install()
+    for exemption in (ddp_casts, fsdp_offload):
+        exemption.install()
 
 
 def reset() -> None:

@@ -66,6 +66,19 @@ def fsdp1(device="cuda", **options):
     )
 
 
+def fsdp1_offloaded_whole(**options):
+    """The root has a layer of its own, which backward is done with before it fetches the next."""
+    model = layers("cpu")
+    return fsdp.FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(list(model)[1:3].__contains__),
+        device_id=torch.cuda.current_device(),
+        sharding_strategy=fsdp.ShardingStrategy.NO_SHARD,
+        cpu_offload=fsdp.CPUOffload(True),
+        **options,
+    )
+
+
 def fsdp2(prefetch=False, **options):
     model = layers()
     for module in (*model, model):
@@ -90,6 +103,8 @@ MODELS = {
     "fsdp1": fsdp1,
     "fsdp1-prefetch": functools.partial(fsdp1, forward_prefetch=True, use_orig_params=True),
     "fsdp1-offload": functools.partial(fsdp1, "cpu", cpu_offload=fsdp.CPUOffload(True)),
+    "fsdp1-offload-whole": fsdp1_offloaded_whole,
+    "fsdp1-offload-whole-originals": functools.partial(fsdp1_offloaded_whole, use_orig_params=True),
     "fsdp1-bf16": functools.partial(fsdp1, mixed_precision=fsdp.MixedPrecision(torch.bfloat16)),
     "fsdp2": fsdp2,
     "fsdp2-prefetch": functools.partial(fsdp2, prefetch=True),
