@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 _have_run = set()
@@ -7,9 +9,8 @@ _have_run = set()
 def twice(request, world):
     """Run a test twice on the same ranks, where its library finds what it cached the first time."""
     test = request.node.name.replace("first", "again")
-    is_whole_run = not (
-        request.config.getoption("keyword") or request.config.getoption("dist") != "no"
-    )
+    # Not by the option --dist, which xdist turns off inside its workers.
+    is_whole_run = not (request.config.getoption("keyword") or "PYTEST_XDIST_WORKER" in os.environ)
     if request.param == "again" and is_whole_run:
         assert test in _have_run, "the ranks were replaced after the first run"
     _have_run.add(test)
