@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch.nn.functional as F
 
 _have_run = set()
 
@@ -14,6 +15,14 @@ def twice(request, world):
     if request.param == "again" and is_whole_run:
         assert test in _have_run, "the ranks were replaced after the first run"
     _have_run.add(test)
+
+
+@pytest.fixture
+def torchs_own_linear(world):
+    """DeepSpeed's ZeRO-3 replaces it for good, which would change the rounding of later tests."""
+    linear = F.linear
+    yield
+    F.linear = linear
 
 
 @pytest.fixture(autouse=True)

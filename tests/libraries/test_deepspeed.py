@@ -6,7 +6,7 @@ from one_process import STEPS, mean_square, mlp, on_simcuda, share, trained
 
 import harness
 
-pytestmark = on_simcuda("deepspeed")
+pytestmark = [*on_simcuda("deepspeed"), pytest.mark.usefixtures("torchs_own_linear")]
 
 
 def adam(parameters):

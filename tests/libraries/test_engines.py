@@ -176,6 +176,7 @@ def with_deepspeed(model, world, stage, buggy=False, is_gathered=True, **config)
 
 
 @needs("deepspeed")
+@pytest.mark.usefixtures("torchs_own_linear")
 class TestDeepSpeed:
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_it_trains_like_one_process(self, world, stage):
