@@ -50,8 +50,7 @@ class Whole(NamedTuple):
     value: Tensor  # where replicas differ, the lowest rank's
     differing_replicas: Mapping[int, Tensor] = {}  # by rank: the whole, as that rank has it
     pieces: Sequence[Piece] = ()
-    # If it adds up Partial terms, the same sum of their magnitudes, which its rounding goes by.
-    term_sizes: Tensor | None = None
+    term_sizes: Tensor | None = None  # from term_sizes_of, in the training checks alone
 
 
 def region_of(
@@ -158,10 +157,11 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
         rank: _combine(sorted(pieces, key=lambda piece: piece.rank != rank))[0]
         for rank in differing_ranks
     }
-    return Whole(value, differing_replicas, pieces, _term_sizes(pieces))
+    return Whole(value, differing_replicas, pieces)
 
 
-def _term_sizes(pieces: Sequence[Piece]) -> Tensor | None:
+def term_sizes_of(pieces: Sequence[Piece]) -> Tensor | None:
+    """If they add up Partial terms, the same sum of their magnitudes, which rounding goes by."""
     is_sum = pieces[0].op in ("sum", "avg") and len({piece.term for piece in pieces}) > 1
     if not (is_sum and pieces[0].values.is_floating_point()):
         return None

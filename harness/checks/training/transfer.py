@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness._compat.eager import default_store
 from harness.checks import agreement
-from harness.checks.pieces import Piece, Whole, assemble
+from harness.checks.pieces import Piece, Whole, assemble, term_sizes_of
 from harness.checks.training.model_state import NamedPieces
 from harness.rank import runtime
 from harness.rank.world import World
@@ -100,7 +100,7 @@ class Transfer:
         whole = assemble([dataclasses.replace(p, values=self.values(p)) for p in pieces])
         # Only their places are of use from here on.
         views = [dataclasses.replace(p, values=p.within(whole.value)) for p in whole.pieces]
-        return whole._replace(pieces=views)
+        return whole._replace(pieces=views, term_sizes=term_sizes_of(whole.pieces))
 
     def wholes(self, named: Mapping[str, Sequence[Piece]]) -> dict[str, Tensor]:
         return {name: self.whole(pieces).value for name, pieces in named.items()}
