@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +32,14 @@ class Backend:
     """gloo moves its bytes and would take more than it does, so the checks must refuse that."""
 
 
-# From ncclDataType in NCCLUtils.hpp. Complex tensors travel as pairs of reals.
+# From ncclDataType in NCCLUtils.hpp. Most calls send complex tensors as pairs of reals.
 _NCCL_REDUCES = (
     *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
     *("int64", "int32", "int8", "uint8", "bool", "complex128", "complex64", "complex32"),
 )
+
+_OLDER_NAMES = {"BLOCKING_WAIT": ("NCCL_BLOCKING_WAIT",)}
+_TRUE, _FALSE = ("y", "yes", "1", "t", "true"), ("n", "no", "0", "f", "false")
 
 GLOO = Backend("gloo", can_hang_up=True)
 NCCL = Backend(
@@ -74,6 +78,19 @@ def nccl_communicators(name: str, is_bound: bool, torch_version: str) -> tuple[b
     if name == "nccl-legacy":
         return not is_bound, not is_bound
     return False, name == "nccl-lazy"
+
+
+def nccl_flag(name: str) -> bool:
+    """Read ``TORCH_NCCL_<name>`` as torch does when it makes an NCCL group."""
+    for variable in (f"TORCH_NCCL_{name}", *_OLDER_NAMES.get(name, ())):
+        if (value := os.environ.get(variable)) is not None:
+            if value.lower() not in (*_TRUE, *_FALSE):
+                raise RuntimeError(
+                    f"Invalid value for environment variable: {variable}. It is {value!r}. "
+                    "Set it to 1 or 0."
+                )
+            return value.lower() in _TRUE
+    return False
 
 
 def names_in(spec: str) -> dict[str, str]:

@@ -16,10 +16,14 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
 
 
+def is_in_standard_library(filename: str) -> bool:
+    return filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in filename
+
+
 @functools.cache
 def is_machinery(filename: str) -> bool:
-    if filename.startswith(_STANDARD_LIBRARY):
-        return "site-packages" not in filename
+    if is_in_standard_library(filename):
+        return True
     if filename.endswith("typing_extensions.py"):  # its wrapper around deprecated functions
         return True
     return filename.startswith((TORCH_ROOT, PACKAGE_ROOT, "<frozen", "<eval_with_key", "<aot"))

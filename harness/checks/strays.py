@@ -75,6 +75,10 @@ class _Origin(NamedTuple):
     op: str
 
 
+class _Thread(threading.local):
+    has_mode = False
+
+
 class _Watcher:
     """Notes the tensors that any thread makes elsewhere during one ``watch_devices`` block."""
 
@@ -83,7 +87,7 @@ class _Watcher:
         self.is_open = True  # a thread may outlive the block
         rank = runtime.current()
         self._own = rank.world.device if rank else None
-        self._thread = threading.local()
+        self._thread = _Thread()
         self._lock = threading.RLock()
         self._if_kept: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]
         self._if_kept = weakref.WeakKeyDictionary()
@@ -118,7 +122,7 @@ class _Watcher:
 
     def _see_allocation(self, tensor: torch.Tensor) -> None:
         """For the threads that were running already, in which no mode can be entered."""
-        if tensor.device not in self.fine and not hasattr(self._thread, "has_mode"):
+        if tensor.device not in self.fine and not self._thread.has_mode:
             place = f"in thread {threading.current_thread().name}"
             self.note(tensor, _Origin(callers.user_line(), tensor.device, place))
 

@@ -1,7 +1,7 @@
 """What a rank logs of its NCCL calls, so that their order can be replayed.
 
 A *launch* is what NCCL runs as one kernel: a collective, one send or recv, or a whole batch. Each
-joins a *queue*, which holds one thread's launches on one communicator.
+joins a *queue*, which holds the rank's launches on one communicator.
 """
 
 import enum

@@ -75,8 +75,10 @@ def chosen_from(installed: list[str]) -> list[str]:
             matches = installed[int(entry) : int(entry) + 1]
         else:
             matches = [name for name in installed if entry and name.startswith(entry)]
-        if len(matches) != 1 or matches[0] in found:
+        if len(matches) != 1:
             break  # as CUDA does
+        if matches[0] in found:
+            return []  # a repeat makes the whole list invalid
         found += matches
     return found
 

@@ -32,13 +32,16 @@ _SERVICES = (
 _WRAPPERS = tuple(
     os.path.join(PACKAGE_ROOT, name) for name in ("_util/patching.py", "sim/races/threads.py")
 )
+# simcuda's threads that finish calls which the program has already made.
+_TRANSFERS = tuple(os.path.join(PACKAGE_ROOT, "sim", name) for name in ("deferring.py", "works.py"))
+_TORCH_FUTURES = "torch/futures/__init__.py"
 _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 
 
 def is_idle(frames: Sequence[Frame]) -> bool:
     """Whether the thread will make no call unless another thread of its process wakes it."""
     frames = [each for each in frames if each.filename not in _WRAPPERS] or frames
-    return _waits_for_a_thread(frames) or _only_serves(frames)
+    return _waits_for_a_thread(frames) or _only_serves(frames) or _only_transfers(frames)
 
 
 def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
@@ -60,6 +63,13 @@ def _only_serves(frames: Sequence[Frame]) -> bool:
         or (each.filename.startswith(standard_library) and "-packages" not in each.filename)
         for each in frames
     )
+
+
+def _only_transfers(frames: Sequence[Frame]) -> bool:
+    """It waits for gloo, and is not inside a callback of the user's."""
+    own = [each.filename for each in frames if each.filename != threading.__file__]
+    inner = (name.startswith(PACKAGE_ROOT) or name.endswith(_TORCH_FUTURES) for name in own)
+    return bool(own) and own[0] in _TRANSFERS and all(inner)
 
 
 def _is_in(frame: Frame, function: Callable[..., object]) -> bool:

@@ -20,6 +20,7 @@ PORTABLE_DTYPES = (
 )
 PORTABLE_NAMES = tuple(name for name in FORMS if name != "all_gather_coalesced")
 PORTABLE_OPS = ("sum", "max", "min", "product", "avg")
+REAL_ON_NCCL = ("reduce_scatter", "gather")  # the names that it refuses complex numbers for
 WIDE_UNSIGNED = (torch.uint64, torch.uint32, torch.uint16)  # which NCCL lacks
 # Zero is rare, or most examples would be empty, and those show the least.
 _SIDES = (*(1, 2, 3, 4, 5, 7) * 3, 0)

@@ -2,7 +2,7 @@
 
 import uuid
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from types import FrameType
 
@@ -23,7 +23,7 @@ def visible_slots(count: int) -> list[int]:
     return [*map(names.index, gpus.chosen_from(names))]
 
 
-def install(count: int) -> None:
+def install(count: int, seed: Callable[[int], int]) -> None:
     """Give this process a machine with that many GPUs, none of them initialised yet."""
     from harness.sim import machine, naming, parts
     from harness.sim.torch_cuda import identity
@@ -34,7 +34,7 @@ def install(count: int) -> None:
         naming.as_cuda()
         for part in parts.AS_CUDA:
             part.install()
-    identity.start_at_first_use(lambda: visible_slots(count))
+    identity.start_at_first_use(lambda: visible_slots(count), seed)
 
 
 class SimulatedCuda(Cuda):

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import machine, usage
+from harness.sim import machine, thread_locals, usage
 from harness.sim.races import backward as streams_in_backward
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
@@ -61,12 +61,8 @@ class _NodeDevices:
         self._indexes: dict[Node, int] = {}
         self._running: Node | None = None
 
-    def _note(self, node: Node | None, gradient: object) -> None:
-        if (
-            node is not None
-            and isinstance(gradient, Tensor)
-            and gradient.device.type == machine.TYPE
-        ):
+    def _note(self, node: Node | None, gradient: Any) -> None:
+        if node is not None and _is_on_device(gradient):
             self._indexes[node] = gradient.device.index
 
     def _pass_on(self, edges: Any, gradients: Any, _: object) -> None:
@@ -96,6 +92,10 @@ class _NodeDevices:
         stack.enter_context(machine.following(self._changed))
 
 
+def _is_on_device(gradient: object) -> bool:
+    return isinstance(gradient, Tensor) and gradient.device.type == machine.TYPE
+
+
 def _uses_other_devices() -> bool:
     current = machine.current_index()
     return any(each.allocated for at, each in tuple(usage.by_device.items()) if at != current)
@@ -104,6 +104,8 @@ def _uses_other_devices() -> bool:
 def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     with contextlib.ExitStack() as stack:
+        if torch.autograd.is_multithreading_enabled() and any(map(_is_on_device, gradients)):
+            stack.enter_context(thread_locals.as_on_autograds_thread())
         # The engine has a thread for each device, and believes that the simulator has only one.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(machine.using(-1))  # a hook's set_device is not the caller's

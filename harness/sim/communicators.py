@@ -2,25 +2,36 @@
 
 import contextlib
 import datetime
+import functools
 import sys
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from harness import backends
 from harness._compat.autograd import is_unobserved
 from harness._util.patching import wrap
-from harness.collectives.in_rank import syncs
-from harness.sim import exchanges, in_flight, machine, nccl_rules, reductions, works
+from harness.collectives.buffers import Use, uses_of
+from harness.collectives.in_rank import nccl, syncs
+from harness.sim import exchanges, in_flight, machine, nccl_rules, pending, reductions, works
+from harness.sim.deferring import Deferred
 from harness.sim.membership import Membership
 from harness.sim.messages import Messages
 from harness.sim.operations import MESSAGES, Operation
 
 _UNUSED_TAG = 0x7FFFFF02
+
+
+class _Caller(threading.local):
+    is_python = False  # whether the message that is being launched comes from Python
+
+
+_caller = _Caller()
 
 
 class Communicator:
@@ -35,7 +46,9 @@ class Communicator:
         self.batch: list[tuple[Operation, torch.device]] | None = None
         """The calls being coalesced. As on NCCL, none starts before the batch ends."""
         self._latest: dist.Work | None = None
-        self._in_flight = in_flight.InFlight() if is_strict else None
+        self._in_flight = in_flight.InFlight()
+        self._deferred = Deferred()
+        self._checks_nan = backends.nccl_flag("NAN_CHECK")
 
     def check(self, call: Operation) -> torch.device:
         """Refuse what NCCL would, and find the device that the call is on."""
@@ -62,10 +75,14 @@ class Communicator:
         call.convert_tensors(works.host_view)
         if call.reduce_op == "PREMUL_SUM":
             call.factor = float(reductions.factor_of(call))
-        if self.batch is None:
-            return self._start(call, device)
-        self.batch.append((call, device))
-        return works.finished()  # so that a call which waits for its work goes on
+        if self.batch is not None:
+            self.batch.append((call, device))
+            return works.finished()  # so that a call which waits for its work goes on
+        work, uses = self._start(call, device)
+        if call.name in MESSAGES and _caller.is_python:
+            pair = call.peer if nccl.communicators_of(call.group, device)[1] else None
+            self._follow(work, None, [call], uses, device, pair)
+        return work
 
     def end_batch(self) -> dist.Work | None:
         __tracebackhide__ = True
@@ -74,49 +91,50 @@ class Communicator:
             raise RuntimeError("_end_coalescing was called without _start_coalescing.")
         if not batch:
             return None
-        messages = [call for call, _ in batch if call.name in MESSAGES]
-        self.messages.check_batch(messages)
-        work, peers = works.WorkOfBatch(), [call.peer for call in messages]
-        parts = [self._start(call, device) for call, device in batch]
-        self.complete_by_waiting(work, parts, [], peers, batch[0][1])
-        if self._in_flight and len(messages) < len(batch):
-            self._in_flight.put_behind_the_others(work)
+        calls = [call for call, _ in batch]
+        self.messages.check_batch([call for call in calls if call.name in MESSAGES])
+        # The messages of a batch progress together, so they are noted only once all have started.
+        parts, uses = zip(*[self._start(call, device) for call, device in batch], strict=True)
+        work = works.WorkOfBatch()
+        self._follow(work, parts, calls, [use for own in uses for use in own], batch[0][1], None)
         return work
 
-    def complete_by_waiting(
+    def _follow(
         self,
         work: dist.Work,
         parts: Sequence[dist.Work] | None,
-        results: list[Tensor],
-        peers: Sequence[int | None],
+        calls: Sequence[Operation],
+        uses: list[Use],
         device: torch.device,
+        pair: int | None,
     ) -> None:
         """For a batch or a message, which gloo ends only inside a wait."""
-        messages = self.messages
-        note_end = self._in_flight and self._in_flight.add_messages(work, device.index)
+        messages, peers = self.messages, [call.peer for call in calls if call.name in MESSAGES]
+        call = pending.Pending(device.index, uses, functools.partial(works.future_of, work))
 
         def check() -> None:
             __tracebackhide__ = True
-            if note_end:
-                note_end()
+            note_end()
             messages.confirm(peers)
 
-        works.complete_by_waiting(work, parts, results, check)
+        is_to_itself = parts is None and peers == [calls[0].group.rank()]
+        results = calls[0].outputs if parts is None else []
+        works.complete_by_waiting(work, [] if is_to_itself else parts, results, check)
+        note_end = self._in_flight.add_messages(work, call, pair, len(peers) < len(calls))
 
     def flush(self, group: dist.ProcessGroup) -> None:
         """NCCL ends a group's calls before it shuts down, where gloo would cancel its messages."""
         __tracebackhide__ = True
         # Behind an exception, a call may never be answered, and the hang would hide the cause.
         is_failing = not isinstance(sys.exc_info()[1], SystemExit | None)
-        if self._in_flight and not (self.is_closed or is_failing or is_unobserved()):
+        if self.is_strict and not (self.is_closed or is_failing or is_unobserved()):
             for listener in syncs.listeners:
                 listener.group_destroyed(group)
             self._in_flight.end_all()
 
     def close(self) -> None:
         self.is_closed = True
-        if self._in_flight:
-            self._in_flight.abandon()
+        self._in_flight.abandon()
 
     def abort(self, gloo: dist.ProcessGroupGloo) -> None:
         """End a collective that is still waiting. gloo closes its connections when a wait fails."""
@@ -127,20 +145,35 @@ class Communicator:
                 with contextlib.suppress(RuntimeError):
                     dist.ProcessGroupGloo.recv(gloo, [scratch], peer, _UNUSED_TAG).wait(soon)  # type: ignore[attr-defined]
 
-    def _start(self, call: Operation, device: torch.device) -> dist.Work:
+    def _start(self, call: Operation, device: torch.device) -> tuple[dist.Work, list[Use]]:
+        """Launch or defer the call. Returns its work, and the memory that it has yet to use."""
         __tracebackhide__ = True
-        if call.name in MESSAGES:
-            return self.messages.launch(call, device)
+        outputs, uses = call.outputs, uses_of(*call.read_and_written())
+        is_message = call.name in MESSAGES
         gloo: Any = call.group._get_backend(device)
-        is_moving = self.membership.begin_collective(gloo, call, device)
-        launch = reductions.launch if call.reduce_op else exchanges.launch
-        self._latest = work = launch(call, gloo)
-        if self._in_flight:
-            self._in_flight.add_collective(work, device.index, call.outputs)
+        is_moving = not is_message and self.membership.begin_collective(gloo, call, device)
+        launch = functools.partial(self._launch_on_gloo, call, gloo, device)
+        channel = (call.name, call.peer) if is_message else None
+        if (after := self._in_flight.conflicts(uses)) or self._deferred.holds_back(channel):
+            work = self._deferred.add(channel, after, launch, outputs)
+        else:
+            work = launch()
+            uses = [] if call.name == "send" else uses  # which has taken a copy
+        if not is_message:
+            self._latest = work
+            self._in_flight.add_collective(work, device.index, uses, outputs)
         if is_moving:
             work.wait()
             self.membership.confirm_move(call, device)
-        return work
+        return work, uses
+
+    def _launch_on_gloo(self, call: Operation, gloo: Any, device: torch.device) -> dist.Work:
+        __tracebackhide__ = True
+        if self._checks_nan:
+            nccl_rules.check_nan(call)
+        if call.name in MESSAGES:
+            return self.messages.launch(call, device)
+        return (reductions.launch if call.reduce_op else exchanges.launch)(call, gloo)
 
     def _device_of(self, call: Operation) -> torch.device:
         __tracebackhide__ = True
@@ -223,16 +256,13 @@ def _install_batches() -> None:
 
 def _install_messages() -> None:
     def message(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-        """Only here is the work the Python object that the caller will hold."""
+        """gloo hangs in a second wait for a message, so we must leave alone one that C++ awaits."""
         __tracebackhide__ = True
-        work, communicator = original(group, *args, **kwargs), of(group)
-        tensors = args[0] if args else kwargs["tensors"]
-        if communicator and communicator.batch is None and tensors[0].device.type == machine.TYPE:
-            peer = args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
-            parts: list[dist.Work] | None = [] if peer == group.rank() else None
-            results = [*map(works.host_view, tensors)]
-            communicator.complete_by_waiting(work, parts, results, [peer], tensors[0].device)
-        return work
+        _caller.is_python = True
+        try:
+            return original(group, *args, **kwargs)
+        finally:
+            _caller.is_python = False
 
     for name in ("send", "recv"):
         wrap(dist.ProcessGroup, name)(message)

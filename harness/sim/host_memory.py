@@ -27,7 +27,8 @@ def label(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         return tensor
     vars(tensor.untyped_storage())["pinned"] = True
-    return pinned.watched(tensor)
+    pinned.watch(tensor)
+    return tensor
 
 
 def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:

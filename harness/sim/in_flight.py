@@ -10,7 +10,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -18,93 +18,124 @@ from torch.futures import Future
 
 from harness._compat.autograd import unobserved
 from harness._util.patching import wrap
+from harness.collectives.buffers import Index, Use
 from harness.collectives.in_rank import syncs
+from harness.sim import pending
+from harness.sim.pending import Pending
 
 _gloo_future = dist.Work.get_future
-
-
-class _Collective(NamedTuple):
-    number: int
-    device_index: int
-    future: Future[Any]  # which, unlike its work, is done while its own callbacks run
+_Line = collections.deque[tuple[int, Pending]]  # in the order of issue, each with its number
 
 
 class InFlight:
     """The calls of one group that may not have ended."""
 
     def __init__(self) -> None:
-        self._collectives: collections.deque[_Collective] = collections.deque()
-        self._count = 0
+        self._collectives = _Line()
+        # By communicator: the group's is under None, and a pair's under the peer.
+        self._lines: dict[int | None, _Line] = collections.defaultdict(_Line)
         # gloo ends a message only inside a wait, and cancels one whose work is dropped.
-        self._messages: dict[int, tuple[dist.Work, int]] = {}  # by the work's id, with its device
+        self._messages: dict[Pending, dist.Work] = {}
+        self._index = Index[Pending]()
+        self._count = 0
         self._lock = threading.RLock()
         _groups.add(self)
 
-    def add_collective(self, work: dist.Work, device_index: int, outputs: Sequence[Tensor]) -> None:
-        self._drop_ended()
-        if self._collectives:
-            self.put_behind_the_others(work)
-            for output in outputs:  # a functional wait knows only the tensor
-                vars(output.untyped_storage())["end_earlier"] = _earlier[work]
+    def conflicts(self, uses: list[Use]) -> list[Pending]:
         with self._lock:
-            self._collectives.append(_Collective(self._count, device_index, _gloo_future(work)))
-            self._count += 1
+            return self._index.conflicts(uses)
 
-    def put_behind_the_others(self, work: dist.Work) -> None:
-        """A wait for ``work`` will also end the collectives so far."""
-        _earlier[work] = functools.partial(self._end_before, self._count)
+    def add_collective(
+        self, work: dist.Work, device_index: int, uses: list[Use], outputs: Sequence[Tensor]
+    ) -> None:
+        future = _gloo_future(work)  # which, unlike its work, is done while its own callbacks run
+        call = Pending(device_index, uses, lambda: future)
+        call.future = future
+        with self._lock:
+            if end_earlier := self._add(work, call, None, blocks=True):
+                for output in outputs:  # a functional wait knows only the tensor
+                    vars(output.untyped_storage())["end_earlier"] = end_earlier
+            self._collectives.append((self._count, call))
 
-    def add_messages(self, work: dist.Work, device_index: int) -> Callable[[], object]:
+    def add_messages(
+        self, work: dist.Work, call: Pending, pair: int | None, has_collectives: bool
+    ) -> Callable[[], object]:
         """For a send, a recv or a batch. Returns what to call when it has ended."""
-        self._messages[id(work)] = work, device_index
-        return functools.partial(_discard, weakref.ref(self), id(work))
+        with self._lock:
+            self._add(work, call, pair, blocks=has_collectives)
+            self._messages[call] = work
+        return functools.partial(_discard, weakref.ref(self), call)
 
     def abandon(self) -> None:
         with self._lock:
-            self._collectives.clear()
+            for call in (*self._messages, *(call for _, call in self._collectives)):
+                call.forget()
             self._messages.clear()
 
     def end_on(self, device_index: int) -> None:
         __tracebackhide__ = True
-        for key, (work, index) in list(self._messages.items()):
-            if index == device_index:
+        for call, work in list(self._messages.items()):
+            if call.device_index == device_index:
                 with unobserved():
                     try:
                         work.wait()
                     finally:
-                        self._messages.pop(key, None)
+                        _discard(weakref.ref(self), call)
         with self._lock:
-            numbers = [c.number for c in self._collectives if c.device_index == device_index]
+            numbers = [n for n, call in self._collectives if call.device_index == device_index]
         if numbers:
             self._end_before(numbers[-1] + 1)
 
     def end_all(self) -> None:
         """An error is for a call's own wait to raise, or for the collective checks to explain."""
-        for work, _ in list(self._messages.values()):
+        for work in list(self._messages.values()):
             with unobserved(), contextlib.suppress(RuntimeError):
                 work.wait()
-        self._end_before(self._count)
+        self._end_before(self._count + 1)
+
+    def _add(
+        self, work: dist.Work, call: Pending, pair: int | None, *, blocks: bool
+    ) -> Callable[[], None] | None:
+        """Make a wait for ``work`` end the calls before it. If it ``blocks``, collectives at once."""
+        self._count += 1
+        self._index.add(call)
+        line = self._lines[pair]
+        if self._oldest(self._collectives) is None:
+            blocks = False
+        has_earlier = self._oldest(line) is not None
+        line.append((self._count, call))
+        if not (blocks or has_earlier):
+            return None
+        _earlier[work] = end = functools.partial(self._note_wait, self._count, line, blocks)
+        return end
+
+    def _note_wait(self, number: int, line: _Line, blocks: bool) -> None:
+        if blocks:
+            self._end_before(number)
+        with self._lock:
+            while (oldest := self._oldest(line)) and oldest[0] < number:
+                pending.overdue.append(line.popleft()[1])
 
     def _end_before(self, number: int) -> None:
-        while (oldest := self._drop_ended()) and oldest.number < number:
-            with unobserved(), contextlib.suppress(RuntimeError):  # it is for its own wait to raise
-                oldest.future.wait()
+        while (oldest := self._oldest(self._collectives)) and oldest[0] < number:
+            oldest[1].end()
 
-    def _drop_ended(self) -> _Collective | None:
-        """Returns the oldest that is left."""
+    def _oldest(self, line: _Line) -> tuple[int, Pending] | None:
+        """The first that has not ended. Those before it are dropped."""
         with self._lock:
-            while self._collectives and self._collectives[0].future.done():
-                self._collectives.popleft()
-            return self._collectives[0] if self._collectives else None
+            while line and line[0][1].has_ended():
+                line.popleft()[1].forget()
+            return line[0] if line else None
 
 
 _groups = weakref.WeakSet[InFlight]()
 _earlier = weakref.WeakKeyDictionary[dist.Work, Callable[[], None]]()
 
 
-def _discard(owner: weakref.ref[InFlight], key: int) -> None:
+def _discard(owner: weakref.ref[InFlight], call: Pending) -> None:
+    call.forget()
     if (group := owner()) is not None:
-        group._messages.pop(key, None)
+        group._messages.pop(call, None)
 
 
 class _Synchronizer(syncs.Listener):

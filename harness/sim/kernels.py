@@ -151,6 +151,8 @@ class Kernel:
         is_new = self._short == "_to_copy"
         non_blocking = bool(kwargs.get("non_blocking") or any(host_args[2:]))
         is_simulated = device.type == machine.TYPE
+        if tracking.is_on:
+            copies.prepare(host_args[:2])
         result = self._compute(call, device, host_args, host_kwargs)
         if is_simulated:
             result = call.lift(result, device)

@@ -20,7 +20,7 @@ is_forked = False  # whether this process was forked from one that had started t
 fault_observers: list[Callable[[BaseException], None]] = []
 _count = 0
 _slots: Sequence[int] = ()  # where each of this process's devices is in the machine
-_find_slots: Callable[[], Sequence[int]] | None = None  # until the machine has started
+_find_slots: Callable[[], Sequence[int]] | None = None  # until the driver has started
 _awaits_init = False  # whether torch.cuda has yet to count as initialised
 _own_index = 0
 _first_index = 0  # where a thread starts
@@ -47,16 +47,19 @@ def start_at_first_use(find_slots: Callable[[], Sequence[int]]) -> None:
     _find_slots, _awaits_init = find_slots, True
 
 
-def has_started() -> bool:
-    return _find_slots is None
+def start_driver() -> int:
+    """Count the devices as CUDA's runtime does. That fixes which are visible, and spoils forks."""
+    global _count, _slots, _find_slots
+    if (find_slots := _find_slots) is not None:
+        _slots, _find_slots = find_slots(), None
+        _count = len(_slots)
+    return _count
 
 
 def start() -> None:
-    global _count, _slots, _find_slots, _awaits_init
-    if (find_slots := _find_slots) is not None:
-        if not (slots := find_slots()):
-            raise RuntimeError("No CUDA GPUs are available")
-        _count, _slots, _find_slots = len(slots), slots, None
+    global _awaits_init
+    if not start_driver():
+        raise RuntimeError("No CUDA GPUs are available")
     _awaits_init = False
 
 
@@ -74,15 +77,16 @@ def without_init() -> Iterator[None]:
 
 def _note_fork() -> None:
     global is_forked
-    is_forked = has_started()
+    is_forked = _find_slots is None
 
 
 def refuse_if_forked() -> None:
     if is_forked:
         raise RuntimeError(
             f"Cannot re-initialize CUDA in forked subprocess: like a GPU, {NAME} cannot be used in "
-            "a process forked from one that has used it. Keep a DataLoader's dataset and "
-            f"collate_fn on the CPU, and move each batch in the rank itself. Used at {where()}."
+            "a process forked from one that has used it, if only for torch.cuda.is_available(). "
+            "Use the 'spawn' start method. Keep a DataLoader's dataset and collate_fn on the CPU, "
+            f"and move each batch in the rank itself. Used at {where()}."
         )
 
 

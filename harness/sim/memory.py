@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from harness._compat.dispatcher import native
 from harness._util import callers
-from harness.sim import machine
+from harness.sim import machine, pending
 from harness.sim.machine import CPU
 from harness.sim.pointers import point_at, repoint
 from harness.sim.races import frees, tracking
@@ -77,7 +77,7 @@ def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool
     if machine.is_forked:
         machine.refuse_if_forked()
     base, has_bits = backing.base, tensor.is_conj() or tensor.is_neg()
-    if not (may_change or has_bits) and place == backing.place:
+    if not (may_change or has_bits or pending.overdue) and place == backing.place:
         return base
     sizes, strides, offset, dtype = place
     if base.dtype is not dtype:
@@ -89,6 +89,8 @@ def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool
             f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} was used, but its storage "
             f"has only {backing.host.nbytes()} bytes. It was freed, as FSDP does when it reshards."
         ) from error
+    if pending.overdue:
+        pending.end_overdue(view, may_change)
     return _with_bits_of(tensor, view) if has_bits else view
 
 

@@ -3,6 +3,7 @@
 import collections
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -29,6 +30,7 @@ class Messages:
         self._membership = membership
         # Messages to itself whose other half has yet to come: either all sends, or all receives.
         self._unpaired: collections.deque[tuple[str, Tensor, Future[Any]]] = collections.deque()
+        self._pairing = threading.Lock()  # deferred halves come in threads of their own
 
     def check_unbatched(self, call: Operation) -> None:
         """On sim, and in C++, torch makes a batch's calls one by one, so the stack must tell."""
@@ -53,8 +55,11 @@ class Messages:
         tensor = call.outputs[0]
         if not tensor.is_contiguous() and nccl_rules.is_dense(tensor):
             tensor = tensor.as_strided((tensor.numel(),), (1,))
+        if call.name == "send":  # so that a later call may write there, as once NCCL has sent it
+            tensor = tensor.clone() if nccl_rules.is_dense(tensor) else tensor
         if call.peer == self._rank:
-            return self._to_itself(call.name, tensor)
+            with self._pairing:
+                return self._to_itself(call.name, tensor)
         self._membership.begin_message(device)
         call.args[0], call.args[-1] = [tensor], 0  # the last is the tag
         return call.on_gloo()

@@ -5,6 +5,7 @@ In a CUDA build that also keeps the real NCCL from ever being made.
 
 import copy
 import datetime
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,10 @@ from torch.distributed import constants
 from torch.distributed import distributed_c10d as c10d
 
 from harness import backends
+from harness._compat import groups
+from harness._util import callers
 from harness._util.patching import wrap
+from harness.errors import CollectiveWarning
 from harness.sim import communicators, machine, nccl_backend, profiling, works
 from harness.sim.nccl_backend import ProcessGroupNCCL
 from harness.sim.operations import leaves
@@ -23,10 +27,13 @@ from harness.sim.operations import leaves
 _CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 _NCCL, _GLOO = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroup.BackendType.GLOO
+_is_bound_by_harness = False
 
 
 def group_arguments(backend: str, device: torch.device) -> dict[str, object]:
     """The keyword arguments of a simcuda rank's ``init_process_group``: those of a cuda rank."""
+    global _is_bound_by_harness
+    _is_bound_by_harness = True
     used = map(backends.named, backends.names_in(backend).values())
     return {"backend": backend, "device_id": device if backends.NCCL in used else None}
 
@@ -98,7 +105,26 @@ def _split(
     return group
 
 
+def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Warn where torch would have only some ranks enter ``ncclCommSplit``."""
+    __tracebackhide__ = True
+    _, _, members, backend = args[:4]
+    default = dist.group.WORLD
+    is_split = default is not None and default.bound_device_id and communicators.of(default)
+    is_left_out = is_split and members and dist.get_rank() not in members
+    if is_left_out and "nccl" not in backend and not _is_bound_by_harness:
+        warnings.warn_explicit(
+            f"this {backend} group of some ranks can hang on GPUs, though it works here. The "
+            "default group has a device_id, so the ranks that are left out split its NCCL "
+            "communicator, and the members never join them. Leave out device_id.",
+            CollectiveWarning,
+            *(callers.user_line() or ("<torch>", 0)),
+        )
+    return original(*args, **kwargs)
+
+
 def _install_groups() -> None:
+    groups.wrap_group_creation(_make_group)
     wrap(dist.ProcessGroup, "split_group")(_split)
 
     @wrap(dist.ProcessGroup, "_register_backend")

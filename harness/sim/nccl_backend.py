@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, ErrorType, ProcessGroupGloo
 
+from harness import backends
 from harness.sim import machine
 from harness.sim.communicators import Communicator
 from harness.sim.distributed import NCCL_VERSION
@@ -80,6 +81,12 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         if not isinstance(options, Options):  # torch's class also takes a timeout in their place
             timeout, options = options, Options()
             options._timeout = timeout or DEFAULT_TIMEOUT
+        if not machine.start_driver():
+            raise ValueError(
+                "ProcessGroupNCCL is only supported with GPUs, no GPUs found! Check "
+                f"CUDA_VISIBLE_DEVICES, or use gloo. Made at {machine.where()}."
+            )
+        backends.nccl_flag("BLOCKING_WAIT")  # a bad value is refused here
         self.store = unused_part(store, rank, size)
         super().__init__(self.store, rank, size, timeout=options._timeout)
         # NCCL lets a rank leave a group that it never used. gloo would fail a peer that is still

@@ -17,6 +17,9 @@ _GATHERS = ("_allgather_base_", "allgather_into_tensor_coalesced_")
 _SCATTERS = ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
 _PREMULTIPLIED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SENDABLE = {getattr(torch, name) for name in backends.NCCL.dtypes or ()}
+# torch's C++ views a complex tensor as real for these. For some others, its Python has done so.
+_TAKE_COMPLEX = ("allreduce_", "reduce_", "broadcast_")
+_THROUGH_TORCH_CUDA_NCCL = ("gather_", "scatter_", "alltoall_", "alltoall_base_")
 _CONTIGUOUS = "Pass y = x.contiguous(), and if the call writes to it, x.copy_(y) afterwards"
 
 
@@ -119,6 +122,12 @@ def check_support(call: Operation) -> None:
     for dtype in dtypes - _SENDABLE:
         problem = f"Input tensor data type is not supported for NCCL process group: {dtype}"
         _refuse(TypeError, problem, "Convert it, or view it as uint8")
+    if call.name not in _TAKE_COMPLEX and (found := [d for d in dtypes if d.is_complex]):
+        advice = "Pass torch.view_as_real() of each tensor"
+        if call.name in _THROUGH_TORCH_CUDA_NCCL:
+            _refuse(RuntimeError, f"Unconvertible NCCL type {found[0]}", advice)
+        problem = f"Input tensor data type is not supported for NCCL process group: {found[0]}"
+        _refuse(TypeError, problem, advice)
     for dtype in dtypes - reductions.REDUCIBLE if op else ():
         problem = f"Unsupported Float8 type for NCCL reduction: {dtype}"
         _refuse(RuntimeError, problem, "Convert it to a wider float")
@@ -126,6 +135,18 @@ def check_support(call: Operation) -> None:
         _refuse(TypeError, "Tensors must have identical type", "Reduce each dtype by itself")
     if not all(tensor.is_contiguous() for tensor in call.tensors):
         _check_layouts(call, call.inputs, call.outputs)
+
+
+def check_nan(call: Operation) -> None:
+    """What ``TORCH_NCCL_NAN_CHECK`` does: look at the values that this rank contributes."""
+    __tracebackhide__ = True
+    read, written = call.read_and_written()
+    for tensor in read + written if call.is_in_place and call.reduce_op else read:
+        if (tensor.is_floating_point() or tensor.is_complex()) and (tensor != tensor).any():
+            raise RuntimeError(
+                f"CUDA error: device-side assert triggered. TORCH_NCCL_NAN_CHECK found a NaN in "
+                f"the input of {call.name}. Called at {machine.where()}."
+            )
 
 
 def _check_layouts(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:

@@ -65,6 +65,20 @@ class Operation:
         self.tensors = self.outputs if self.is_in_place else self.inputs + self.outputs
 
     @property
+    def is_async(self) -> bool:
+        return self.get("async_op") is not False
+
+    def read_and_written(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that NCCL only reads on this rank, and those that it writes."""
+        if self.name == "barrier":  # whose tensor only names a device
+            return [], []
+        if not self.is_in_place:
+            return self.inputs, self.outputs
+        is_root = self.get("root_rank") == self.group.rank()
+        only_reads = {"send": True, "broadcast_": is_root, "reduce_": not is_root}.get(self.name)
+        return (self.outputs, []) if only_reads else ([], self.outputs)
+
+    @property
     def peer(self) -> int | None:
         """The other end of a message, by its rank in the group."""
         peer: int | None = self.get("dst" if self.name == "send" else "src")

@@ -1,10 +1,12 @@
-"""Storages that point at memory they do not own."""
+"""Storages that point at memory they do not own, and other changes to torch's C++ objects."""
 
 import ctypes
 import functools
 from typing import Any
 
 import torch
+
+from harness._compat.autograd import unobserved
 
 point_at: Any = torch._C._construct_storage_from_data_pointer
 
@@ -24,6 +26,21 @@ def repoint(storage: Any, address: int, nbytes: int) -> None:
 def divert(storage: Any, address: int) -> None:
     """Like ``repoint``, but it keeps its allocator, and its old memory until it would free that."""
     _words_of(storage)[_locate_fields()[0]] = address
+
+
+def add_dispatch_keys(tensor: torch.Tensor, keys: Any) -> None:
+    """In place, which torch has no call for. Later views of the tensor inherit them."""
+    ctypes.c_uint64.from_address(tensor._cdata + _locate_keys()).value |= keys.raw_repr()
+
+
+@functools.cache
+def _locate_keys() -> int:
+    with unobserved():
+        probe = torch.empty(0, device="cpu")
+    words = list((ctypes.c_uint64 * 22).from_address(probe._cdata))
+    if words.count(keys := torch._C._dispatch_keys(probe).raw_repr()) != 1:
+        raise RuntimeError(f"The simulator cannot pin memory on torch {torch.__version__}.")
+    return 8 * words.index(keys)
 
 
 def _words_of(storage: Any) -> Any:

@@ -19,7 +19,8 @@ import torch
 from harness.collectives.in_rank import syncs
 from harness.sim import machine, memory
 from harness.sim.races import history, tracking
-from harness.sim.races.clocks import NOTHING, Clock, Timeline
+from harness.sim.races.clocks import NOTHING, Clock, Timeline, has_finished
+from harness.sim.races.polling import Poll
 
 _NativeStream: Any = torch.Stream
 _NativeEvent: Any = torch.Event
@@ -27,6 +28,7 @@ _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _POOL_SIZE = 32  # torch hands out this many streams for each device and priority, in turn
 _LOWEST_PRIORITY, _HIGHEST_PRIORITY = 0, -3
 _turns: dict[tuple[int, int], Iterator[int]] = collections.defaultdict(itertools.count)
+_polls: dict[Timeline, Poll] = collections.defaultdict(Poll)
 
 
 class _StandIn(type):
@@ -51,6 +53,12 @@ def _next_id(index: int, priority: int) -> int:
 
 def _timeline(stream: Any) -> Timeline:
     return tracking.timeline_of(stream.device_index, stream.stream_id)
+
+
+def _query(poll: Poll, work: Clock) -> bool:
+    if has_ended := poll.may_end(work):
+        tracking.wait_on_host(work)
+    return has_ended
 
 
 class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc]
@@ -85,8 +93,7 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return int(self.stream_id and (self.device_index + 1) << 16 | self.stream_id)
 
     def query(self) -> bool:
-        tracking.wait_on_host(_timeline(self).record())
-        return True
+        return _query(_polls[timeline := _timeline(self)], timeline.record())
 
     def synchronize(self) -> None:
         __tracebackhide__ = True
@@ -207,14 +214,18 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         tracking.synchronize(self._clock)
 
     def query(self) -> bool:
-        tracking.wait_on_host(self._clock)
-        return True
+        return _query(vars(self).setdefault("_poll", Poll()), self._clock)
 
     def elapsed_time(self, end_event: "AcceleratorEvent") -> float:
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if not (has_finished(self._clock) and has_finished(end_event._clock)):
+            raise RuntimeError(
+                "Both events must be completed before calculating elapsed time. Call "
+                f"synchronize() on the later one first. Asked for at {machine.where()}."
+            )
         return (end_event._recorded_at - self._recorded_at) * 1000
 
     @classmethod

@@ -78,7 +78,13 @@ def followed_by(
 ) -> dist.Work:
     """A work that ends with ``last_step``, which runs in gloo's thread once the parts are done."""
     futures = [_gloo_future(part) for part in parts]
+    together = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
+    return ending_with(together, outputs, last_step)
 
+
+def ending_with(
+    future: Future[Any], outputs: list[Tensor], last_step: Callable[[], object]
+) -> dist.Work:
     def finish(done: Future[Any]) -> list[Tensor]:
         try:
             done.value()  # raises gloo's error
@@ -90,8 +96,7 @@ def followed_by(
             raise
         return outputs
 
-    together = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
-    return from_future(together.then(finish))
+    return from_future(future.then(finish))
 
 
 def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor]) -> Any:
@@ -113,6 +118,8 @@ def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor])
 class _Completion:
     """Waits for the parts of a work, once: in the caller's thread, or in its own for a future."""
 
+    future: Future[Any] | None = None
+
     def __init__(
         self,
         parts: Sequence[dist.Work] | None,
@@ -121,7 +128,6 @@ class _Completion:
     ) -> None:
         self.results = results
         self.is_done = False
-        self.future: Future[Any] | None = None
         self._parts = None if parts is None else collections.deque(parts)
         self._check = check
         self._lock = threading.Lock()
@@ -134,13 +140,14 @@ class _Completion:
             _wait_for_future(self.future, timeout)
 
     def watch(self, work: dist.Work) -> Future[Any]:
-        if self.future is None:
-            self.future = Future[Any]()
+        new = Future[Any]()
+        future: Future[Any] = vars(self).setdefault("future", new)  # two threads may ask at once
+        if future is new:
             if self.is_done:
-                self.future.set_result(self.results)
+                future.set_result(self.results)
             else:
-                threading.Thread(target=self._report, args=(work, self.future), daemon=True).start()
-        return self.future
+                threading.Thread(target=self._report, args=(work, future), daemon=True).start()
+        return future
 
     def _report(self, work: dist.Work, future: Future[Any]) -> None:
         try:
@@ -154,10 +161,10 @@ class _Completion:
         __tracebackhide__ = True
         with self._lock:
             if self._parts is None:
-                _wait(work, timeout)
+                wait_on_gloo(work, timeout)
                 self._parts = collections.deque()
             while self._parts:
-                _wait(self._parts[0], timeout)
+                wait_on_gloo(self._parts[0], timeout)
                 self._parts.popleft()
             if not self.is_done:
                 self._check()
@@ -177,11 +184,16 @@ def complete_by_waiting(
     _completions[work] = _Completion(parts, results, check)
 
 
+def future_of(work: dist.Work) -> Future[Any]:
+    """Of a message or a batch. A thread then waits for it."""
+    return _completions[work].watch(work)
+
+
 class WorkOfBatch(dist.Work):
     """Stands for all calls of a batch. It is a subclass so that C++, too, waits through Python."""
 
 
-def _wait(work: dist.Work, timeout: datetime.timedelta) -> bool:
+def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = _NO_TIMEOUT) -> bool:
     """A work that was made from a future takes no timeout, and keeps its error to itself."""
     __tracebackhide__ = True
     try:
@@ -202,11 +214,13 @@ def _wait(work: dist.Work, timeout: datetime.timedelta) -> bool:
 
 def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
     __tracebackhide__ = True
-    done = threading.Event()
-    future.add_done_callback(lambda _: done.set())
-    if not done.wait(timeout.total_seconds() or None):
-        raise RuntimeError(f"Operation timed out after {timeout}. Awaited at {machine.where()}.")
-    future.value()
+    if timeout:
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        if not done.wait(timeout.total_seconds()):
+            where = machine.where()
+            raise RuntimeError(f"Operation timed out after {timeout}. Awaited at {where}.")
+    future.wait()
 
 
 def _timeout_error(timeout: datetime.timedelta) -> dist.DistBackendError:
@@ -227,7 +241,7 @@ def install() -> None:
         __tracebackhide__ = True
         try:
             if (completion := _completions.get(work)) is None:
-                return _wait(work, timeout)
+                return wait_on_gloo(work, timeout)
             completion.wait(work, timeout)
         except RuntimeError as error:
             if timeout and work in of_nccl and "timed out" in str(error).lower():

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import random
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
@@ -41,8 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(command: Sequence[str], settings: Settings) -> int:
     child = Child()
     measures.prepare(settings)
+    os.mkdir(settings.seeds_folder)
     watcher = Watcher(settings, child.wake_up)
-    output.say(output.banner(settings.gpus, len(visible_slots(settings.gpus))))
+    output.say(output.banner(settings.gpus, len(visible_slots(settings.gpus)), settings.seed))
     status = None
     try:
         try:
@@ -60,8 +62,8 @@ def _run(command: Sequence[str], settings: Settings) -> int:
 
 
 def _conclude(watcher: Watcher, status: int) -> int:
-    raised = output.raised_faults(watcher.clients)
-    for text in raised:
+    raised = output.raised_faults(watcher.clients, is_note=False)
+    for text in (*output.raised_faults(watcher.clients, is_note=True), *raised):
         output.say(text)
     if not (count := len(raised) + len(watcher.job_faults)):
         return status
@@ -107,6 +109,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         type=_parsed_by(lambda text: sizes.parse("it", text)),
         metavar="SIZE",
         help="each GPU's memory, such as 24GiB (default: the host's)",
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=random.randrange(2**31),
+        metavar="N",
+        help="replay the random numbers that torch drew without a seed (default: a new one)",
     )
     parser.add_argument(
         "--trace",

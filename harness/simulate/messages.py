@@ -52,6 +52,7 @@ class Fault(NamedTuple):
     job: int | None
     rank: int | None
     test: str | None
+    is_note: bool  # CUDA raises it too, so a program that catches it runs there as it does here
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Settings:
 
     gpus: int
     folder: str  # private to this run, and removed after it
+    seed: int = 0
     verify: bool | None = None
     same_line: bool = False
     allow_hazards: Sequence[str] = ()
@@ -42,6 +43,10 @@ class Settings:
     @property
     def logs_folder(self) -> str:
         return os.path.join(self.folder, "logs")
+
+    @property
+    def seeds_folder(self) -> str:
+        return os.path.join(self.folder, "seeds")
 
     def options(self) -> Options:
         """For the checks, which take them as a marker gives them."""

@@ -1,5 +1,6 @@
 """The strategy for whole collective calls."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +12,13 @@ from harness.samples import parameters
 from harness.samples.collective_call import CollectiveCall
 from harness.samples.forms import OPS, canonical
 from harness.samples.layouts import LAYOUTS
-from harness.samples.spaces import PORTABLE_DTYPES, PORTABLE_NAMES, PORTABLE_OPS, Space
+from harness.samples.spaces import (
+    PORTABLE_DTYPES,
+    PORTABLE_NAMES,
+    PORTABLE_OPS,
+    REAL_ON_NCCL,
+    Space,
+)
 from harness.strategies.arguments import as_choices, check_count
 
 
@@ -62,6 +69,9 @@ def collective_calls(
         space = Space(
             name, world_size, uneven=_up_to(by_default if uneven is None else uneven), **shared
         )
+        if dtypes is PORTABLE_DTYPES and name.startswith(REAL_ON_NCCL):
+            real = [dtype for dtype in PORTABLE_DTYPES if not dtype.is_complex]
+            space = dataclasses.replace(space, dtypes=real)
         if space.kinds and space.smallest_group <= world_size:
             spaces.append(space)
         elif names is not None:

@@ -343,6 +343,30 @@ def test_three_groups_in_a_ring_of_which_no_two_are_opposite():
         run(ring, world_size=3)
 
 
+def test_threads_queue_on_the_communicator_that_they_share():
+    def receive_in_a_thread(world, on_all_ranks):
+        received, works = one(world), []
+
+        def receive():
+            torch.cuda.set_device(world.device)
+            works.append(dist.irecv(received, 1 - world.rank))
+
+        def send():
+            works.append(dist.isend(one(world), 1 - world.rank))
+
+        if world.rank and not on_all_ranks:
+            send()
+        (thread := threading.Thread(target=receive)).start()
+        thread.join()
+        if on_all_ranks or not world.rank:
+            send()
+        wait_for(*works)
+
+    run(receive_in_a_thread, False)
+    with pytest.raises(harness.Deadlock, match="would wait for each other"):
+        run(receive_in_a_thread, True)
+
+
 def test_threads_may_issue_in_any_order():
     def from_threads(world):
         groups = [dist.new_group(), dist.new_group()]

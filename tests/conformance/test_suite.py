@@ -12,6 +12,7 @@ import torch
 
 from harness import conformance
 from harness.conformance import command, faults, trial
+from harness.samples.spaces import REAL_ON_NCCL
 
 HERE = Path(__file__).parent
 SAVED = HERE / "report-v1.json"
@@ -147,9 +148,15 @@ def test_no_fault_of_gloos_shows_on_simcuda(rows, features):
     lacking = {
         cell.collective
         for cell in report.cells
-        if cell.feature in ("uneven", "complex", "premul_sum") and cell.status != "agrees"
+        if cell.feature in ("uneven", "complex", "premul_sum")
+        and cell.status != "agrees"
+        and not (cell.feature == "complex" and cell.collective[5:].startswith(REAL_ON_NCCL))
     }
     assert {row for row in lacking if row.startswith("dist.")} <= {"dist.all_gather_coalesced"}
+    refused = {
+        c.collective for c in report.cells if (c.feature, c.status) == ("complex", "unsupported")
+    }
+    assert {"dist.gather", "dist.reduce_scatter"} <= refused
 
 
 def test_on_nccl_only_its_own_faults_are_excused_and_none_is_demanded():

@@ -1,5 +1,6 @@
 """CUDA's rules for the current device in threads and new ranks, and for forked processes."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,31 @@ def in_thread(function):
 
 def here():
     return torch.ones(1, device="cuda").get_device()
+
+
+@on_both
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="a thread's locals are out of reach")
+def test_backward_has_thread_locals_of_its_own(world):
+    local, seen = threading.local(), []
+    local.value = "caller"
+
+    def hook(_):
+        seen.append(getattr(local, "value", None))
+        local.value = "hook"
+
+    def run_backward(device):
+        x = torch.ones(1, device=device, requires_grad=True)
+        x.register_hook(hook)
+        x.sum().backward()
+
+    run_backward(world.device)
+    run_backward(world.device)
+    assert (seen, local.value) == ([None, "hook"], "caller")
+    with torch.autograd.set_multithreading_enabled(False):
+        run_backward(world.device)
+    local.value = "caller"
+    run_backward("cpu")
+    assert seen[2:] == ["caller", "caller"]
 
 
 @on_both

@@ -14,7 +14,7 @@ import pytest
 from harness.simulate import command
 from harness.simulate.in_command import unreached
 
-BANNER = "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run.\n"
+BANNER = "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run. Replay it with --seed 7\n"
 
 
 def test_arguments_streams_and_status_pass_through_and_nothing_is_left(machine):
@@ -30,7 +30,9 @@ def test_arguments_streams_and_status_pass_through_and_nothing_is_left(machine):
     (scratch := machine.folder / "tmp").mkdir()
     path = os.pathsep.join(["site", *filter(None, [os.environ.get("PYTHONPATH")])])
     machine.variables.update(PYTHONPATH=path, TMPDIR=str(scratch))
-    result = machine.run("python", "program.py", "--gpus", "a b", "$HOME", "--", stdin="typed")
+    result = machine.run(
+        "--seed=7", "python", "program.py", "--gpus", "a b", "$HOME", "--", stdin="typed"
+    )
     assert result.stdout == "['--gpus', 'a b', '$HOME', '--'] typed ran\n[]\n"
     assert (result.returncode, result.stderr) == (7, BANNER + "its own")
     assert list(scratch.iterdir()) == []

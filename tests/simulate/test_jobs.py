@@ -92,11 +92,11 @@ FAULTY = """
             dist.batch_isend_irecv([late])[0].wait()
 
     @job
-    def mixed(rank):
-        try:
-            torch.ones(2, device="cuda") + torch.ones(2, device="cuda:0")
-        except RuntimeError:
-            os._exit(0)
+    def crossed_and_gone(rank):
+        back, out = torch.ones(2, device="cuda"), torch.ones(2, device="cuda")
+        for work in dist.irecv(back, 1 - rank), dist.isend(out.clone(), 1 - rank):
+            work.wait()
+        os._exit(0)
 
     @job
     def race(rank):
@@ -149,18 +149,18 @@ def test_each_fault_is_reported_with_its_line_and_fails_the_command(machine):
     found = reports(result)
     for name, kind, line in (
         ("deadlock", "Deadlock: ranks 0-1 wait for each other", "dist.recv("),
-        ("crossed", "Deadlock: on NCCL, ranks 0-1 may wait", "dist.isend(out"),
+        ("crossed", "Deadlock: on NCCL, ranks 0-1 may wait", "dist.isend(out,"),
         ("mismatch", "CollectiveMismatch: ranks 0-1 disagree on the shape", "2 + rank"),
         ("abandoned", "Deadlock", "dist.broadcast("),
         ("too_late", "Deadlock: rank 0 returned while rank 1 still waited", "[late]"),
-        ("mixed", "RuntimeError: Expected all tensors to be on the same device", '"cuda:0"'),
+        ("crossed_and_gone", "Deadlock: on NCCL, ranks 0-1 would wait", "out.clone()"),
         ("race", "StreamRace", "z.mul_(2)"),
         ("hazard", "CollectiveHazard", "[::2]"),
     ):
         report = found.pop(name)
         assert report.startswith(kind) and machine.line_of(line) in report, result.stderr
     assert found == {}
-    assert "rank 1 in mixed" in result.stderr
+    assert "rank 1 in race" in result.stderr
     assert {"deadlock 1 1", "mismatch 1 1", "afterwards 0 0"} <= {*result.stdout.splitlines()}
     assert "though the command itself exited with 0" in result.stderr
     assert result.returncode == 1
@@ -183,3 +183,32 @@ def test_flags_allow_a_hazard_and_verify_results(machine):
     result = machine.run_jobs(source, "--allow-hazards", "strided,stream-race", "--verify")
     assert (result.stdout, [*reports(result)]) == ("strided 0 0\nrace 0 0\n", ["strided"])
     assert (result.returncode, reports(result)["strided"][:14]) == (1, "AssertionError")
+
+
+def test_a_fallback_from_an_error_that_cuda_raises_too_is_only_noted(machine):
+    source = """
+        for _ in range(30):
+            try:
+                torch.ones(2, device="cuda") + torch.ones(2)
+            except RuntimeError:
+                pass
+    """
+    result = machine.run_jobs(source)
+    (note,) = (line for line in result.stderr.splitlines() if line.startswith("harness-sim: note"))
+    assert "on the same device" in note and machine.line_of("+ torch.ones(2)") in note
+    assert result.returncode == 0
+
+
+def test_a_gloo_group_of_some_ranks_under_a_bound_one_gets_a_warning(machine):
+    source = """
+        def make_groups(rank):
+            store = dist.FileStore("store", 2)
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=rank)
+            dist.new_group(backend="gloo"), dist.new_group([0])
+            dist.new_group([0], backend="gloo")
+
+        torch.multiprocessing.start_processes(make_groups, nprocs=2, start_method="fork")
+    """
+    result = machine.run_jobs(source)
+    (warning,) = (line for line in result.stderr.splitlines() if "CollectiveWarning" in line)
+    assert machine.line_of('[0], backend="gloo"') in warning and "can hang on GPUs" in warning

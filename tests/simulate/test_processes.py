@@ -1,5 +1,8 @@
 """What a process finds under harness-sim, and tensors that go from one to another."""
 
+import ast
+import re
+
 import pytest
 
 PROGRAM = """
@@ -15,7 +18,7 @@ PROGRAM = """
         finish(function.__name__, [in_child(function)])
 
     @check
-    def asking_starts_nothing():
+    def asking_initialises_nothing():
         assert torch.cuda.is_available() and torch.cuda.device_count() == 4
         assert dist.is_nccl_available() and not torch.cuda.is_initialized()
 
@@ -36,14 +39,43 @@ PROGRAM = """
             torch.ones(1).cuda()
 
     @check
-    def no_fork_after_the_first_use():
-        def use():
-            with case.assertRaisesRegex(RuntimeError, "forked subprocess"):
-                torch.ones(1, device="cuda")
+    def no_nccl_without_a_device():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,0"
+        assert torch.cuda.device_count() == 0
+        with case.assertRaisesRegex(ValueError, "only supported with GPUs"):
+            dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 
-        torch.ones(1, device="cuda")
+    @check
+    def asking_fixes_the_visible_devices():
+        assert torch.cuda.is_available()
+        os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+        assert torch.ones(1, device="cuda:2").is_cuda
+        assert torch.cuda.device_count() == 4
+
+    def works_in_a_fork():
+        def use():
+            try:
+                torch.ones(1, device="cuda")
+            except RuntimeError as error:
+                sys.exit(5 if "Cannot re-initialize CUDA" in str(error) else 1)
+
         (child := in_child(use)).join()
-        assert child.exitcode == 0
+        return {0: True, 5: False}[child.exitcode]
+
+    @check
+    def no_fork_after_the_first_use():
+        torch.ones(1, device="cuda")
+        assert not works_in_a_fork()
+
+    @check
+    def no_fork_after_asking_the_driver():
+        assert torch.cuda.device_count() == 4 and works_in_a_fork()
+        assert torch.cuda.is_available() and not works_in_a_fork()
+
+    @check
+    def a_fork_after_asking_nvml():
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        assert torch.cuda.is_available() and works_in_a_fork()
 
     @check
     def one_visible_device_each():
@@ -122,3 +154,25 @@ def test_a_process_finds_a_machine_that_behaves_like_one_with_gpus(machine):
 def test_it_does_not_matter_who_imports_torch(machine, first):
     source = f"import {first}, torch; print(torch.ones(1, device='cuda:1').device)"
     assert machine.run("python", "-c", source).stdout == "cuda:1\n"
+
+
+def test_ranks_draw_their_own_numbers_unless_seeded_and_a_seed_replays_them(machine):
+    source = """
+        @job
+        def draw(rank):
+            drawn = [torch.rand(1, device=device).item() for device in ("cuda", "cpu")]
+            torch.manual_seed(0)
+            drawn.append(torch.rand(1, device="cuda").item())
+            open(f"rank{rank}", "w").write(repr(drawn))
+    """
+
+    def run(*flags):
+        result = machine.run_jobs(source, *flags)
+        drawn = [ast.literal_eval((machine.folder / f"rank{r}").read_text()) for r in range(2)]
+        return re.search(r"--seed (\d+)", result.stderr)[1], drawn
+
+    seed, (first, second) = run()
+    assert first[0] != second[0] and first[2] == second[2]
+    assert run("--seed", seed)[1] == [first, second]
+    other = run()[1][0]
+    assert other[0] != first[0] and other[1] != first[1]

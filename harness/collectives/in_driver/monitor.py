@@ -148,6 +148,14 @@ class Monitor:
             return self._order.deadlock(self._allowed_hazards)
         return self._order.conclude(self._allowed_hazards)
 
+    def judge_order(self) -> Exception | None:
+        """Replay the calls of ranks that did not all return. Their logs outlive them."""
+        if not self.is_on or len({page.epoch for page in self._pages}) > 1:
+            return None
+        if any(deadlocks.unanswered(self._pages, rank) for rank in range(len(self._pages))):
+            return self._order.deadlock(self._allowed_hazards)
+        return self._order.conclude(self._allowed_hazards)
+
     def _needs_of(self, rank: int, situation: Situation) -> list[Need]:
         pages = self._pages
         if rank in situation.gathering:

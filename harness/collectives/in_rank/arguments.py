@@ -65,6 +65,7 @@ class Reader:
         self._tag = at.get("tag")
         self._splits = at.get("output_split_sizes")
         self._timeout = at.get("timeout")
+        self._async = at.get("async_op")
         self._numbers = [i for i in (self._root, self._peer, self._tag) if i is not None]
 
     def key(self, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> list[Any]:
@@ -83,6 +84,10 @@ class Reader:
 
     def group(self, args: tuple[Any, ...]) -> dist.ProcessGroup:
         return dist.ProcessGroup.unbox(args[self._group])
+
+    def is_async(self, args: tuple[Any, ...]) -> bool:
+        """The dispatcher leaves the argument out if it is true."""
+        return self._async is None or all(args[self._async :][:1])
 
     def timeout(self, args: tuple[Any, ...]) -> float | None:
         """In seconds, if the call has one of its own."""

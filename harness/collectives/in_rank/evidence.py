@@ -9,6 +9,7 @@ from torch import Tensor
 
 from harness._compat.autograd import storage_id, unobserved, version_of
 from harness._compat.pytree import tree_map_only
+from harness.collectives.buffers import Use, uses_of
 from harness.collectives.calls import Call
 from harness.collectives.messages import BufferChanged, CallTensors
 from harness.wire.messages import Notice
@@ -57,6 +58,9 @@ class Evidence:
             self._watched = {id(t): _Watched(t, version_of(t), t.shape, t.data) for t in whole}
         aliases = {key: each.alias for key, each in self._watched.items()}
         return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), arguments)
+
+    def uses(self) -> list[Use]:
+        return uses_of(self._inputs, self._outputs)
 
     def writes_to(self, tensor: Tensor) -> bool:
         return any(_memory(tensor) == _memory(own) for own in self._outputs or self._inputs)

@@ -20,6 +20,7 @@ from harness._compat import groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, redispatcher, remove_kernels
 from harness._util import PACKAGE_ROOT, callers
 from harness._util.patching import wrap
+from harness.collectives.buffers import uses_of
 from harness.collectives.calls import NEW_GROUP, SPLIT, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, syncs, timeouts
 from harness.collectives.in_rank.doubts import Line
@@ -61,6 +62,7 @@ class _Known(NamedTuple):
     is_checked: bool  # or else only recorded
     timeout: float
     route: Route | None = None
+    is_async: bool = True
 
 
 class Interceptor:
@@ -165,7 +167,8 @@ class Interceptor:
         while caller is not None and caller.f_code.co_filename.startswith(PACKAGE_ROOT):
             caller = caller.f_back  # past our wrappers of the group's methods
         line = callers.user_line(caller)
-        key = (group.group_name, line, caller and caller.f_code, *reader.key(args, inputs, outputs))
+        origin = group.group_name, line, caller and caller.f_code, reader.is_async(args)
+        key = (*origin, *reader.key(args, inputs, outputs))
         try:
             known = self._known[key]
         except KeyError:
@@ -180,7 +183,8 @@ class Interceptor:
                 call = call._replace(backend=nccl.backend_among_several(group, device))
                 known = self._look_at(call, group, inputs, outputs, caller, timeout)
                 if known is not None and known.is_checked:
-                    known = known._replace(route=self.order.route(known.prepared, group, device))
+                    route = self.order.route(known.prepared, group, device)
+                    known = known._replace(route=route, is_async=reader.is_async(args))
             self._known[key] = known
         onward = keys & BELOW_BACKEND_SELECT, *args
         if known is None:
@@ -256,9 +260,15 @@ class Interceptor:
             check(*args)
             prepared.is_accepted = call.op != "premul_sum"  # whose factor may differ next time
 
+        if options.verify and known.route is not None:
+            self.works.unverified.end_before(prepared.group_name, uses_of(inputs, outputs))
         posting = tracker.post(prepared)
         posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
-        posting.timeout, posting.route = known.timeout, known.route
+        posting.timeout, posting.route, posting.is_async = (
+            known.timeout,
+            known.route,
+            known.is_async,
+        )
         batch = self.works.open_batch(posting) if is_batchable else None
         if batch is None and known.route is not None:
             posting.issued = self.order.issue([posting], Kind.SINGLE)

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -21,7 +20,6 @@ from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
 Clock = dict[int, int]  # by queue: how many of its launches have ended by then
-_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 class _Group:
@@ -32,7 +30,7 @@ class _Group:
         self.is_lazy = is_lazy
         self.has_pairs = has_pairs
         self.made: set[Communicator] = set()
-        self.blocks_in_wait = any(os.environ.get(name) == "1" for name in _BLOCKING_WAIT)
+        self.blocks_in_wait = backends.nccl_flag("BLOCKING_WAIT")
 
 
 class Route:
@@ -49,20 +47,22 @@ class Route:
 class _Thread:
     """What one thread has waited for.
 
-    Which of two threads issues first is a matter of timing, so nothing orders their launches.
+    Two threads' launches are ordered only by a communicator that they share, in which they queue
+    as they came. A future's callbacks come later here than on NCCL, so theirs queue apart.
     """
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, runs_callbacks: bool) -> None:
         self.number = number
+        self.runs_callbacks = runs_callbacks
         self.host: Clock = {}
+        self.issued: dict[_Queue, int] = {}  # the place of its latest launch in each
         self.streams: dict[torch.Stream, Clock] = collections.defaultdict(dict)
         self.events = weakref.WeakKeyDictionary[object, Clock]()
 
 
 class _Queue:
-    def __init__(self, number: int, thread: _Thread, route: Route) -> None:
+    def __init__(self, number: int, route: Route) -> None:
         self.number = number
-        self.thread = thread
         self.group = route.group
         self.device_index = route.device_index
         self.count = 0
@@ -80,6 +80,7 @@ class Issued(NamedTuple):
     launch: Launch
     place: int  # in its queue, from 1
     is_barrier: bool
+    has_work: bool  # NCCL returns none for a collective that is not async
     making: Launch | None  # of its communicator, if this was the first use
 
 
@@ -141,11 +142,15 @@ class Order(syncs.Listener):
             making = None
             if (group.is_lazy or len(communicator) > 1) and communicator not in group.made:
                 making = self._make(thread, route, communicator, first)
-            queue = self._queue((thread, group, communicator), thread, route)
+            queue = self._queue((thread.runs_callbacks, group, communicator), route)
+            thread.issued[queue] = queue.count + 1
             parts = tuple([self._part(communicator, posting.prepared) for posting in postings])
             clocks = thread.host, thread.streams[stream]
             launch = self._log(kind, thread, queue, communicator, clocks, parts, route)
-            return Issued(route, launch, queue.count, first.call.name == "barrier", making)
+            has_work = any(posting.is_async for posting in postings)
+            return Issued(
+                route, launch, queue.count, first.call.name == "barrier", has_work, making
+            )
 
     def withdraw(self, issued: Issued | None) -> None:
         """The backend has refused the launch."""
@@ -172,7 +177,7 @@ class Order(syncs.Listener):
             _advance(clock, {queue: issued.place})
             if issued.is_barrier:
                 _advance(thread.host, clock)
-            elif has_timeout or route.group.blocks_in_wait:
+            elif has_timeout or (route.group.blocks_in_wait and issued.has_work):
                 _advance(thread.host, {queue: issued.place})
 
     def event_recorded(self, event: object, stream: torch.Stream) -> None:
@@ -193,16 +198,13 @@ class Order(syncs.Listener):
 
     def device_synchronized(self, index: int) -> None:
         if thread := self._waiting_thread():
-            with self._lock:
-                own = [q for q in self._queues.values() if q.thread is thread]
-            _advance(thread.host, {q.number: q.count for q in own if q.device_index == index})
+            issued = thread.issued.items()
+            _advance(thread.host, {q.number: at for q, at in issued if q.device_index == index})
 
     def group_destroyed(self, group: dist.ProcessGroup) -> None:
         if thread := self._waiting_thread():
-            destroyed = self._groups.get(group)
-            with self._lock:
-                own = [q for q in self._queues.values() if q.thread is thread]
-            _advance(thread.host, {q.number: q.count for q in own if q.group is destroyed})
+            destroyed, issued = self._groups.get(group), thread.issued.items()
+            _advance(thread.host, {q.number: at for q, at in issued if q.group is destroyed})
 
     def _functional_batch(self, op: Any, keys: Any, /, *args: Any) -> Any:
         """C++ starts and ends this batch unseen."""
@@ -231,12 +233,12 @@ class Order(syncs.Listener):
             )
             key = main if autograd.is_in_backward() and has_one_caller else group
         if key not in self._threads:
-            self._threads[key] = _Thread(len(self._threads))
+            self._threads[key] = _Thread(len(self._threads), runs_callbacks=key is group)
         return self._threads[key]
 
-    def _queue(self, key: object, thread: _Thread, route: Route) -> _Queue:
+    def _queue(self, key: object, route: Route) -> _Queue:
         if key not in self._queues:
-            self._queues[key] = _Queue(len(self._queues), thread, route)
+            self._queues[key] = _Queue(len(self._queues), route)
         return self._queues[key]
 
     def _make(
@@ -247,7 +249,7 @@ class Order(syncs.Listener):
         is_pair = len(communicator) > 1
         size = 2 if is_pair else len(first.call.ranks)
         part = Part(self._next_meeting((communicator, "make")), size, False, first.pickled)
-        queue = self._queue(thread, thread, route)
+        queue = self._queue(thread, route)
         kind = Kind.MAKE_PAIR if is_pair else Kind.MAKE_GROUP
         launch = self._log(kind, thread, queue, communicator, [thread.host], (part,), route)
         thread.host[queue.number] = queue.count

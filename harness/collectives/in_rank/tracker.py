@@ -80,6 +80,7 @@ class Posting:
     position: int
     number: int  # of its record in the ledger
     is_direct: bool = False  # the user's own code holds its Work, and must wait for it
+    is_async: bool = True
     is_stream_ordered: bool = False
     timeout: float = math.inf  # in seconds
     evidence: Evidence | None = None

@@ -18,6 +18,7 @@ from harness.collectives.in_rank import nccl, syncs
 from harness.collectives.in_rank.order import Order
 from harness.collectives.in_rank.queues import Queues
 from harness.collectives.in_rank.tracker import Posting, Tracker
+from harness.collectives.in_rank.unverified import Unverified
 from harness.collectives.launches import Kind
 from harness.collectives.ledger import DESTROY, DEVICE
 
@@ -29,6 +30,7 @@ class Works(syncs.Listener):
         self._tracker = tracker
         self._order = order
         self._queues = Queues(tracker)
+        self.unverified = Unverified(tracker)
         self._hooks_functional_waits = False
         self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
         self._holding_tensors: collections.deque[dist.Work] = collections.deque()
@@ -102,6 +104,7 @@ class Works(syncs.Listener):
 
     def _hold(self, work: dist.Work, posting: Posting, from_python: bool = True) -> None:
         self._tracker.unwaited[work] = posting
+        self.unverified.add(work, posting)
         if from_python:  # or else C++ waits for it, and gloo hangs in a second wait for a message
             self._queues.add(work, posting)
 
@@ -256,8 +259,11 @@ class Works(syncs.Listener):
         if posting.is_stream_ordered:
             self._follow_unseen_wait(posting, work)
         elif posting.future is None and posting.all_evidence():  # of a message or a batch
-            return _with_evidence(future, posting)
-        return future if posting.future is None else posting.future
+            posting.future = _with_evidence(future, posting)
+        if posting.future is None:
+            return future
+        self.unverified.note_future(work, posting.future)
+        return posting.future
 
     def _functional_wait(self, op: Any, keys: Any, awaited: Tensor | list[Tensor]) -> Any:
         result = op.redispatch(keys & BELOW_BACKEND_SELECT, awaited)

@@ -1,7 +1,7 @@
-"""Pinned memory that the host refills through a NumPy array, which no op shows.
+"""The host's use of pinned memory through a NumPy array, which no op shows.
 
-So the bytes that a ``non_blocking`` copy reads get a checksum, which must still hold when the host
-waits for that copy.
+``numpy()`` gives an array that tells of its reads. For writes, the bytes that a ``non_blocking``
+copy reads get a checksum, which must still hold when the host waits for that copy.
 """
 
 import zlib
@@ -12,7 +12,7 @@ from torch import Tensor
 from harness._util import callers
 from harness._util.patching import wrap
 from harness.sim import memory
-from harness.sim.races import pinned, regions, reports, tracking
+from harness.sim.races import landing, pinned, regions, reports, tracking, watched_arrays
 from harness.sim.races.buffers import Access
 from harness.sim.races.clocks import NOTHING, Clock, Op, lock
 from harness.sim.races.pinned import Pinned
@@ -75,13 +75,18 @@ def _before_the_host_waits(event: Clock) -> None:
 
 def _give_array(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if tracking.is_on and pinned.is_watched(tensor):
-        owner = pinned.owner_of(tensor)
-        if not owner.has_array:
-            owner.has_array = True
-            for view, op in owner.buffer.unfinished_reads():
-                _watch(owner, tensor.untyped_storage(), view, op)
-    return original(tensor, *args, **kwargs)
+    array = original(tensor, *args, **kwargs)
+    if not (tracking.is_on and pinned.is_watched(tensor)):
+        return array
+    owner = pinned.owner_of(tensor)
+    if not owner.has_array:
+        owner.has_array = True
+        for view, op in owner.buffer.unfinished_reads():
+            _watch(owner, tensor.untyped_storage(), view, op)
+    if tracking.current_host() is None:
+        landing.land_in(tensor)
+        return array
+    return watched_arrays.over(array, tensor)
 
 
 def reset() -> None:

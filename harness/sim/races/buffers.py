@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from harness.sim.races import regions
+from harness.sim.races.archive import Archive
 from harness.sim.races.clocks import Clock, Op, Timeline, join
 from harness.sim.races.regions import Picked, Region, View
 
 Log = dict[Region, Op]  # one stream's latest op on each region
 _MOST_PICKED = 256
+_MOST_LISTED = 32  # of one stream's reads or writes, in a buffer that several streams use
 
 
 class Access(NamedTuple):
@@ -29,6 +31,7 @@ class Buffer:
     promised: Clock | None = None  # the event of the latest future whose value it is
     _recorded: frozenset[Timeline] = frozenset()
     _others: dict[Timeline, tuple[Log, Log]] | None = None
+    _archives: dict[tuple[Timeline, str, int], Archive] | None = None  # by verb and element size
     limit = 64  # of a log's length, after which it is pruned
 
     def __init__(self, made: Op, is_written: bool) -> None:
@@ -51,6 +54,11 @@ class Buffer:
                 for earlier, op in reversed(tuple(log.items())):
                     if op.tick > known and regions.overlap(earlier, region):
                         return Access(op, verb)
+        for (timeline, verb, _), archive in (self._archives or {}).items():
+            if timeline is not on and (is_write or verb == "writes"):
+                known = max(timeline.settled, clock.get(timeline, 0))
+                if (old := archive.after(known, region)) is not None:
+                    return Access(old, verb)
         made = self.made
         if made.timeline is on or not regions.overlap(region, region):  # which is empty
             return None
@@ -73,6 +81,18 @@ class Buffer:
         log[region] = op
         if len(log) > self.limit:
             self.prune(log)
+            if self._others and len(log) > _MOST_LISTED:
+                self._archive(log, "writes" if is_write else "reads")
+
+    def _archive(self, log: Log, verb: str) -> None:
+        self._archives = archives = self._archives or {}
+        for region, op in tuple(log.items()):
+            key = op.timeline, verb, regions.view_of(region)[3].itemsize
+            if key not in archives:
+                archives[key] = Archive(op.timeline, key[2])
+            archives[key].add(region, op)
+        log.clear()
+        self.limit = Buffer.limit
 
     def prune(self, log: Log) -> None:
         """Keep memory flat in a loop that takes a new view, or new indexes, at each step."""
@@ -98,7 +118,12 @@ class Buffer:
         safe = hosts_clock
         for timeline in (self.made.timeline, *self._recorded):
             safe = join(safe, timeline.record())
-        return [
+        archived = [
+            Access(archive.latest, verb)
+            for (_, verb, _), archive in (self._archives or {}).items()
+            if archive.latest is not None and not archive.latest.is_before(safe)
+        ]
+        return archived + [
             Access(op, verb)
             for _, logs in self._logs()
             for log, verb in zip(logs, ("reads", "writes"), strict=True)

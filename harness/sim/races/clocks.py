@@ -41,11 +41,18 @@ def join(first: Clock, second: Clock) -> Clock:
     return {each: tick for each, tick in first.items() if tick > each.settled} | news
 
 
+def has_finished(work: Clock) -> bool:
+    """Whether some thread has waited for all of it."""
+    return all(tick <= timeline.finished for timeline, tick in work.items())
+
+
 class Host:
     """A thread of the program. What it has waited for precedes all that it launches later."""
 
-    def __init__(self, clock: Clock = NOTHING) -> None:
+    def __init__(self, clock: Clock = NOTHING, *, runs_callback: bool = False) -> None:
         self.clock = clock
+        self.runs_callback = runs_callback  # of a future, in place of the thread that attached it
+        self.issues: dict[Host, int] = {}  # how many NCCL calls of each thread precede this one
 
     def wait(self, event: Clock) -> None:
         self.clock = join(self.clock, event)

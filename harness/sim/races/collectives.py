@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -11,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from harness import backends
 from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
 from harness._util.patching import wrap
 from harness.collectives.in_rank import nccl
 from harness.sim import communicators, machine, memory, works
 from harness.sim.operations import MESSAGES, Operation, leaves
-from harness.sim.races import findings, frees, tracking
+from harness.sim.races import findings, frees, polling, threads, tracking
 from harness.sim.races.buffers import Buffer
-from harness.sim.races.clocks import Op, Timeline
+from harness.sim.races.clocks import NOTHING, Clock, Op, Timeline
 
 # The names by which a program knows c10d's ops, where dropping underscores does not give them.
 _NAMES = {
@@ -31,7 +31,6 @@ _NAMES = {
     "alltoall_": "all_to_all",
     "alltoall_base_": "all_to_all_single",
 }
-_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _METHODS = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
 
 
@@ -42,6 +41,7 @@ class Request(NamedTuple):
     touches: list[tracking.Touch]
     is_async: bool
     peer: int | None  # of a message
+    copied: list[tracking.Touch]  # by torch, after NCCL's kernel
 
 
 class Flight:
@@ -52,6 +52,7 @@ class Flight:
         self.buffers = buffers
         self.is_message = is_message
         self.is_nccl = is_nccl
+        self.poll = polling.Poll()
 
     def wait(self, *, blocks_host: bool = False) -> None:
         op = self.op
@@ -74,11 +75,13 @@ class Flight:
 class _Group:
     """The streams of one group. They also stand for the order of its communicators' calls."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_nccl: bool) -> None:
         self.name = name
+        self.last_kernels: dict[Timeline, Clock] = {}  # the end of each communicator's latest call
+        self.last_issues: dict[Timeline, threads.Issue] = {}
         self.timelines: dict[tuple[int, int | None], Timeline] = {}  # by device, and pair's peer
         self.batch: list[tuple[Request, int]] = []
-        self.blocks_in_wait = any(os.environ.get(name) == "1" for name in _BLOCKING_WAIT)
+        self.blocks_in_wait = is_nccl and backends.nccl_flag("BLOCKING_WAIT")
 
     def timeline(self, index: int, peer: int | None) -> Timeline:
         if (index, peer) not in self.timelines:
@@ -107,19 +110,14 @@ def request_for(call: Operation) -> Request | None:
     """Call it while ``call`` still has the program's tensors."""
     if tracking.current_host() is None:
         return None
-    name, is_root = call.name, call.get("root_rank") == call.group.rank()
-    is_only_read = name == "send" or {"broadcast_": is_root, "reduce_": not is_root}.get(
-        name, False
-    )
-    touches: list[tracking.Touch] = []
-    if name != "barrier":
-        for tensor in () if call.is_in_place else call.inputs:
-            touches += memory.touches_of(tensor, False)
-        for tensor in call.outputs:
-            touches += memory.touches_of(tensor, not is_only_read)
+    name, (read, written) = call.name, call.read_and_written()
+    reads = [touch for tensor in read for touch in memory.touches_of(tensor, False)]
+    writes = [touch for tensor in written for touch in memory.touches_of(tensor, True)]
+    # torch gathers an even list into one buffer, and then copies from that on its own stream.
+    is_staged = name == "allgather_" and len({tensor.shape for tensor in written}) == 1
+    touches, copied = (reads, writes) if is_staged else (reads + writes, [])
     peer = call.peer if name in MESSAGES else None
-    is_async = call.get("async_op") is not False
-    return Request(_NAMES.get(name, name.strip("_")), touches, is_async, peer)
+    return Request(_NAMES.get(name, name.strip("_")), touches, call.is_async, peer, copied)
 
 
 def launched(request: Request, call: Operation, communicator: Any, device: torch.device) -> None:
@@ -127,11 +125,11 @@ def launched(request: Request, call: Operation, communicator: Any, device: torch
     if (group := _groups.get(communicator or call.group)) is None:
         is_default = call.group is dist.group.WORLD
         name = "the default group" if is_default else f"group {call.group.group_name!r}"
-        group = _groups[communicator or call.group] = _Group(name)
+        group = _groups[communicator or call.group] = _Group(name, communicator is not None)
     if communicator is None:
-        _launch(
-            group, [request._replace(is_async=True)], machine.index_of(device), None, is_nccl=False
-        )
+        if request.name != "barrier":  # in which gloo leaves the GPU alone, whatever its device
+            requests = [request._replace(is_async=True)]
+            _launch(group, requests, machine.index_of(device), None, is_nccl=False)
     elif communicator.batch is not None:
         if len(communicator.batch) == 1:  # what is left is of a batch that failed
             group.batch.clear()
@@ -173,12 +171,18 @@ def _launch(
     is_message = any(request.peer is not None for request in requests)
     name = "batch_isend_irecv" if is_message and len(requests) > 1 else requests[0].name
     touches = [touch for request in requests for touch in request.touches]
-    runner, other = (own, current) if is_async else (current, own)
-    tracking.wait(runner, other.record())
+    copied = [touch for request in requests for touch in request.copied]
+    if is_nccl:
+        threads.note_issue(group.last_issues, own, name)
+    runner = own if is_async else current
+    tracking.wait(runner, current.record() if is_async else group.last_kernels.get(own, NOTHING))
     op = tracking.launch_on(runner, host, name, touches)
-    buffers = list({id(owner): owner.buffer for owner, _, _ in touches}.values())
+    group.last_kernels[own] = kernel_end = op.end()
+    if copied:
+        op = tracking.launch_on(runner, host, name, copied)
+    buffers = list({id(owner): owner.buffer for owner, _, _ in touches + copied}.values())
     if not is_async:
-        own.wait(op.end())
+        own.wait(kernel_end)
     elif is_message or not is_nccl:
         for buffer in buffers:
             buffer.record_stream(own)
@@ -186,10 +190,10 @@ def _launch(
         for buffer in buffers:
             buffer.hold(op)
     flight = Flight(op, buffers, is_message=is_message, is_nccl=is_nccl)
-    if group.blocks_in_wait:
+    if not is_async:  # NCCL returns no work then, so no wait of one can block the host
+        flight.wait()
+    elif group.blocks_in_wait:
         _blocking.add(flight)
-    if not is_async:
-        flight.wait(blocks_host=group.blocks_in_wait)
     if _caller.flights is not None:
         _caller.flights.append(flight)
     elif is_async:
@@ -290,6 +294,9 @@ def install() -> None:
 
     @wrap(dist.Work, "is_completed")
     def is_completed(original: Any, work: dist.Work) -> Any:
-        if (is_done := original(work)) and (flight := flights.get(work)) is not None:
+        flight = flights.get(work)
+        if flight is not None and flight.is_nccl and not flight.poll.may_end(flight.op.end()):
+            return False
+        if (is_done := original(work)) and flight is not None:
             tracking.wait_on_host(flight.op.end())
         return is_done

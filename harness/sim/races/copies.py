@@ -1,12 +1,22 @@
 """Copies between the host and a device, or between two devices, as CUDA's ``copy_`` makes them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from harness._util import callers
 from harness.sim import memory, nccl_rules
-from harness.sim.races import arrays, frees, pinned, tracking
+from harness.sim.races import arrays, frees, landing, pinned, tracking
 from harness.sim.races.clocks import Host, Op, Timeline
+
+
+def prepare(tensors: Iterable[object]) -> None:
+    """Call it with a copy's arguments before its bytes move."""
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and tensor.is_cpu and tensor.is_pinned():
+            pinned.watch(tensor)  # memory that cudaHostRegister has pinned gets known only here
+            landing.land_in(tensor)
 
 
 def judge(name: str, source: Tensor, target: Tensor, non_blocking: bool, is_new: bool) -> None:
@@ -53,6 +63,8 @@ def _download(host: Host, name: str, source: Tensor, target: Tensor, non_blockin
     op = tracking.launch_on(_stream_of(source), host, name, touches)
     if not (non_blocking and is_direct):
         tracking.wait_on_host(op.end())
+    else:
+        landing.hold_back(target, op)
     if not is_direct:
         pinned.access(name, target, True)
     return op

@@ -131,7 +131,7 @@ def _run(
     _promises[done] = source
     _in_callback.depth += 1
     try:
-        with tracking.acting_as(Host(attached_after)), streams.stream(stream):
+        with tracking.acting_as(Host(attached_after, runs_callback=True)), streams.stream(stream):
             _take(source, [_value_of(done), known.lacking_record_stream(held[0])])
             value = held.pop()(done)  # so that its closure's tensors die now, whatever the timing
             _keep(result, value)

@@ -8,6 +8,8 @@ from harness.sim.races import (
     fsdp_offload,
     futures,
     history,
+    landing,
+    locks,
     pinned,
     threads,
     tracking,
@@ -15,7 +17,7 @@ from harness.sim.races import (
 
 
 def install() -> None:
-    for part in (tracking, threads, pinned, arrays, collectives, futures, backward):
+    for part in (tracking, threads, locks, pinned, landing, arrays, collectives, futures, backward):
         part.install()
     for exemption in (ddp_casts, fsdp_offload):
         exemption.install()

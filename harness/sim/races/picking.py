@@ -18,7 +18,8 @@ _READERS: dict[tuple[Callable[..., Tensor], int], str] = {
     (aten.index_select, 2): "index_select index_copy_ index_add_ index_fill_ index_reduce_",
     (aten.gather, 2): "gather scatter_ scatter_add_ scatter_reduce_",
     (aten.take, 1): "take put_",
-    (aten.embedding, 1): "embedding",
+    (aten.masked_select, 1): "masked_select",
+    (aten.embedding, 1): "embedding _embedding_bag _embedding_bag_forward_only",
 }
 PICKERS = {name: reader for reader, names in _READERS.items() for name in names.split()}
 

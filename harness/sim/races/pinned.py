@@ -13,17 +13,17 @@ from torch import Tensor
 from harness._compat.dispatcher import (
     has_kernel,
     library,
-    native,
     op_named,
     op_names,
     redispatcher,
     register,
 )
 from harness._util import callers
+from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import machine, memory, schemas
+from harness.sim import machine, memory, pointers, schemas
 from harness.sim.operations import leaves
-from harness.sim.races import reports, tracking
+from harness.sim.races import landing, regions, reports, tracking
 from harness.sim.races.buffers import Buffer
 from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
 
@@ -32,8 +32,7 @@ _KEY = "CustomRNGKeyId"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _KINDS = ("Explicit", "Implicit")
 _THE_HOST = Timeline("the host", -1, -1)
-_READ_WITH_NO_OP = ("tolist", "numpy", "__reduce_ex__", "__deepcopy__", "share_memory_")
-_alias = native("aten::alias")
+_READ_WITH_NO_OP = ("tolist", "__reduce_ex__", "__deepcopy__", "share_memory_")
 
 
 class Pinned:
@@ -50,44 +49,34 @@ def owner_of(tensor: Tensor) -> Pinned:
     return owner
 
 
-def watched(tensor: Tensor) -> Tensor:
-    """The same new tensor, but with the key."""
-    if not tracking.is_on:
-        return tensor
-    _register()
-    owner_of(tensor)
-    marked: Tensor = _alias(_template(tensor.dtype, torch.is_inference_mode_enabled()))
-    place = tensor.storage_offset(), tensor.shape, tensor.stride()
-    memory.set_storage(marked, tensor.untyped_storage(), *place)
-    return marked
+def watch(tensor: Tensor) -> None:
+    """Give a pinned tensor the key."""
+    if tracking.is_on and not is_watched(tensor):
+        _register()
+        owner_of(tensor)
+        for each in (tensor, tensor._base):
+            if each is not None:
+                pointers.add_dispatch_keys(each, _KEYS)
 
 
 def is_watched(tensor: Tensor) -> bool:
     return bool(torch._C._dispatch_keys(tensor).raw_repr() & _KEYS.raw_repr())
 
 
-def access(name: str, tensor: Tensor, is_write: bool) -> None:
-    """The host reads or writes a CPU tensor, now."""
+def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None = None) -> None:
+    """The host reads or writes a CPU tensor, or that ``part`` of its storage, now."""
     __tracebackhide__ = True
-    if (host := tracking.current_host()) is None or tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided:
         return
-    if (owner := vars(tensor.untyped_storage()).get("accesses")) is not None:
+    if (host := tracking.current_host()) is None:
+        landing.land_in(tensor)
+    elif (owner := vars(tensor.untyped_storage()).get("accesses")) is not None:
         with lock:
-            copy = owner.buffer.conflict(memory.view_of(tensor), is_write, host.clock)
+            copy = owner.buffer.conflict(part or memory.view_of(tensor), is_write, host.clock)
             if copy is not None:
                 verb, site = "writes" if is_write else "reads", callers.user_site()
                 tracking.report(reports.with_the_host(owner.buffer, copy, name, verb, site))
         tracking.raise_due()
-
-
-@functools.cache
-def _template(dtype: torch.dtype, inference: bool) -> Tensor:
-    with torch.inference_mode(inference):
-        shell = Tensor._make_wrapper_subclass(
-            memory.Shell, (0,), dtype=dtype, device=machine.CPU, _extra_dispatch_keys=_KEYS
-        )
-        template: Tensor = _alias(shell)
-    return template
 
 
 @functools.cache
@@ -121,11 +110,13 @@ def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
     devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
-    if all(device is None or device.type == "cpu" for device in devices):  # or the device decides
-        for slot, tensor in tensors:
-            if not slot.is_template and is_watched(tensor):
-                is_write = slot.is_written or (op.namespace == "c10d" and slot.key == 0)
-                access(schemas.short_name(name), tensor, is_write)
+    is_on_host = all(device is None or device.type == "cpu" for device in devices)
+    for slot, tensor in tensors:
+        if slot.is_template or not is_watched(tensor):
+            continue
+        if is_on_host or slot.name == "lengths":  # or else the device's kernel judges the access
+            is_write = slot.is_written or (op.namespace == "c10d" and slot.key == 0)
+            access(schemas.short_name(name), tensor, is_write)
     with torch._C._ExcludeDispatchKeyGuard(_KEYS), torch._C.DisableTorchFunction():
         if op.namespace == "c10d":  # a second call from the top would be checked as a new one
             return redispatcher(op)(keys - _KEYS, *args, **kwargs)
@@ -137,6 +128,28 @@ def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> 
     if is_watched(tensor):
         access(original.__name__, tensor, False)
     return original(tensor, *args, **kwargs)
+
+
+def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """``tensor_split`` reads its indexes in C++, with no op."""
+    __tracebackhide__ = True
+    for each in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
+        if isinstance(each, Tensor) and not torch.compiler.is_compiling() and is_watched(each):
+            access("tensor_split", each, False)
+    return original(*args, **kwargs)
+
+
+def _watch_safetensors(module: Any) -> None:
+    """It reads through each tensor's address."""
+    for name in ("save", "save_file"):
+
+        @wrap(module, name)
+        def save(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            for tensor in tensors.values() if isinstance(tensors, dict) else ():
+                if isinstance(tensor, Tensor) and tensor.is_cpu:
+                    access("safetensors", tensor, False)
+            return original(tensors, *args, **kwargs)
 
 
 def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,3 +165,6 @@ def install() -> None:
         wrap(Tensor, name, traceable=True)(_read_whole)
     for name in ("new", "new_tensor"):
         wrap(Tensor, name, traceable=True)(_new)
+    for owner in (torch, Tensor):
+        wrap(owner, "tensor_split", traceable=True)(_split)
+    once_imported("safetensors.torch", _watch_safetensors)

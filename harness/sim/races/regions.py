@@ -37,29 +37,31 @@ def view_of(region: Region) -> View:
     return region.view if isinstance(region, Picked) else region
 
 
+def starts_of(region: Region) -> Any:
+    """The first byte of each element."""
+    return region.starts if isinstance(region, Picked) else _starts(region).ravel()
+
+
 def overlap(first: Region, second: Region) -> bool:
     if not _views_overlap(view_of(first), view_of(second)):
         return False
     if not (isinstance(first, Picked) or isinstance(second, Picked)):
         return True
-    ours, theirs = (
-        each.starts if isinstance(each, Picked) else np.unique(_starts(each))
-        for each in (first, second)
-    )
+    ours, theirs = starts_of(first), np.unique(starts_of(second))
     after = np.searchsorted(theirs, ours - view_of(second)[3].itemsize, side="right")
     up_to = np.searchsorted(theirs, ours + view_of(first)[3].itemsize, side="left")
     return bool((after < up_to).any())
 
 
 def _views_overlap(first: View, second: View) -> bool:
-    (start, end), (other_start, other_end) = _span(first), _span(second)
+    (start, end), (other_start, other_end) = span(first), span(second)
     if max(start, other_start) >= min(end, other_end):
         return False
     return first == second or _share_a_byte(first, second)
 
 
 @functools.lru_cache(maxsize=2**14)
-def _span(view: View) -> tuple[int, int]:
+def span(view: View) -> tuple[int, int]:
     sizes, strides, offset, dtype = view
     if 0 in sizes:
         return 0, 0
@@ -73,7 +75,7 @@ def _share_a_byte(first: View, second: View) -> bool:
 
 
 def fits(view: View, nbytes: int) -> bool:
-    return _span(view)[1] <= nbytes
+    return span(view)[1] <= nbytes
 
 
 def as_array(view: View, address: int = _SOME_ADDRESS) -> Any:
@@ -81,7 +83,7 @@ def as_array(view: View, address: int = _SOME_ADDRESS) -> Any:
     interface = {
         "version": 3,
         "typestr": f"|V{dtype.itemsize}",
-        "data": (address + offset * dtype.itemsize, True),
+        "data": (address + offset * dtype.itemsize, False),
         "shape": tuple(sizes),
         "strides": tuple(stride * dtype.itemsize for stride in strides),
     }

@@ -40,7 +40,16 @@ def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
         )
     else:
         problem = "two streams use the same memory, and a GPU could run them in either order."
-    return _report("stream-race", problem, accesses, buffer, fix)
+    return _report("stream-race", problem, accesses, buffer, fix + _about_threads(earlier.op))
+
+
+def _about_threads(earlier: Op) -> str:
+    if earlier.tick > earlier.timeline.finished:
+        return ""
+    return (
+        "\nAnother thread has waited for the first, but nothing makes this thread wait for that "
+        "one. Use a lock, a queue, an Event or a future: a plain flag is not seen."
+    )
 
 
 def with_the_host(buffer: Buffer, copy: Access, name: str, verb: str, site: callers.Site) -> Report:
@@ -60,7 +69,7 @@ def _host_race(buffer: Buffer, copy: Access, verb: str, hosts_use: str) -> Repor
         [_describe(copy), hosts_use],
         buffer,
         f"Make the host wait first: call synchronize() on {copy.op.timeline.name}, or on an event "
-        "recorded there after the copy. Or drop non_blocking=True.",
+        "recorded there after the copy. Or drop non_blocking=True." + _about_threads(copy.op),
     )
 
 

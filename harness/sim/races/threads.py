@@ -1,47 +1,94 @@
-"""What one thread has waited for, another knows once it has heard from that thread.
+"""What one thread has waited for, another knows once the first has handed something over to it.
 
-``Condition`` is behind Python's queues, events, semaphores, barriers and futures.
+Only a hand-over that the receiver waits for counts. The locks inside Python's queues, pools and
+futures would pass on more, by the luck of the timing, and so hide races.
 """
 
+import collections
+import concurrent.futures
+import contextlib
 import queue
+import sys
 import threading
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from harness._util import callers
 from harness._util.patching import wrap
+from harness.errors import CollectiveWarning
 from harness.sim.races import tracking
-from harness.sim.races.clocks import NOTHING, join, lock
+from harness.sim.races.clocks import NOTHING, Clock, Host, Timeline, join, lock
 
-_CLOCK = "_harness_clock"
+_NEWS, _ITEMS = "_harness_news", "_harness_items"
+
+
+class News(NamedTuple):
+    """What a thread knew when it handed something over."""
+
+    clock: Clock = NOTHING
+    issues: dict[Host, int] = {}  # noqa: RUF012 (it is never changed in place)
+
+    def __or__(self, other: "News") -> "News":
+        later = {by: n for by, n in other.issues.items() if n > self.issues.get(by, 0)}
+        return News(join(self.clock, other.clock), self.issues | later if later else self.issues)
+
+
+class Issue(NamedTuple):
+    """A thread's nth call of NCCL."""
+
+    by: Host
+    number: int
+    site: callers.Site
+
+
+def known_here() -> News:
+    host = tracking.current_host()
+    return News() if host is None else News(host.clock, host.issues)
+
+
+def learn(news: News | None) -> None:
+    if news is not None and (host := tracking.current_host()) is not None:
+        host.clock, host.issues = known_here() | news
 
 
 def tell(channel: object) -> None:
-    if (host := tracking.current_host()) is not None and host.clock:
+    if any(news := known_here()):
         with lock:
-            vars(channel)[_CLOCK] = join(vars(channel).get(_CLOCK, NOTHING), host.clock)
+            vars(channel)[_NEWS] = vars(channel).get(_NEWS, News()) | news
 
 
 def hear(channel: object) -> None:
-    if (clock := vars(channel).get(_CLOCK)) and (host := tracking.current_host()) is not None:
-        host.wait(clock)
+    learn(vars(channel).get(_NEWS))
 
 
-class SimpleQueue(queue.SimpleQueue[Any]):
-    """Through which a ``ThreadPoolExecutor`` hands out its work."""
+def note_issue(latest: dict[Timeline, Issue], communicator: Timeline, name: str) -> None:
+    """Warn if only the timing has put this call after the communicator's last one."""
+    __tracebackhide__ = True
+    if (host := tracking.current_host()) is None or host.runs_callback:
+        return
+    host.issues = host.issues | {host: host.issues.get(host, 0) + 1}
+    site, last = callers.user_site(), latest.get(communicator)
+    latest[communicator] = Issue(host, host.issues[host], site)
+    if last is not None and last.number > host.issues.get(last.by, 0):
+        warnings.warn_explicit(
+            f"two threads call one NCCL communicator in no fixed order: {name} here, and the call "
+            f"at {callers.describe(callers.line_of(last.site))}. Only the order of this run is "
+            "checked, and another can hang. Give each thread a group of its own, or have one wait "
+            "for the other.",
+            CollectiveWarning,
+            *(callers.line_of(site) or ("<torch>", 0)),
+        )
 
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        tell(self)
-        super().put(item)
 
-    def put_nowait(self, item: Any) -> None:
-        self.put(item)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        item = super().get(block, timeout)
-        hear(self)
-        return item
-
-    def get_nowait(self) -> Any:
-        return self.get(False)
+@contextlib.contextmanager
+def _learning_nothing() -> Iterator[None]:
+    before = known_here()
+    try:
+        yield
+    finally:
+        if (host := tracking.current_host()) is not None:
+            host.clock, host.issues = before
 
 
 def _tell_first(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,36 +98,153 @@ def _tell_first(original: Any, channel: object, /, *args: Any, **kwargs: Any) ->
 
 
 def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Unless the wait has failed, which these methods say by returning False."""
     __tracebackhide__ = True
-    result = original(channel, *args, **kwargs)
-    hear(channel)
+    if (result := original(channel, *args, **kwargs)) is not False:
+        hear(channel)
     return result
 
 
-def install() -> None:
-    for name in ("__exit__", "notify", "wait"):
-        wrap(threading.Condition, name)(_tell_first)
-    for name in ("__enter__", "wait"):
-        wrap(threading.Condition, name)(_hear_after)
-    wrap(threading.Thread, "start")(_tell_first)
+# Queues. Each item carries its own news.
+
+
+def _put(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+    __tracebackhide__ = True
+    with lock:
+        carried = vars(channel).setdefault(_ITEMS, {}).setdefault(id(item), collections.deque())
+        carried.append(known_here())
+    try:
+        original(channel, item, *args, **kwargs)
+    except queue.Full:
+        _take_news(channel, item)
+        raise
+    if getattr(channel, "maxsize", 0) > 0:  # so it may have waited for a get
+        hear(channel)
+
+
+def _get(original: Any, channel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if getattr(channel, "maxsize", 0) > 0:
+        tell(channel)
+    item = original(channel, *args, **kwargs)
+    learn(_take_news(channel, item))
+    return item
+
+
+def _take_news(channel: object, item: object) -> News | None:
+    with lock:
+        items = vars(channel).get(_ITEMS, {})
+        news: News | None = items[id(item)].popleft() if id(item) in items else None
+        if news is not None and not items[id(item)]:
+            del items[id(item)]
+    return news
+
+
+class SimpleQueue(queue.SimpleQueue[Any]):
+    """Through which a ``ThreadPoolExecutor`` hands out its work. Python's own cannot be patched."""
+
+    def put_nowait(self, item: Any) -> None:
+        self.put(item)
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
+
+def _install_queues() -> None:
     vars(queue)["SimpleQueue"] = SimpleQueue
+    for kind in (queue.Queue, SimpleQueue):
+        wrap(kind, "put")(_put)
+        wrap(kind, "get")(_get)
+    wrap(queue.Queue, "task_done")(_tell_first)
+    wrap(queue.Queue, "join")(_hear_after)
+
+
+def _install_futures() -> None:
+    future_type, module = concurrent.futures.Future, vars(concurrent.futures)["_base"]
+    for name in ("set_result", "set_exception"):
+        wrap(future_type, name)(_tell_first)
+
+    for name in ("result", "exception"):
+
+        @wrap(future_type, name)
+        def wait(original: Any, future: Any, timeout: float | None = None) -> Any:
+            __tracebackhide__ = True
+            try:
+                return original(future, timeout)
+            finally:
+                hear(future)
+
+    @wrap(future_type, "done")
+    def done(original: Any, future: Any) -> bool:
+        """As with ``query()``, the first answer is false if only the timing has made it true."""
+        if not original(future):
+            return False
+        ours = known_here().clock
+        is_news = join(ours, vars(future).get(_NEWS, News()).clock) is not ours
+        is_pythons = callers.is_in_standard_library(sys._getframe(2).f_code.co_filename)
+        may_deny = is_news and not is_pythons and tracking.current_host() is not None
+        if may_deny and not hasattr(future, "_harness_denied"):
+            future._harness_denied = True
+            return False
+        hear(future)
+        return True
+
+    @wrap(future_type, "add_done_callback")
+    def add_done_callback(original: Any, future: Any, fn: Any) -> None:
+        def callback(finished: Any) -> None:
+            hear(finished)
+            fn(finished)
+
+        with _learning_nothing():  # though the callback runs here if the future is done
+            original(future, callback)
+
+    @wrap(concurrent.futures.ThreadPoolExecutor, "submit")
+    def submit(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _learning_nothing():  # from the semaphore that counts the idle workers
+            return original(*args, **kwargs)
+
+    # A script imports wait and as_completed before it imports torch, so we patch what they call.
+    @wrap(module, "DoneAndNotDoneFutures")
+    def conclude_wait(original: Any, done: Any, not_done: Any) -> Any:
+        for future in done:
+            hear(future)
+        return original(done, not_done)
+
+    @wrap(module, "_yield_finished_futures")
+    def as_completed(original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        for future in original(*args, **kwargs):
+            hear(future)
+            yield future
+
+
+def install() -> None:
+    _install_queues()
+    _install_futures()
+    for kind, senders, receivers in (
+        (threading.Event, ["set"], ["wait", "is_set"]),
+        (threading.Semaphore, ["release"], ["acquire", "__enter__"]),
+        (threading.BoundedSemaphore, ["release"], []),
+        (threading.Barrier, ["wait"], ["wait"]),
+        (threading.Thread, ["start"], []),
+    ):
+        for name in senders:
+            wrap(kind, name)(_tell_first)
+        for name in receivers:
+            wrap(kind, name)(_hear_after)
 
     @wrap(threading.Thread, "_bootstrap_inner")
     def run(original: Any, thread: threading.Thread) -> None:
-        host = vars(thread)["_harness_host"] = tracking.adopt_thread()
-        host.wait(vars(thread).get(_CLOCK, NOTHING))
+        vars(thread)["_harness_host"] = tracking.adopt_thread()
+        hear(thread)
         original(thread)
 
-    @wrap(threading.Thread, "join")
-    def join_thread(original: Any, thread: threading.Thread, timeout: float | None = None) -> None:
+    def hear_if_ended(original: Any, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        original(thread, timeout)
-        theirs, ours = vars(thread).get("_harness_host"), tracking.current_host()
-        if theirs is not None and ours is not None and not thread.is_alive():
-            ours.wait(theirs.clock)
-
-    @wrap(threading.Event, "is_set")
-    def is_set(original: Any, event: Any) -> Any:
-        if result := original(event):
-            hear(event._cond)
+        result = original(thread, *args, **kwargs)
+        if not is_alive(thread) and (host := vars(thread).get("_harness_host")) is not None:
+            learn(News(host.clock, host.issues))
         return result
+
+    is_alive = threading.Thread.is_alive
+    for name in ("join", "is_alive"):
+        wrap(threading.Thread, name)(hear_if_ended)

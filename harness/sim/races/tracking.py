@@ -24,6 +24,7 @@ is_on = False
 _allowed: Collection[str] = ()
 _timelines: dict[tuple[int, int], Timeline] = {}  # by device and stream id
 _collective_timelines: set[Timeline] = set()  # those that have run something in this test
+after_settling: list[Callable[[], None]] = []
 before_synchronizing: list[Callable[[], None]] = []
 before_the_host_waits: list[Callable[[Clock], None]] = []
 
@@ -80,6 +81,10 @@ def configure(*, verify: bool, allow_hazards: Collection[str]) -> None:
     is_on, _allowed = verify, allow_hazards
 
 
+def allows(rule: str) -> bool:
+    return rule in _allowed
+
+
 def start_afresh() -> None:
     """All work so far has ended."""
     settle()
@@ -92,6 +97,8 @@ def settle() -> None:
         for timeline in (*_timelines.values(), *_collective_timelines):
             timeline.settle()
         _collective_timelines.clear()
+    for listener in after_settling:
+        listener()
 
 
 def adopt_thread() -> Host:
@@ -154,6 +161,19 @@ def launch_on(timeline: Timeline, host: Host, name: str, touches: Iterable[Touch
     return op
 
 
+def check_order(name: str, index: int, touches: Iterable[Touch]) -> None:
+    """Judge reads that come after the current stream's work, and at no known time after that."""
+    __tracebackhide__ = True
+    if (host := current_host()) is not None:
+        op = here.thread.timeline(index).launch(host, name, callers.user_site(), 0)
+        with lock:
+            for owner, region, _ in touches:
+                buffer = buffer_of(owner, index)
+                if (earlier := buffer.conflict(region, False, op.seen, op.timeline)) is not None:
+                    report(reports.between_streams(buffer, earlier, Access(op, "reads")))
+        raise_due()
+
+
 def touch(owner: Any, region: Region, is_write: bool, op: Op) -> None:
     with lock:
         buffer = buffer_of(owner, op.timeline.device)
@@ -178,7 +198,7 @@ def buffer_of(owner: Any, index: int) -> Buffer:
 
 
 def report(race: reports.Report) -> None:
-    if race.rule not in _allowed:
+    if not allows(race.rule):
         for observer in observers:
             observer.raced(race)
         findings.add(race.text)

@@ -7,7 +7,7 @@ import torch
 import torch.utils.flop_counter  # imported later, it would ask for Triton because of the version
 from torch import Tensor
 
-from harness.sim import machine, module
+from harness.sim import generators, machine, module
 from harness.sim.torch_cuda import ipc
 
 _CUDA_VERSION = "12.8"  # for a build of torch that has none
@@ -21,14 +21,24 @@ def _no_array_interface(tensor: Tensor) -> NoReturn:
     )
 
 
-def start_at_first_use(find_slots: Callable[[], Sequence[int]]) -> None:
-    """Undo the start that ``install`` made, and leave it to torch's own lazy initialisation."""
+def start_at_first_use(find_slots: Callable[[], Sequence[int]], seed: Callable[[int], int]) -> None:
+    """Undo the start that ``install`` made, and leave it to torch's own lazy initialisation.
+
+    ``seed`` gives the first seed of the generator of the device in a slot.
+    """
+
+    def initialise() -> None:
+        machine.start()
+        for index, generator in enumerate(defaults := generators.default_generators()):
+            generator.manual_seed(seed(machine.slot_of(index)))
+        vars(torch.cuda)["default_generators"] = defaults
+
     machine.start_at_first_use(find_slots)
-    vars(torch._C)["_cuda_init"] = machine.start
+    vars(torch._C)["_cuda_init"] = initialise
     vars(torch.cuda).update(
         _initialized=False,
         _cached_device_count=None,
-        _device_count_nvml=machine.device_count,
+        _device_count_nvml=lambda: len(find_slots()),  # which reads the variable each time
         _queued_calls=[],  # without torch's checks of its build against the GPUs
     )
 
@@ -37,7 +47,7 @@ def install() -> None:
     ipc.install()
     vars(torch._C).update(
         _has_cuda=True,
-        _cuda_getDeviceCount=machine.device_count,
+        _cuda_getDeviceCount=machine.start_driver,
         _cuda_getArchFlags=lambda: "sm_80",
         _cuda_hasPrimaryContext=lambda index: index == machine.current_index(),
         _cuda_isInBadFork=module._is_in_bad_fork,

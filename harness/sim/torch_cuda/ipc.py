@@ -6,16 +6,19 @@ since libraries take it from ``reduce_tensor`` and send it in their own ways.
 
 import multiprocessing.queues
 import os
+import threading
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves
 
 from harness._util.patching import wrap
-from harness.sim import machine, memory
+from harness.sim import machine, memory, streams
 from harness.sim.pointers import divert, point_at, repoint
+from harness.sim.races import tracking
 
 
 def _share(storage: Any) -> tuple[object, ...]:
@@ -45,12 +48,30 @@ def _move_to_shared_memory(storage: Any) -> Any:
 
 def _put(original: Any, queue: object, obj: object, *args: Any, **kwargs: Any) -> Any:
     """A queue pickles in its own thread, where the move could lose the program's next write."""
+    __tracebackhide__ = True
     for leaf in tree_leaves(obj):
         if isinstance(leaf, Tensor) and leaf.is_cuda and torch._C._has_storage(leaf):
             storage = leaf.untyped_storage()
             if storage.nbytes() and hasattr(storage, "backing") and not hasattr(storage, "sender"):
                 _move_to_shared_memory(storage)
+            with streams.stream(streams.default_stream(leaf.device)):  # that thread's current one
+                _check_ready(leaf)
     return original(queue, obj, *args, **kwargs)
+
+
+def _reduce(original: Any, tensor: Tensor) -> Any:
+    __tracebackhide__ = True
+    if tensor.is_cuda and threading.current_thread().name != "QueueFeederThread":
+        _check_ready(tensor)
+    return original(tensor)
+
+
+def _check_ready(tensor: Tensor) -> None:
+    """The receiver waits only for the stream that is current where the tensor is pickled."""
+    __tracebackhide__ = True
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        touches = memory.touches_of(tensor, False)
+        tracking.check_order("the process that it is sent to", tensor.device.index, touches)
 
 
 def _open(
@@ -82,3 +103,5 @@ def install() -> None:
     storages._new_shared_cuda = staticmethod(_open)
     storages._release_ipc_counter_cuda = staticmethod(_release)
     wrap(multiprocessing.queues.Queue, "put")(_put)
+    wrap(reductions, "reduce_tensor")(_reduce)
+    reductions.init_reductions()  # which registers it with the pickler again

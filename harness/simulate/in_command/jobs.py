@@ -69,6 +69,8 @@ class Job:
             client.answer(None, self._descriptor, theirs.fileno(), value=self.number)
 
     def close(self) -> None:
+        if self.fault is None and len(self._returned) < self.size == len(self.members):
+            self._note(self._monitor.judge_order())
         for member in self.members.values():
             member.close()
         self._ledger.close()

@@ -31,10 +31,11 @@ def say(text: str) -> str:
     return text
 
 
-def banner(gpus: int, visible: int) -> str:
+def banner(gpus: int, visible: int, seed: int) -> str:
     hidden = f" CUDA_VISIBLE_DEVICES shows {visible} of them." if visible < gpus else ""
     return (
-        f"{gpus} simulated GPU{'s' * (gpus > 1)}, computed on the CPU. This is no GPU run.{hidden}"
+        f"{gpus} simulated GPU{'s' * (gpus > 1)}, computed on the CPU. This is no GPU run.{hidden} "
+        f"Replay it with --seed {seed}"
     )
 
 
@@ -59,18 +60,19 @@ def unreached_process(command: Sequence[str]) -> str:
     )
 
 
-def raised_faults(clients: Sequence[Client]) -> list[str]:
+def raised_faults(clients: Sequence[Client], *, is_note: bool) -> list[str]:
     """Each once, with all the processes that raised it."""
     raisers: dict[Fault, list[int]] = {}
     for client in clients:
         for fault in client.faults:
-            raiser = client.pid if fault.rank is None else fault.rank
-            raisers.setdefault(fault._replace(rank=None), []).append(raiser)
+            if fault.is_note == is_note:
+                raiser = client.pid if fault.rank is None else fault.rank
+                raisers.setdefault(fault._replace(rank=None), []).append(raiser)
     lines = []
-    for (text, job, _, test), numbers in raisers.items():
+    for (text, job, _, test, _), numbers in raisers.items():
         processes = ", ".join(f"process {pid}" for pid in numbers)
         who = processes if job is None else f"job {job}, {name_ranks(numbers)}"
-        lines.append(f"{who}{_during(test)}: {text}")
+        lines.append(f"{'note: ' * is_note}{who}{_during(test)}: {text}")
     return lines
 
 

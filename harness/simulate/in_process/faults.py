@@ -5,7 +5,7 @@ from typing import cast
 
 from harness._util import callers
 from harness.collectives.in_rank.doubts import Doubts, Line
-from harness.errors import CollectiveHazard
+from harness.errors import CollectiveHazard, StreamRace
 from harness.simulate.messages import Doubt, Fault, Faults
 from harness.wire.link import Link
 
@@ -38,14 +38,17 @@ class ToldDoubts(Doubts):
     def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
         job, rank = self.seat
         text = f"{type(hazard).__name__}: {hazard}"
-        self._faults[str(hazard)] = Fault(text, job, rank, current_test())
+        is_note = not isinstance(hazard, CollectiveHazard | StreamRace)
+        self._faults[str(hazard)] = Fault(text, job, rank, current_test(), is_note)
         super().follow(hazard, line)
         self._tell()
         return hazard
 
     def follow_fault(self, error: BaseException) -> None:
         """One that the simulator found, such as a race or an op on two devices."""
-        self.follow(cast(CollectiveHazard, error), None)
+        is_repeat = (str(error), None) in self._hazards  # as with a fallback at every step
+        if isinstance(error, StreamRace) or not is_repeat:
+            self.follow(cast(CollectiveHazard, error), None)
 
     def forget(self) -> None:
         """In a forked child. Its parent answers for what it has raised."""
@@ -57,8 +60,9 @@ class ToldDoubts(Doubts):
         self._tell()
 
     def _tell(self) -> None:
-        first = dict.fromkeys(text for text, _ in self._hazards[:_MOST_TOLD])
-        faults = tuple(self._faults[text] for text in first)
+        # Notes come last, so that a program with many fallbacks cannot crowd out a fault.
+        raised = [self._faults[text] for text in dict.fromkeys(text for text, _ in self._hazards)]
+        faults = tuple(sorted(raised, key=lambda fault: fault.is_note)[:_MOST_TOLD])
         if faults != self._told:
             self._told = faults
             self._link.tell(Faults(faults))

@@ -1,12 +1,15 @@
 """Setting a process up, right after it has imported torch."""
 
+import functools
 import sys
+
+import torch
 
 from harness import devices
 from harness._util.imports import once_imported
 from harness.rank import dynamo
 from harness.sim import as_hardware
-from harness.simulate.in_process import measures
+from harness.simulate.in_process import measures, seeding
 from harness.simulate.in_process.process import Process
 from harness.simulate.settings import Settings
 
@@ -16,7 +19,8 @@ _OUR_RANKS = ("harness.rank.server", "harness.rank.main")
 
 def install(variable: str) -> None:
     settings = Settings.inherited(variable)
-    as_hardware.install(settings.gpus)
+    as_hardware.install(settings.gpus, functools.partial(seeding.first_seed, settings))
+    torch.default_generator.manual_seed(seeding.first_seed(settings, "cpu"))
     if not any(name in sys.modules for name in _OUR_RANKS):
         kind = devices.named("simcuda")
         devices.make_current(kind)

@@ -36,6 +36,39 @@ def after_current():
 
 
 @races("missing-wait")
+def list_read_after_a_later_call(fixed):
+    """The later call orders NCCL's kernel, but not torch's copy into the list."""
+    own = torch.ones(2, device="cuda")
+    whole = torch.zeros(2, 2, device="cuda")
+    if fixed:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        started.append(gather(whole, own, async_op=True))
+    else:
+        started.append(dist.all_gather(list(whole), own, async_op=True))
+    dist.all_reduce(own)
+    assert whole.sum().item() == 4
+
+
+@races("host-race")
+def download_read_after_a_barrier(fixed):
+    group = None if fixed else dist.new_group(backend="gloo")
+    host = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
+    dist.barrier(group)
+    assert host.tolist() == [1, 1]
+
+
+@races("host-race")
+def download_read_after_a_blocking_wait(fixed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_NCCL_BLOCKING_WAIT", "True")
+        group = dist.new_group()
+    host = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
+    if work := dist.all_reduce(torch.ones(1, device="cuda"), group=group, async_op=fixed):
+        work.wait()
+    assert host.tolist() == [1, 1]
+
+
+@races("missing-wait")
 def flag_read_long_after_the_launch(fixed):
     """pytorch 115710."""
     flag, work = start_sum()

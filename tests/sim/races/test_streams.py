@@ -5,6 +5,7 @@ import pickle
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -201,8 +202,9 @@ def result_given_to_numpy(fixed):
     result, event = torch.ones(4, device="cuda").to("cpu", non_blocking=True), cuda.Event()
     event.record()
     if fixed:
-        assert event.query()
-    result.numpy()
+        while not event.query():
+            pass
+    result.numpy().sum()
 
 
 @races("host-race")
@@ -345,7 +347,8 @@ def record_stream_orders_nothing(fixed):
     tensor, side = filled_on_a_side_stream()
     tensor.record_stream(side)
     if fixed:
-        assert side.query()
+        while not side.query():
+            pass
     tensor.sum()
 
 
@@ -405,19 +408,77 @@ def hook_runs_on_its_forward_stream(fixed):
 
 @races("stream-race")
 def thread_that_has_not_heard_of_the_wait(fixed):
-    (tensor, side), gate = filled_on_a_side_stream(), threading.Lock()
-    gate.acquire()
-    inbox = queue.Queue()
+    (tensor, side), inbox = filled_on_a_side_stream(), queue.Queue()
 
     def read():
-        inbox.get() if fixed else gate.acquire()
+        for _ in range(1 + fixed):
+            inbox.get()
         tensor.sum().item()
 
+    inbox.put("before the wait")
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(read)
         side.synchronize()
-        inbox.put(None) if fixed else gate.release()
+        inbox.put("after it")
         reading.result()
+
+
+@races("stream-race")
+def mask_that_selects_what_another_stream_writes(fixed):
+    tensor, mask = torch.zeros(4, device="cuda"), torch.arange(4, device="cuda") >= 1 + fixed
+    with cuda.stream(after_current()):
+        tensor[:2].add_(1)
+    tensor.masked_select(mask)
+    cuda.synchronize()
+
+
+def written_through_an_alias(make_alias, fixed):
+    tensor = torch.zeros(8, device="cuda")
+    alias = make_alias(tensor[4:])
+    with cuda.stream(after_current()):
+        alias.add_(1)
+    tensor[: 4 if fixed else 5].sum()
+    cuda.synchronize()
+    assert tensor.tolist() == [0] * 4 + [1] * 4
+
+
+@races("stream-race")
+def alias_from_dlpack(fixed):
+    written_through_an_alias(torch.from_dlpack, fixed)
+
+
+@races("stream-race")
+def alias_from_a_dlpack_capsule(fixed):
+    written_through_an_alias(lambda x: torch.from_dlpack(torch.to_dlpack(x)), fixed)
+
+
+@races("stream-race")
+def sent_to_another_process(fixed):
+    tensor, side = filled_on_a_side_stream()
+    if fixed:
+        cuda.current_stream().wait_stream(side)
+    ForkingPickler.dumps(tensor)
+
+
+def slice_of_long_ago(shape, pick, fixed):
+    """So long ago that the access is no longer in the list of recent ones."""
+    buffer, side = torch.zeros(shape, device="cuda"), after_current()
+    for step in range(0, 400, 2):
+        pick(buffer, step).add_(1)
+        with cuda.stream(side):
+            pick(buffer, step + 1).add_(1)
+    pick(buffer, 6 if fixed else 7).view(torch.int32).sum()
+    cuda.synchronize()
+
+
+@races("stream-race")
+def row_of_long_ago(fixed):
+    slice_of_long_ago((400, 3), lambda buffer, at: buffer[at], fixed)
+
+
+@races("stream-race")
+def column_of_long_ago(fixed):
+    slice_of_long_ago((3, 400), lambda buffer, at: buffer[:, at], fixed)
 
 
 @pytest.mark.parametrize(("program", "rule"), PROGRAMS)
