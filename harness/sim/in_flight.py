@@ -96,7 +96,7 @@ class InFlight:
     def _add(
         self, work: dist.Work, call: Pending, pair: int | None, *, blocks: bool
     ) -> Callable[[], None] | None:
-        """Make a wait for ``work`` end the calls before it. If it ``blocks``, collectives at once."""
+        """Make a wait for ``work`` end the earlier calls: collectives at once if it ``blocks``."""
         self._count += 1
         self._index.add(call)
         line = self._lines[pair]

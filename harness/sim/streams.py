@@ -166,6 +166,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
 
     _replaces = _NativeEvent
     _is_timed = False
+    _poll: Poll
     _recorded_on: torch.device | None = None
     _recorded_at: float | None = None
     _clock: Clock = NOTHING
@@ -174,7 +175,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         if not _is_simulated(device):
             return _NativeEvent(device, enable_timing=enable_timing, **flags)
         self = super().__new__(cls, machine.TYPE, enable_timing=enable_timing, **flags)
-        self._is_timed = enable_timing
+        self._is_timed, self._poll = enable_timing, Poll()
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -214,7 +215,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         tracking.synchronize(self._clock)
 
     def query(self) -> bool:
-        return _query(vars(self).setdefault("_poll", Poll()), self._clock)
+        return _query(self._poll, self._clock)
 
     def elapsed_time(self, end_event: "AcceleratorEvent") -> float:
         if not (self._is_timed and end_event._is_timed):

@@ -14,7 +14,10 @@ import pytest
 from harness.simulate import command
 from harness.simulate.in_command import unreached
 
-BANNER = "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run. Replay it with --seed 7\n"
+BANNER = (
+    "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run. "
+    "Replay it with --seed 7\n"
+)
 
 
 def test_arguments_streams_and_status_pass_through_and_nothing_is_left(machine):

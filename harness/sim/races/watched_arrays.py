@@ -38,7 +38,7 @@ class _Array(np.ndarray):
             return _plain(self)[key]
         return _call("indexing", np.ndarray.__getitem__, self, key)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         return _call(ufunc.__name__, getattr(ufunc, method), *args, reads=True, **kwargs)
 
