@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from harness._compat.dispatcher import op_names, register
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import graph_streams, machine
+from harness.sim import graph_streams, machine, unchecked
 from harness.sim.attention import flex
 from harness.sim.generators import SimGenerator
 from harness.sim.torch_cuda.properties import DeviceProperties
@@ -20,8 +20,14 @@ from harness.sim.torch_cuda.properties import DeviceProperties
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
 
 
-def _compile_graph(_: Any, wrapper: object, graph: Any, inputs: Any, **options: Any) -> Any:
+def _compile_graph(_: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
     """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
+    if wrapper.config.get("triton.cudagraphs"):
+        unchecked.warn(
+            "torch.compile's CUDA graphs",
+            "None is recorded, so reading an output that a later call overwrites goes unseen",
+        )
+    unchecked.warn("Inductor", "The graph is traced and then runs op by op, with no code generated")
     flex.honour_blocks(graph)
     backend: Any = torch._dynamo.lookup_backend("aot_eager")
     run = graph_streams.compile_part

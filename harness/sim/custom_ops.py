@@ -4,7 +4,10 @@ Such a kernel gets the device's tensors, so it works if it only calls torch's op
 """
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from torch.library import Library
 
 from harness._compat.dispatcher import has_kernel, library, op_named
 from harness._util.patching import wrap
-from harness.sim import kernels, machine
+from harness.sim import kernels, machine, unchecked
 
 _AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
 _OUR_KEYS = {
@@ -38,6 +41,7 @@ def _run(name: str, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwar
             # A second attempt is not safe if the first may have changed an argument.
             if not _runs_on_cpu(name) or op_named(name)._schema.is_mutable:
                 raise
+            unchecked.warn(f"the CUDA kernel of {name}", "It needs a GPU, so the CPU's ran instead")
     return kernels.kernel_for(name)(*args, **kwargs)
 
 
@@ -60,6 +64,12 @@ def _adopt(owner: Any, name: str, key: str, kernel: Callable[..., Any] | None) -
     owner.m.impl(name, _OUR_KEYS[key], kernel, True)
 
 
+def _is_torchs_own(frame: FrameType) -> bool:
+    """torch overrides some aten ops with kernels in GPU languages, which change only the speed."""
+    modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+    return any(name.startswith("torch._native") for name in modules)
+
+
 def _impl(
     original: Callable[..., None],
     owner: Any,
@@ -75,7 +85,7 @@ def _impl(
     if machine.TYPE == "cuda" and key == "PrivateUse1":  # what torch makes of device_types="cuda"
         key = "CUDA"
     original(owner, op_name, fn, dispatch_key, **options)
-    if key not in _OUR_KEYS or name.startswith("aten::"):
+    if key not in _OUR_KEYS or (name.startswith("aten::") and _is_torchs_own(sys._getframe())):
         return
     if fn is torch.library.fallthrough_kernel:
         _adopt(owner, name, key, None)

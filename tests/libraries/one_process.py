@@ -18,7 +18,7 @@ def on_simcuda(*libraries, size=2):
         pytest.mark.ranks(size, device="simcuda", timeout=600),  # most of it is for imports
         pytest.mark.usefixtures("twice"),
         # The libraries use much that torch has deprecated. Our own warnings still fail a test.
-        pytest.mark.filterwarnings("ignore", "error::harness.HarnessWarning"),
+        pytest.mark.filterwarnings("ignore", "error::harness.HarnessWarning", "ignore:Not checked"),
     ]
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from harness.sim import unchecked
 from harness.sim.machine import CPU
 
 _fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -82,6 +83,24 @@ def backward(
         if for_bias and bias is not None:
             rest = (for_scores.sum_to_size(bias.shape),)
     return for_query, _over_groups(for_keys, key), _over_groups(for_values, value), *rest
+
+
+def misaligned(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    """The first input with a row that does not start at a multiple of 16 bytes."""
+    for name, each in (("query", query), ("key", key), ("value", value)):
+        rows = zip(each.shape[:-1], each.stride(), strict=False)
+        steps = (each.storage_offset(), *(step for size, step in rows if size > 1))
+        if any(step * each.itemsize % 16 for step in steps):
+            return name
+    return None
+
+
+def warn_if_misaligned(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if name := misaligned(query, key, value):
+        unchecked.warn(
+            f"attention on a {name} whose rows do not start at multiples of 16 bytes",
+            "A fused kernel may fail on a misaligned address. Pass a clone of it",
+        )
 
 
 def laid_out_like(model: Tensor, values: Tensor) -> Tensor:

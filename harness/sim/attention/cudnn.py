@@ -38,6 +38,7 @@ def _forward(
             "kernel for that",
             "Use the flash backend",
         )
+    compute.warn_if_misaligned(query, key, value)
     seed = compute.draw_seed(dropout)
     options = Options(scale, dropout, seed, after=0 if is_causal else None)
     if bounds_q is None:

@@ -25,6 +25,11 @@ def _check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> No
         raise RuntimeError("query, key and value must all be float16, bfloat16 or float32")
     if query.stride(-1) != 1 or key.stride(-1) != 1 or value.stride(-1) != 1:
         raise RuntimeError("the last dimension of query, key and value must be contiguous")
+    if name := compute.misaligned(query, key, value):
+        raise RuntimeError(
+            f"{name} is not correctly aligned: CUDA's efficient attention needs each row to start "
+            f"at a multiple of 16 bytes. Pass a clone of it. Called at {machine.where()}."
+        )
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
 

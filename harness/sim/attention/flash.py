@@ -29,6 +29,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise RuntimeError(f"head_size must be a multiple of 8, and at most {MAX_FEATURES}")
     if key.shape != value.shape or key.shape[-1] != features:
         raise RuntimeError("key and value must have one shape, and the head_size of the query")
+    compute.warn_if_misaligned(query, key, value)
 
 
 def _options(
