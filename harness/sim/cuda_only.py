@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.sim import kernels, machine
+from harness.sim import kernels, machine, unchecked
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -54,6 +54,7 @@ def _scaled_mm(
             "scaling by blocks",
             "Use float32 scales: one for each matrix, or of shapes (rows, 1) and (1, columns)",
         )
+    unchecked.warn("_scaled_mm", "It needs capability 8.9, so a real A100 refuses it")
     result = left.float() @ right.float() * left_scale.view(-1, 1) * right_scale.view(1, -1)
     if bias is not None:
         result += bias
@@ -99,6 +100,23 @@ def _rms_norm(*args: Any) -> tuple[Tensor, ...]:
     return tuple(each.contiguous() for each in aten._fused_rms_norm.default(*args))
 
 
+def _nansum(values: Tensor, *args: Any, **options: Any) -> Any:
+    """CUDA also takes complex numbers."""
+    if not values.is_complex():
+        return torch.nansum(values, *args, **options)
+    dtype = options.pop("dtype", None) or options.get("out", values).dtype
+    total = values.to(torch.complex128).masked_fill(values.isnan(), 0).sum(*args).to(dtype)
+    return options["out"].resize_(total.shape).copy_(total) if options else total
+
+
+def _softmax(op: Any, values: Tensor, dim: int, half_to_float: bool) -> Any:
+    return op(values.float() if half_to_float else values, dim, False)
+
+
+def _softmax_backward(op: Any, grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    return op(grad, out, dim, grad.dtype).to(dtype)
+
+
 def install() -> None:
     kernels.supply(
         {
@@ -112,8 +130,18 @@ def install() -> None:
             "_fused_dropout": _fused_dropout,
             "_masked_scale": _masked_scale,
             "_fused_rms_norm_backward": _rms_norm_backward,
+            "nansum": _nansum,
+            "nansum.out": _nansum,
         }
     )
+    for op in ("_softmax", "_log_softmax"):
+        backward = f"{op}_backward_data"
+        kernels.supply(
+            {
+                op: functools.partial(_softmax, getattr(torch, op)),
+                backward: functools.partial(_softmax_backward, getattr(torch, backward)),
+            }
+        )
     # sim keeps the CPU's versions of these, which accept more layouts and trace to other ops.
     if machine.TYPE == "cuda":
         kernels.supply({"_scaled_mm": _scaled_mm, "_fused_rms_norm": _rms_norm})
