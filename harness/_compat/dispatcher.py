@@ -37,6 +37,12 @@ def native(name: str) -> Callable[..., Any]:
     return functools.partial(redispatcher(op_named(name)), CPU_KEYS)
 
 
+@functools.cache
+def composite(name: str) -> Callable[..., Any]:
+    """torch's own way to build the op from others."""
+    return functools.partial(op_named(name)._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def arguments_of(op: Any) -> dict[str, str]:
     """The type of each, by its name and in order."""
     return {argument.name: str(argument.type) for argument in op._schema.arguments}

@@ -80,15 +80,19 @@ class Sim(DeviceKind):
 
     def synchronize(self, device: "torch.device") -> None:
         """A kernel raises at once here, and this must not stand in for a wait that is missing."""
+        from harness.sim.op_rules import asserts
         from harness.sim.races import tracking
 
+        asserts.clear()
         tracking.start_afresh()  # what a body leaves queued is no concern of the next
 
     def reset(self, device: "torch.device") -> None:
         from harness.sim import machine
+        from harness.sim.op_rules import asserts
         from harness.sim.races import lifecycle
         from harness.sim.torch_cuda import statistics
 
+        asserts.clear()
         lifecycle.reset()
         statistics.lift_limits()
         machine.exchange_index(self._index_for_tests)

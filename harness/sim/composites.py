@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import register
-from harness.sim import attention, batch_norm, cuda_only, custom_ops, gpu_code, kernels, machine
+from harness.sim import (
+    attention,
+    batch_norm,
+    cuda_only,
+    cudnn_rules,
+    custom_ops,
+    gpu_code,
+    half_fft,
+    machine,
+)
 
 aten = torch.ops.aten
 
@@ -43,14 +52,6 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-def _histc(tensor: Tensor, *args: Any) -> Any:
-    """CUDA also counts integers, as routers of experts have it do."""
-    count = kernels.kernel_for("aten::histc")
-    if tensor.is_floating_point():
-        return count(tensor, *args)
-    return count(tensor.double(), *args).to(tensor.dtype)
-
-
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     """``x.data = y`` works between the CPU and CUDA, and FSDP's offloading relies on that."""
     kinds = {first.device.type, second.device.type}
@@ -67,10 +68,9 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 
 def install() -> None:
-    for family in (attention, batch_norm, cuda_only, custom_ops, gpu_code):
+    for family in (attention, batch_norm, cuda_only, cudnn_rules, custom_ops, gpu_code, half_fft):
         family.install()
     torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
-    register("aten::histc", "PrivateUse1", _histc)
     for name, composite in _COMPOSITES.items():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):  # the second is for inference mode
             register(name, key, composite)

@@ -14,12 +14,15 @@ from harness.sim import (
     host_memory,
     machine,
     memory,
+    op_rules,
     schemas,
     streams,
+    unchecked,
     usage,
 )
 from harness.sim.lowering import Call
 from harness.sim.machine import CPU
+from harness.sim.op_rules import asserts
 from harness.sim.races import copies, picking, pinned, tracking
 from harness.sim.races.observers import observers
 from harness.sim.schemas import Slot
@@ -28,6 +31,7 @@ _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctiona
 _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
 )
+_TORCHS_OWN = ("aten::", "prims::", "c10d::", "_c10d_functional", "fsdp::", "inductor::")
 _MAY_MIX_DEVICES = ("copy_", "fill_")
 # In training they update their running statistics, the fourth and fifth arguments, unannounced.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
@@ -53,7 +57,7 @@ class Kernel:
         op = op_named(self._name)
         self._short = short = schemas.short_name(self._name)
         arguments = op._schema.arguments
-        self._call: Callable[..., Any] = self._stand_in or op._op
+        self._call: Callable[..., Any] = op_rules.around(self._name, self._stand_in or op._op)
         if short == "_efficientzerotensor":  # which has no memory to point at
             self._call = torch.ops.aten.zeros.default
         # Attention's backward ops have the tag too, but they only replay what forward drew.
@@ -74,6 +78,8 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         slots = self._analyse() if self._slots is None else self._slots
+        if asserts.first is not None and not self._is_uninitialised:  # which launches nothing
+            raise asserts.error()
         host_args, host_kwargs = list(args), kwargs.copy()
         call = Call(self._name, self._takes_numbers)
         for slot in slots:
@@ -232,7 +238,13 @@ def supply(stand_ins: dict[str, Callable[..., Any]]) -> None:
 
 
 def _fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return kernel_for(op.name())(*args, **kwargs)
+    name = op.name()
+    if not name.startswith(_TORCHS_OWN) and has_kernel(name, "CPU"):
+        unchecked.warn(
+            f"the CUDA kernel of {name}",
+            "The CPU's ran instead" if has_kernel(name, "CUDA") else "None is registered here",
+        )
+    return kernel_for(name)(*args, **kwargs)
 
 
 def _resize(tensor: Tensor, size: list[int], **options: Any) -> Tensor:

@@ -18,6 +18,7 @@ import torch
 
 from harness.collectives.in_rank import syncs
 from harness.sim import machine, memory
+from harness.sim.op_rules import asserts
 from harness.sim.races import history, tracking
 from harness.sim.races.clocks import NOTHING, Clock, Timeline
 
@@ -93,6 +94,7 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         for listener in syncs.listeners:
             listener.stream_synchronized(self)
         tracking.synchronize(_timeline(self).record())
+        asserts.check()
 
     def is_capturing(self) -> bool:
         return False
@@ -205,6 +207,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         for listener in syncs.listeners:
             listener.event_synchronized(self)
         tracking.synchronize(self._clock)
+        asserts.check()
 
     def query(self) -> bool:
         tracking.wait_on_host(self._clock)

@@ -11,6 +11,7 @@ import torch
 
 from harness.collectives.in_rank import syncs
 from harness.sim import generators, host_memory, machine, memory, streams, usage
+from harness.sim.op_rules import asserts
 from harness.sim.races import tracking
 from harness.sim.torch_cuda import properties, statistics
 
@@ -32,6 +33,7 @@ def synchronize(device: Any = None) -> None:
     for listener in syncs.listeners:
         listener.device_synchronized(index)
     tracking.synchronize_device(index)
+    asserts.check()
 
 
 def _exchange_device(index: int) -> int:
