@@ -1,6 +1,5 @@
 """Does a collective of the user's own give what its reference computes?"""
 
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness import reference as references
-from harness._compat.eager import Future, default_store
+from harness._compat.eager import Future
 from harness._compat.functional import unwrapped, waited
 from harness._util.text import indent, shorten
-from harness.checks import agreement
+from harness.checks import agreement, barriers
 from harness.checks.differences import widen
 from harness.collectives.comparison import wrong_elements
 from harness.errors import add_note
@@ -24,7 +23,6 @@ from harness.samples.layouts import laid_out, written_outside
 
 Reference = Callable[[Sequence[Any]], Sequence[Any]]
 
-_LATE_SECONDS = 0.01
 _MOST_SHOWN = 16
 
 
@@ -126,16 +124,17 @@ class _CallCheck:
     def run_barrier(
         self, fn: Callable[..., Any], group: dist.ProcessGroup, token: str
     ) -> list[str]:
-        """The root arrives late, and no member may return before all have counted themselves."""
+        """No member may return before all have arrived."""
         __tracebackhide__ = True
-        store = default_store()
-        if self._member == self._call.root:
-            time.sleep(_LATE_SECONDS)
-        store.add(token, 1)
-        work = fn(None, **parameters.arguments(fn, self._call, self._member, group))
-        if work is not None:
-            work.wait()
-        arrived, size = store.add(token, 0), len(self._call.ranks)
+        call, size = self._call, len(self._call.ranks)
+
+        def enter() -> None:
+            __tracebackhide__ = True
+            work = fn(None, **parameters.arguments(fn, call, self._member, group))
+            if work is not None:
+                work.wait()
+
+        arrived = barriers.count_arrivals(enter, token, self._member, size, last=call.root)
         return [] if arrived == size else [f"it returned when {arrived} of {size} had arrived"]
 
     def _place(self, tensor: Tensor) -> Tensor:
