@@ -62,6 +62,8 @@ class RankSession:
             vars(self.config).update(trace=tracer, add_cleanup=lambda undo: None)
             self._hook = assertion.install_importhook(self.config)
             del vars(self.config)["add_cleanup"]
+            # Rewriting reads this, also after a task or in a forked child, where none can ask.
+            self.config.getini("enable_assertion_pass_hook")
             _let_driver_rewrite(link)
         self._explain_comparisons()
         self._forward_logs()
@@ -70,7 +72,10 @@ class RankSession:
 
     def rewrite_asserts_in(self, names: tuple[str, ...]) -> None:
         if self._hook is not None:
-            self._hook._must_rewrite.update(name for name in names if name not in sys.modules)
+            # pytest marks every file of an installed plugin. Ours are imported at any moment, even
+            # in the middle of a message, when the driver cannot be asked to rewrite them.
+            theirs = (name for name in names if name.partition(".")[0] != "harness")
+            self._hook._must_rewrite.update(name for name in theirs if name not in sys.modules)
             self._hook._marked_for_rewrite_cache.clear()
 
     def _import(self, source: sources.Source) -> types.ModuleType:
