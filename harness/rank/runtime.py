@@ -226,8 +226,7 @@ class Runtime:
         self._close(scope)
 
     def _close(self, scope: Scope) -> None:
-        scope.close()
-        if any(map(groups.has_reusable_name, scope.made)):
+        if not scope.close() or any(map(groups.has_reusable_name, scope.made)):
             self._reusable = False
 
     def once_per_test(self, key: object, build: Callable[[], Made]) -> Made:

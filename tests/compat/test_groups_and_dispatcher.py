@@ -127,7 +127,7 @@ def test_what_autograd_keeps():
 
 @pytest.mark.ranks(1, device="cpu")
 def test_the_hidden_settings():
-    before, depth = dict(settings.read()), settings.function_modes()
+    before = settings.read()
     with (
         torch.autograd.graph.save_on_cpu(),
         torch._dynamo.config.patch(verbose=True),
@@ -135,10 +135,10 @@ def test_the_hidden_settings():
         harness.watch_devices("cpu"),
     ):
         torch.device("meta").__enter__()
-        changed = [name for name, value in settings.read() if value != before[name]]
-        settings.leave_function_modes(depth)
-    assert len(changed) == 5, changed
-    assert dict(settings.read()) == before
+        changed = [name for name, value in settings.read().items() if value != before[name]]
+        assert settings.restore({"torch's function modes": before["torch's function modes"]})
+    assert len(changed) == 6, changed
+    assert settings.read() == before
 
 
 @pytest.mark.xfail(is_under_harness_sim(), reason="simulated GPUs have no workspaces")
