@@ -48,17 +48,37 @@ class Passed(NamedTuple):
     usual_rtol: float  # of their dtype
     is_chosen: bool  # the caller gave a tolerance
 
+    @property
+    def eps(self) -> float:
+        """Of their dtype. Most numbers come from a float32 tensor's ``item()``."""
+        dtype = getattr(self.expected, "dtype", torch.float32)
+        return torch.finfo(dtype if dtype.is_floating_point else torch.float32).eps
 
-def hidden_by_tolerance(passed: Sequence[Passed]) -> list[Passed]:
-    """Those that differ, under a tolerance that is as large as all of the expected value.
 
-    Beside values of ordinary size, a tiny one is taken for rounding noise around zero, unless it
-    is off by one factor throughout, which noise never is.
+class Hidden(NamedTuple):
+    """The values that differ, under a tolerance that is as large as all of the expected value."""
+
+    wrong: list[Passed]  # too large to be the rounding noise of the values beside them
+    doubtful: list[Passed]  # they may be rounding noise around zero
+
+
+def hidden_by_tolerance(passed: Sequence[Passed]) -> Hidden:
+    """Only values of ordinary size show how large noise can be. With none, all are doubtful.
+
+    Beside them, a tolerance that the caller chose says what is noise, unless a value is off by one
+    factor throughout, which noise never is.
     """
     sized = [(each, size) for each in passed if (size := largest(each.expected))]
-    tiny = [(each, size) for each, size in sized if _is_tiny(each, size)]
-    wrong = [each for each, size in tiny if _differs(each, size)]
-    return wrong if len(tiny) == len(sized) else [each for each in wrong if _is_multiple(each)]
+    ordinary = max((size for each, size in sized if not _is_tiny(each, size)), default=0)
+    hidden = Hidden([], [])
+    for each, size in sized:
+        if not (_is_tiny(each, size) and _differs(each, size)):
+            continue
+        if ordinary and not each.is_chosen and size > each.eps * ordinary:
+            hidden.wrong.append(each)
+        elif not (ordinary and each.is_chosen) or _is_multiple(each):
+            hidden.doubtful.append(each)
+    return hidden
 
 
 def largest(value: Tensor | complex) -> float:

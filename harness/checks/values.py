@@ -1,7 +1,7 @@
 """Do sharded values equal the single-process ones, and do replicas agree?"""
 
 import warnings
-from collections.abc import Iterable, KeysView
+from collections.abc import KeysView, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,8 +31,8 @@ def assert_matches(
 
     Both may be tensors, DTensors, ShardedTensors, numbers, modules, optimizers, or containers and
     objects that hold those. All ranks must call it if either is sharded. The tolerances default to
-    those of ``torch.testing.assert_close``, and NaN equals NaN. It warns if values that differ
-    pass only because the tolerance is as large as they are.
+    those of ``torch.testing.assert_close``, and NaN equals NaN. Tiny values that differ, and
+    pass only because the tolerance is as large as they are, fail or warn.
     """
     __tracebackhide__ = True
     # Gather first: a rank that raised half way would leave its peers in a collective.
@@ -41,7 +41,21 @@ def assert_matches(
     if problems := comparison.differences(ours, theirs):
         raise AssertionError(f"actual does not match expected:\n{problems}")
     _require_something("assert_matches", ours, theirs)
-    _warn_of_tolerance(vacuous.hidden_by_tolerance(comparison.passed))
+    wrong, doubtful = vacuous.hidden_by_tolerance(comparison.passed)
+    if wrong:
+        raise AssertionError(
+            "actual does not match expected, though the default tolerance is as large as the "
+            f"values: {_describe(wrong)}. That is more than the rounding of the other values. If "
+            "it is noise all the same, pass atol, or compare with zeros."
+        )
+    if doubtful:
+        warnings.warn(
+            "assert_matches passed only because its tolerance is as large as the values: "
+            f"{_describe(doubtful)}. Pass a tolerance far below the values, such as atol=0, or "
+            "compare with zeros if they are only rounding noise.",
+            ToleranceWarning,
+            stacklevel=2,
+        )
 
 
 def assert_replicated(obj: object) -> None:
@@ -75,20 +89,12 @@ def _require_something(check: str, first: Leaves, *others: Leaves) -> None:
         )
 
 
-def _warn_of_tolerance(hidden_by_tolerance: Iterable[vacuous.Passed]) -> None:
-    lines = [
+def _describe(hidden: Sequence[vacuous.Passed]) -> str:
+    return "; ".join(
         f"{each.path} is at most {vacuous.largest(each.expected):.3g}, and differs under "
         f"atol={each.atol:g} and rtol={each.rtol:g}"
-        for each in hidden_by_tolerance
-    ]
-    if lines:
-        warnings.warn(
-            "assert_matches passed only because its tolerance is as large as the values: "
-            f"{'; '.join(lines[:3])}. Pass a tolerance far below the values, such as atol=0, or "
-            "compare with zeros if they are only rounding noise.",
-            ToleranceWarning,
-            stacklevel=3,
-        )
+        for each in hidden[:3]
+    )
 
 
 def _local(leaf: object) -> object:

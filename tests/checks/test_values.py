@@ -99,3 +99,15 @@ def test_schedulers_jagged_tensors_and_objects_without_equality():
             harness.assert_matches(make(3), make(2))
     with pytest.raises(AssertionError, match=r"has no ==, so pass its vars"):
         harness.assert_matches(object(), object())
+
+
+def test_a_tiny_tensor_beside_ordinary_ones_is_judged_by_its_own_size():
+    def beside_ones(*values):
+        return {"ones": ONES, "tiny": torch.tensor(values)}
+
+    expected = beside_ones(1e-7, 2e-7)
+    with pytest.raises(AssertionError, match=r"does not match.*\['tiny'\] is at most 2e-07"):
+        harness.assert_matches(beside_ones(3e-7, -1e-7), expected)
+    harness.assert_matches(beside_ones(1.00001e-7, 2e-7), expected)
+    harness.assert_matches(beside_ones(3e-7, -1e-7), expected, atol=1e-6)
+    harness.assert_matches(beside_ones(3e-7, -1e-7), beside_ones(0.0, 0.0))

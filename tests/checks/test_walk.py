@@ -248,6 +248,7 @@ TINY, RAMP = torch.full((8,), 1e-7), torch.arange(1.0, 9)
         (TINY.to_sparse() * 2, TINY.to_sparse(), {}),
         ([TINY * 2, TINY * 0, 3], [TINY, TINY * 0, 3], {}),
         ([RAMP, RAMP * 2e-8], [RAMP, RAMP * 1e-8], {}),
+        ([RAMP, TINY * RAMP.sin()], [RAMP, TINY * RAMP.cos()], {}),
         (RAMP * 2, RAMP, {"atol": 10}),
         (RAMP * 2, RAMP, {"rtol": 1}),
     ],
@@ -268,5 +269,7 @@ def test_zeros_noise_and_small_values_that_agree_do_not_warn():
     harness.assert_matches(noise, TINY * 0, atol=1e-3)
     harness.assert_matches(TINY * 1.00001, TINY)
     harness.assert_matches(torch.cat([RAMP, noise]), torch.cat([RAMP, other]))
-    harness.assert_matches({"weight": RAMP, "bias": noise}, {"weight": RAMP, "bias": other})
+    harness.assert_matches(
+        {"weight": RAMP, "bias": noise}, {"weight": RAMP, "bias": other}, atol=1e-5
+    )
     harness.assert_matches(RAMP + 0.4, RAMP, atol=0.5)
