@@ -36,7 +36,7 @@ class CallTensors(Notice):
     channel: int
     position: int
     call: Call
-    tensors: Parcel  # the inputs as they were at the call, and the outputs as they were when done
+    tensors: Parcel  # the inputs at the call, the outputs when done, and a PREMUL_SUM's factor
 
 
 @dataclasses.dataclass(frozen=True)

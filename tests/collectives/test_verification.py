@@ -233,3 +233,41 @@ def test_the_option_applies_to_tests_that_do_not_choose(suite):
     """
     suite(source).assert_outcomes(passed=2)
     suite(None, "--harness-verify").assert_outcomes(passed=1, failed=1)
+
+
+def premultiplied(world):
+    for factor in (0.3 + world.rank, values(world, 1).half()):
+        x, op = values(world, 6).half(), dist._make_nccl_premul_sum(factor)
+        dist.reduce_scatter_tensor(values(world, 3).half(), x, op)
+        dist.all_reduce(x, op, async_op=True).wait()
+
+
+def test_a_premultiplied_sum_is_recomputed():
+    def with_a_backend_that_is_wrong(world):
+        interceptor = world._runtime.interceptor
+        right = interceptor._launcher
+
+        def launch(name, redispatch, keys, *args):
+            if name == "allreduce_":
+                args[0][0].mul_(1.1)
+            return right(name, redispatch, keys, *args)
+
+        interceptor._set_kernels(False)
+        interceptor._launcher = launch
+        interceptor._set_kernels(True)
+        premultiplied(world)
+
+    harness.run(premultiplied, device="simcuda", verify=True)
+    with pytest.raises(AssertionError, match="all_reduce gave ranks 0-1 other values"):
+        harness.run(with_a_backend_that_is_wrong, device="simcuda", verify=True, fresh=True)
+
+
+@pytest.mark.skipif(hasattr(ReduceOp, "unbox"), reason="this torch always shows the factor")
+def test_a_factor_that_cannot_be_seen_gives_a_warning():
+    def on_the_group(world):
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist._make_nccl_premul_sum(2.0)
+        dist.group.WORLD.allreduce([values(world, 2)], options).wait()
+
+    with pytest.warns(harness.HarnessWarning, match="did not recompute this call"):
+        harness.run(on_the_group, device="simcuda", verify=True)

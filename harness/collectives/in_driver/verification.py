@@ -27,8 +27,8 @@ def check(heard: Sequence[tuple[int, CallTensors]], allowed: Sequence[str]) -> E
         heard = sorted(heard, key=lambda side: call.ranks.index(side[0]))
     ranks, sides = [rank for rank, _ in heard], [told.call for _, told in heard]
     calls = dict(zip(ranks, sides, strict=True))
-    inputs, outputs = zip(*(told.tensors.open() for _, told in heard), strict=True)
-    if call.op == "premul_sum":  # its factor cannot be read from the op
+    inputs, outputs, factors = zip(*(told.tensors.open() for _, told in heard), strict=True)
+    if call.op == "premul_sum" and None in factors:  # the ranks have warned of that
         return None
     if call.op in ("min", "max") and any(t.isnan().any() for each in inputs for t in each):
         if "nan-min-max" in allowed:
@@ -37,8 +37,11 @@ def check(heard: Sequence[tuple[int, CallTensors]], allowed: Sequence[str]) -> E
 
     if call.op and inputs[0][0].is_complex():  # backends reduce these as pairs of reals
         inputs, outputs = tree_map_only(Tensor, torch.view_as_real, (inputs, outputs))
-    if call.op in ("sum", "avg", "product") and inputs[0][0].is_floating_point():
+    if call.op in ("sum", "avg", "product", "premul_sum") and inputs[0][0].is_floating_point():
         exact = [[tensor.double() for tensor in each] for each in inputs]
+        if call.op == "premul_sum":  # each rank has a factor of its own
+            exact = [[t * own for t in each] for each, own in zip(exact, factors, strict=True)]
+            sides = [side._replace(op="sum") for side in sides]
         expected = _recompute(sides, exact)
         magnitudes = _recompute(sides, [[tensor.abs() for tensor in each] for each in exact])
     else:

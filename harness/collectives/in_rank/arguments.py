@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness._compat.dispatcher import arguments_of, op_named, op_names
+from harness._compat.eager import premul_factor
 from harness.collectives.calls import RECV, SEND, Call
 
 
@@ -88,6 +89,11 @@ class Reader:
         """In seconds, if the call has one of its own."""
         milliseconds = sum(args[self._timeout :][:1]) if self._timeout is not None else 0
         return milliseconds / 1000 if milliseconds > 0 else None
+
+    def factor(self, args: tuple[Any, ...]) -> float | Tensor | None:
+        """Of a ``PREMUL_SUM``. None if this torch does not show it."""
+        assert self._op is not None
+        return premul_factor(args[self._op])
 
     def tensors(self, args: tuple[Any, ...]) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs and the outputs, flattened. An in-place op's are the same list."""

@@ -32,7 +32,10 @@ class Evidence:
         inputs: list[Tensor],
         outputs: list[Tensor],
         tell: Callable[[Notice], None],
+        factor: float | Tensor | None = None,
     ) -> None:
+        """``factor`` is that of a ``PREMUL_SUM``, where it is known."""
+        self._factor = _copy([factor])[0].item() if isinstance(factor, Tensor) else factor
         self.place = place
         self.call = call
         self._tell = tell
@@ -68,7 +71,7 @@ class Evidence:
                 return
             self._results = _copy(self._outputs)
         self._check_inputs()
-        tensors = pack((self._inputs_before, self._results), "a collective's tensors")
+        tensors = pack((self._inputs_before, self._results, self._factor), "a collective's tensors")
         self._tell(CallTensors(*self.place, self.call, tensors))
 
     def release(self) -> None:

@@ -47,6 +47,11 @@ _UNLISTED = (
     "this call was not checked, because torch.distributed does not know its group's ranks: the "
     "group was made by hand, or has been destroyed. Use one from new_group."
 )
+_NO_FACTOR = (
+    "verify=True did not recompute this call, because this version of torch does not show the "
+    "factor of a PREMUL_SUM that is called so. Call a function of torch.distributed, or compare "
+    "the result with harness.reference yourself."
+)
 
 
 class _Known(NamedTuple):
@@ -189,7 +194,7 @@ class Interceptor:
             observer.called(known.prepared, known.is_checked)
         try:
             if known.is_checked and self._tracker.is_on:
-                result = self._check_and_launch(known, inputs, outputs, redispatch, onward)
+                result = self._check_and_launch(known, reader, inputs, outputs, redispatch, onward)
             else:
                 result = redispatch(*onward)
         except Exception as error:
@@ -237,7 +242,13 @@ class Interceptor:
         return options is not None and timeout < options.timeout
 
     def _check_and_launch(
-        self, known: _Known, inputs: list[Tensor], outputs: list[Tensor], launch: Any, args: Any
+        self,
+        known: _Known,
+        reader: arguments.Reader,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        launch: Any,
+        args: Any,
     ) -> Any:
         __tracebackhide__ = True
         tracker, options = self._tracker, self._tracker.options
@@ -265,7 +276,10 @@ class Interceptor:
         try:
             if options.verify and (inputs or outputs):
                 place = posting.channel, posting.position
-                posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell)
+                factor = None
+                if call.op == "premul_sum" and (factor := reader.factor(args[1:])) is None:
+                    tracker.doubts.add(_NO_FACTOR, call.line)
+                posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell, factor)
                 if is_direct:
                     args = posting.evidence.watch_writes(args)
             result = launch(*args)
