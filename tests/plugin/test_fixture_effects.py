@@ -330,3 +330,25 @@ def test_the_warning_can_be_made_an_error(suite):
     result = suite(source, "-W", "error::harness.HarnessWarning")
     result.assert_outcomes(passed=2, errors=1)
     result.stdout.fnmatch_lines(["E*HarnessWarning: the fixture 'frozen' changed torch's grad*"])
+
+
+def test_an_effect_at_the_far_end_of_a_large_value(verdicts):
+    found = verdicts("""
+        RECORDS = [{"label": 0} for _ in range(30_000)]
+
+        @pytest.fixture
+        def relabelled():
+            RECORDS[-1]["label"] = 1
+
+        @pytest.fixture
+        def read():
+            return RECORDS[-1]["label"]
+
+        @pytest.mark.ranks(2)
+        def test_changed(relabelled): pass
+
+        @pytest.mark.ranks(2)
+        def test_only_read(read): pass
+    """)
+    assert "changed test_it.RECORDS" in found["test_changed"].warnings[0]
+    assert not found["test_only_read"].warnings

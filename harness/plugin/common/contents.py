@@ -41,7 +41,9 @@ _CONSTANT = (
 )
 _TOOLS = ("_pytest.", "pluggy.", "hypothesis.", "harness.", "logging")
 _TORCH_CONSTANTS = ("dtype", "device", "layout", "memory_format")
-_MOST_PARTS = 20_000
+# The bulk of a large value, which is read without the questions that other types need.
+_PLAIN_CONTAINERS = frozenset({dict, list, tuple, set})
+_PLAIN_CONSTANTS = frozenset({NoneType, bool, int, float, str, bytes})
 
 
 @functools.lru_cache(4096)
@@ -61,10 +63,10 @@ def mutable_parts(
     """
     pending = collections.deque(values)
     seen: dict[int, object] = {}  # holds the objects, so that no id is used twice
-    while pending and len(seen) < _MOST_PARTS:
+    while pending:
         value = pending.popleft()
         kind: type = type(value)
-        if _is_constant(kind) or id(value) in seen:
+        if kind in _PLAIN_CONSTANTS or _is_constant(kind) or id(value) in seen:
             continue
         seen[id(value)] = value
         if spares_models and _is_model(kind):
@@ -115,6 +117,8 @@ class Snapshot:
     def _mark(self, value: Any) -> object:
         """What shows a change in a value whose elements are not Python objects."""
         kind = type(value)
+        if kind in _PLAIN_CONTAINERS:
+            return len(value)
         if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
             return _mark_of_tensor(value, self._by_elements)
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
@@ -150,6 +154,8 @@ def _checksum(tensor: "Tensor | None") -> object:
 
 def _children(value: Any, private: bool) -> Iterable[object]:
     kind: type = type(value)
+    if kind in _PLAIN_CONTAINERS:
+        return [*value, *value.values()] if kind is dict else [*value]
     if isinstance(value, FunctionType):
         return [*(value.__closure__ or ()), *sources.closure_of(value).values()]
     if isinstance(value, MethodType | BuiltinFunctionType):
@@ -171,7 +177,7 @@ def _children(value: Any, private: bool) -> Iterable[object]:
     is_models = str(kind.__module__).startswith("torch.nn.")  # its parameters are private
     if not (private or is_models or origin_of(kind.__module__) is Origin.PROJECT):
         attributes = {k: v for k, v in attributes.items() if not str(k).startswith("_")}
-    return [*itertools.islice(items, _MOST_PARTS), *attributes.values()]
+    return [*items, *attributes.values()]
 
 
 @functools.lru_cache(4096)
