@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 """For watchers that are no mode, such as the simulator's model of streams."""
@@ -46,3 +47,13 @@ def has_hooks(owner: Tensor | Optimizer) -> bool:
     if isinstance(owner, Tensor):
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     return any(table for name, table in vars(owner).items() if name.endswith("_hooks"))
+
+
+def prepend_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Like ``register_hook``, but it runs before those that the tensor has."""
+    handle: RemovableHandle = tensor.register_hook(hook)
+    hooks = tensor._backward_hooks
+    assert hooks is not None
+    for key in [*hooks][:-1]:  # autograd goes by the order of insertion, and ignores move_to_end
+        hooks[key] = hooks.pop(key)
+    return handle

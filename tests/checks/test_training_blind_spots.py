@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import types
 
 import models
@@ -62,11 +63,9 @@ def test_the_gradient_of_the_input(world, style):
 
     report = check(lambda x, world: x)
     assert report.compared["gradient"] == 2 * (len([*build().parameters()]) + 1)
-    wrong = [scaled_backward(1.1)]
+    wrong = [scaled_backward(factor) for factor in (1.1, 0.5, 2)]
     if style != "pipeline":  # whose schedule notices this one by itself
         wrong.append(lambda x, world: x.detach())
-    if "step" not in options:
-        wrong += [scaled_backward(0.5), scaled_backward(2)]
     for change in wrong:
         with pytest.raises(harness.TrainingMismatch, match="step 1, in gradient input:"):
             check(change)
@@ -91,6 +90,19 @@ def test_a_step_that_splits_its_own_input_and_a_split_that_detaches(world):
     assert check(step=step, reference_step=models.plain_step, **WHOLE).compared["gradient"] == 15
     report = check(split_batch=lambda batch, world: batch.detach().chunk(2)[world.rank])
     assert report.uncompared == ("gradient input",)
+
+
+def test_a_loss_that_does_not_show_the_scale_of_the_inputs_gradient(world):
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        output = model(batch)
+        output.backward(2 * output.detach() / output.numel())
+        optimizer.step()
+
+    batch = models.rows().requires_grad_()
+    with pytest.warns(harness.HarnessWarning, match="input's gradient went unchecked"):
+        report = harness.check_training(world, models.mlp, models.ddp, batch, step=step)
+    assert report.uncompared == ("the scale of the input's gradient",)
 
 
 SETTINGS = {}
@@ -140,17 +152,122 @@ def test_parallelize_changes_the_reference_too(world, change, own_step):
     assert [each.filename for each in seen] == [__file__]
 
 
+WEIGHT = 1
+
+
+class Options:
+    weight = 1
+
+    def __init__(self):
+        self.own = 1
+
+    def read(self):
+        return self.own
+
+
+def global_weight():
+    return WEIGHT * SETTINGS.get("weight", 1) * float(os.environ.get("LOSS_WEIGHT", 1))
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["WEIGHT", "SETTINGS", "environ", "Options.weight", "own", "cell", "tensor", "autocast"],
+)
+def test_parallelize_changes_what_only_the_step_reads(world, monkeypatch, place):
+    options, cell, tensor = Options(), 1, torch.ones(())
+
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        weight = global_weight() * Options.weight * options.read() * cell * tensor
+        weight *= torch.finfo(torch.get_autocast_dtype("cpu")).eps * 128
+        (model(batch).square().mean() * weight).backward()
+        optimizer.step()
+
+    def parallelize(model, world):
+        nonlocal cell
+        cell = 2 if place == "cell" else 1
+        {
+            "WEIGHT": lambda: monkeypatch.setitem(globals(), "WEIGHT", 2),
+            "SETTINGS": lambda: monkeypatch.setitem(SETTINGS, "weight", 2),
+            "environ": lambda: monkeypatch.setenv("LOSS_WEIGHT", "2"),
+            "Options.weight": lambda: monkeypatch.setattr(Options, "weight", 2),
+            "own": lambda: setattr(options, "own", 2),
+            "tensor": lambda: tensor.fill_(2),
+            "autocast": lambda: torch.set_autocast_dtype("cpu", torch.float16),
+        }.get(place, int)()
+        return models.ddp(model, world)
+
+    def harmless(model, world):
+        monkeypatch.setitem(SETTINGS, "unread", model)
+        return models.ddp(model, world)
+
+    harness.check_training(world, models.mlp, harmless, models.rows(), step=step)
+    with pytest.raises(AssertionError, match=f"parallelize changed .*{place}.* gradient"):
+        harness.check_training(world, models.mlp, parallelize, models.rows(), step=step)
+
+
+def test_parallelize_changes_the_learning_rate_of_both_sides(world):
+    config = types.SimpleNamespace(lr=0.1)
+
+    def parallelize(model, world):
+        config.lr *= world.size
+        return models.ddp(model, world)
+
+    def sgd(params):
+        return torch.optim.SGD(params, config.lr)
+
+    with pytest.raises(AssertionError, match=r"changed config\.lr.* parameter 0\.weight"):
+        harness.check_training(world, models.mlp, parallelize, models.rows(), optimizer=sgd)
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+
+
+class Remembering(torch.optim.SGD):
+    """It keeps nested state that no update reads."""
+
+    def __init__(self, params, nest, factor):
+        super().__init__(params, lr=0.1)
+        self.nest, self.factor = nest, factor
+
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["seen"] = self.nest(parameter.grad * self.factor)
+
+
+NESTS = {
+    "seen[1]": lambda value: [None, value],
+    "seen['a'][0]": lambda value: {"a": (value,)},
+    "seen.value": Record,
+}
+
+
+@pytest.mark.parametrize("path", NESTS)
+@pytest.mark.parametrize("parallelize", [models.ddp, models.fsdp2])
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+def test_nested_optimizer_state(world, parallelize, path):
+    def check(factor):
+        optimizers = {
+            name: functools.partial(Remembering, nest=NESTS[path], factor=own)
+            for name, own in {"optimizer": factor, "reference_optimizer": 1}.items()
+        }
+        return harness.check_training(world, models.mlp, parallelize, models.rows(), **optimizers)
+
+    assert check(1).compared["optimizer state"] == 3 * 4
+    with pytest.raises(harness.TrainingMismatch) as caught:
+        check(1.01)
+    assert (caught.value.step, caught.value.name) == (1, f"0.weight ({path})")
+
+
 def test_a_build_that_returns_one_model_is_named(world):
     torch.manual_seed(0)
     model = models.mlp()
     with pytest.raises(harness.TrainingMismatch) as caught:
         harness.check_training(world, lambda: model, models.ddp, models.rows())
     assert "make a new model each time" in caught.value.__notes__[0]
-
-
-@dataclasses.dataclass
-class Record:
-    value: object
 
 
 class Plain:

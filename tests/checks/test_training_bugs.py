@@ -131,7 +131,7 @@ def clipping_averages_the_norms_of_shards(buggy):
             model(batch).square().mean().backward()
             gradients = [getattr(p.grad, "_local_tensor", p.grad) for p in model.parameters()]
             norm = norm_of(torch.cat([each.flatten() for each in gradients]).norm())
-            torch._foreach_mul_(gradients, 0.01 / norm.item())
+            torch._foreach_mul_(gradients, min(1, 0.01 / norm.item()))
             optimizer.step()
 
         return step

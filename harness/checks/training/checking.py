@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from harness.checks import agreement
 from harness.checks.training import hints, tracing
+from harness.checks.training.clipping import Clipping
 from harness.checks.training.comparison import Records, TrainingComparison
 from harness.checks.training.outputs import mean_square
 from harness.checks.training.phases import LOSS, OUTPUT
 from harness.checks.training.recording import ShardedRun, StepRecord
-from harness.checks.training.report import TrainingReport
+from harness.checks.training.report import COMMON_SCALE, TrainingReport
 from harness.checks.training.transfer import Transfer, size_of
-from harness.errors import HarnessWarning, TrainingMismatch, add_note
+from harness.errors import HarnessError, HarnessWarning, TrainingMismatch, add_note
 
 __tracebackhide__ = True
 
@@ -29,6 +31,10 @@ _CHANGED = (
     "build() shares between calls. Make that change before the check, or only to the model that "
     "parallelize is given, and let build() make a new model each time."
 )
+_SHRUNK = (
+    "this is the gradient before clipping, which hid the difference. To see it, the check trained "
+    "again with the gradients of both sides divided by {}"
+)
 
 
 class Check:
@@ -42,6 +48,7 @@ class Check:
         optimizer = run.job.reference_optimizer or run.plain_optimizer
         self._job = dataclasses.replace(run.job, reference_optimizer=optimizer)
         self._pending: list[StepRecord] = []
+        self._steps = 0
 
     @functools.cached_property
     def comparison(self) -> TrainingComparison:
@@ -54,6 +61,7 @@ class Check:
     def train(self, first: int, last: int) -> None:
         for index in range(first, last + 1):
             self._add(self.run.train(index))
+            self._steps = index
 
     def compare_pending(self) -> None:
         def compare(steps: Sequence[Records]) -> None:
@@ -65,10 +73,15 @@ class Check:
                 self.transfer.on_rank_zero(records, compare)
 
     def finish(self) -> TrainingReport:
-        """If the default loss leaves gradients unchecked, it tries another."""
-        report, job = self._report(), self.run.job
+        """Where clipping or the default loss has left gradients unchecked, it trains again."""
+        report, job, world = self._report(), self.run.job, self.run.world
         if change := self._change():
             warnings.warn(_CHANGED.format(change), HarnessWarning, stacklevel=3)
+        else:
+            check_step = functools.partial(self.run.baseline.check_step, self._job, self._steps)
+            agreement.run_on_rank_zero(world, check_step)
+        if (clipping := self._clipping()).factor is not None:
+            return self._past_clipping(report, clipping)
         has_own_loss = job.loss or job.step or job.reference_step or self.run.engine
         if has_own_loss or not report.unchecked_gradients:
             return report
@@ -90,6 +103,67 @@ class Check:
                 for name, figure in report.sharpness_by_gradient.items()
             },
         )
+
+    def _past_clipping(self, report: TrainingReport, clipping: Clipping) -> TrainingReport:
+        """Train again with gradients that clipping leaves alone. The sharpness is that run's."""
+        second = None
+        # Without a sharpness, the step has already refused to be called once more.
+        if any(map(math.isfinite, report.sharpness_by_gradient.values())):
+            vars(self).pop("comparison", None)  # to make room
+            second = self._train_shrunk(clipping)
+        if second is None:
+            return dataclasses.replace(
+                report,
+                uncompared=(*report.uncompared, COMMON_SCALE),
+                sharpness_by_gradient=dict.fromkeys(report.sharpness_by_gradient, math.inf),
+            )
+        return dataclasses.replace(
+            report, drowned=second.drowned, sharpness_by_gradient=second.sharpness_by_gradient
+        )
+
+    def _train_shrunk(self, clipping: Clipping) -> TrainingReport | None:
+        """None if that shows nothing."""
+        shrinkage = clipping.shrinkage()
+        try:
+            again = self._train_anew(shrinkage)
+            if again is None:
+                return None
+            report = again._report()
+        except TrainingMismatch as error:
+            if not self._is_repeatable():
+                return None
+            hints.extend(error, [_SHRUNK.format(round(1 / shrinkage))])
+            raise
+        return report if clipping.is_escaped_by(again._clipping()) else None
+
+    def _is_repeatable(self) -> bool:
+        """A step that fetches its own data is not: rank 0 has called it more often by now."""
+        with contextlib.suppress(TrainingMismatch):
+            if again := self._train_anew(shrinkage=1):
+                again.compare_pending()
+                return True
+        return False
+
+    def _train_anew(self, shrinkage: float) -> "Check | None":
+        """None if the program cannot run twice, or has no loss whose gradient could be shrunk."""
+        world, job = self.run.world, dataclasses.replace(self.run.job, shrinkage=shrinkage)
+        try:
+            again = Check(ShardedRun(world, job, baseline=self.run.baseline), self._subject)
+            again.begin()
+            for index in range(1, self._steps + 1):
+                record = again.run.train(index)
+                if shrinkage != 1 and all(world.gather(record.backward_loss is None)):
+                    return None
+                again._add(record)
+                del record  # or it would outlive its comparison
+        except (TrainingMismatch, HarnessError):
+            raise
+        except Exception:
+            return None
+        return again
+
+    def _clipping(self) -> Clipping:
+        return agreement.run_on_rank_zero(self.run.world, lambda: self.comparison.tally.clipping)
 
     def _add(self, record: StepRecord) -> None:
         self._pending.append(record)

@@ -129,6 +129,7 @@ class TrainingComparison:
         ]
         given, start = StepInputs(index, values, headroom, term_sizes), reference.snapshot()
         judge.result, judge.before = reference.train(given), start.tensors
+        self.tally.clipping = self.tally.clipping.then(judge.result.clipping)
         judge.noise = noise = Noise(
             self._copies, start, given, judge.result, reference.declared, self._precision
         )
@@ -158,10 +159,11 @@ class TrainingComparison:
         results.compare_outputs(judge, records, self._transfer)
         is_reduced = len(self._losses_are_reduced) > 1 and all(self._losses_are_reduced)
         has_own_step = bool(self._job.step) or judge.is_engine
-        losses = results.compare_loss(judge, records, is_reduced, has_own_step)
+        is_by_tokens = results.compare_loss(judge, records, is_reduced, has_own_step)
         if not is_idle:
             self._has_changed_weights = True
-            self._compare_gradients(judge, records, applied, hints.of_gradients(records, losses))
+            context = hints.of_gradients(records, is_by_tokens)
+            self._compare_gradients(judge, records, applied, context)
         else:
             self.tally.skipped.append(judge.step)
             if is_finite and not (self._has_changed_weights or self._held_back or judge.is_engine):
@@ -172,7 +174,7 @@ class TrainingComparison:
                     self._held_back = error
         if is_finite and result.input_gradients:
             stages = [*map(self._is_stage, records)]
-            results.compare_input_gradients(judge, records, losses.is_mean, stages)
+            results.compare_input_gradients(judge, records, stages)
         self._compare_state(judge, records)
         self._compare_hyperparameters(judge, records)
 
@@ -286,7 +288,7 @@ class TrainingComparison:
                     self.tally.uncompared[f"hyperparameters of {name}"] = None
 
     def _measure_sharpness(self) -> None:
-        """It calls the step again, so it waits for the steps which that could disturb."""
+        """Measure sharpness. This reruns the user's step, so do it after all comparisons."""
         while self._unmeasured:
             noise, fits = self._unmeasured.pop()
             # A step that cannot be called once more has still passed. Its figures stay infinite.

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from harness import devices
 from harness._compat.modules import BatchNorm
 from harness._util.text import indent
 from harness.checks.training.hyperparameters import Finding
@@ -15,10 +17,13 @@ from harness.checks.training.job import Job
 from harness.checks.training.noise import Copies
 from harness.checks.training.recording import StepRecord
 from harness.checks.training.reference_run import ReferenceRun, Snapshot, StepInputs, random_state
-from harness.checks.training.results import Losses
 from harness.errors import TrainingMismatch
 
 _MAY_DROP_OUT = re.compile(r"dropout|attention|^(lstm|gru|rnn_tanh|rnn_relu)$")
+_TF32 = (
+    "cuDNN computes this model in TF32, which rounds more than the tolerances allow for: set "
+    "torch.backends.cudnn.allow_tf32 = False before the check"
+)
 
 
 def extend(error: TrainingMismatch, lines: Iterable[str]) -> None:
@@ -48,11 +53,23 @@ def add(
     norms = (each for each in reference.model.modules() if isinstance(each, BatchNorm))
     if job.split_batch and any(norm.training for norm in norms):
         extend(error, ["the model has BatchNorm, whose statistics depend on a rank's share"])
+    if devices.current().is_hardware and _uses_tf32(reference):
+        extend(error, [_TF32])
 
 
-def of_gradients(records: Sequence[StepRecord], losses: Losses) -> list[str]:
+def _uses_tf32(reference: ReferenceRun) -> bool:
+    cudnn: Any = torch.backends.cudnn
+    layers = {"conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d), "rnn": (nn.RNNBase,)}
+    return reference.device.type == "cuda" and any(
+        isinstance(module, kinds) and getattr(cudnn, op).fp32_precision == "tf32"
+        for op, kinds in layers.items()
+        for module in reference.model.modules()
+    )
+
+
+def of_gradients(records: Sequence[StepRecord], is_by_tokens: bool) -> list[str]:
     lines = []
-    if losses.is_by_tokens:
+    if is_by_tokens:
         lines.append(
             "each rank's loss is a mean over its own tokens, and their numbers differ. Before "
             "backward, weigh it by the rank's count over the mean count of all ranks"

@@ -34,6 +34,8 @@ class Job:
     parallelize: Parallelize
     batches: tuple[object, ...]  # one for each step, or one for all
     seed: int
+    # Of every gradient. It is below 1 in the run that escapes clipping.
+    shrinkage: float = dataclasses.field(default=1, kw_only=True)
     loss: Callable[[Any], Tensor] | None = None
     optimizer: MakeOptimizer | None = None
     scheduler: Callable[[Any], Any] | None = None
@@ -205,5 +207,7 @@ class Job:
 
 # What check_training takes by keyword, and the other checks pass on.
 OPTION_NAMES = tuple(
-    f.name for f in dataclasses.fields(Job) if f.default is not dataclasses.MISSING
+    f.name
+    for f in dataclasses.fields(Job)
+    if f.default is not dataclasses.MISSING and not f.kw_only
 )

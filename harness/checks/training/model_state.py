@@ -15,6 +15,7 @@ from harness._compat import modules, wrappers
 from harness._compat.sharded import local_tensor
 from harness.checks import walk
 from harness.checks.pieces import Piece, flat_piece, pieces_of
+from harness.checks.training.optimizers import state_entries
 from harness.checks.values import from_every_rank
 
 Label = TypeVar("Label")
@@ -109,12 +110,8 @@ class ModelState:
 
     def optimizer_state(self, state: Mapping[Tensor, Mapping[str, object]]) -> NamedPieces:
         """Named as ``weight (exp_avg)``."""
-        entries = [
-            (owner, key, value)
-            for owner, own in state.items()
-            for key, value in own.items()
-            if isinstance(value, Tensor | int | float)
-        ]
+        flat = {owner: state_entries(own) for owner, own in state.items()}
+        entries = [(owner, key, v) for owner, own in flat.items() for key, v in own.items()]
         # State with an element for each of its parameter's is sharded as the parameter is.
         elementwise = {
             key: None
@@ -124,7 +121,7 @@ class ModelState:
         if self.full_state is not None:  # which may communicate, so all ranks call it alike
             elementwise = {key: None for own in from_every_rank(elementwise) for key in own}
         moments = {
-            key: self.named({owner: cast(Tensor, own.get(key)) for owner, own in state.items()})
+            key: self.named({owner: cast(Tensor, own.get(key)) for owner, own in flat.items()})
             for key in elementwise
         }
         named = {f"{name} ({key})": own for key in moments for name, own in moments[key].items()}

@@ -1,8 +1,10 @@
 """A model's optimizers, schedulers and gradient scaler, and noticing when an optimizer steps."""
 
+import collections
 import contextlib
 import dataclasses
 import numbers
+import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +88,24 @@ def each_of(value: object) -> list[Any]:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_entries(state: Mapping[Any, object]) -> dict[str, Tensor | float]:
+    """The tensors and numbers in one parameter's state, named as ``step`` or ``history[0]``."""
+    return {name: leaf for key, value in state.items() for name, leaf in _leaves(str(key), value)}
+
+
+def _leaves(path: str, value: object) -> Iterator[tuple[str, Tensor | float]]:
+    if isinstance(value, Tensor | int | float):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for index, (key, each) in enumerate(value.items()):
+            yield from _leaves(f"{path}[{key if isinstance(key, str | int) else index!r}]", each)
+    elif isinstance(value, list | tuple | collections.deque):
+        yield from _leaves(path, dict(enumerate(value)))
+    elif dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        for name, each in getattr(value, "__dict__", {}).items():
+            yield from _leaves(f"{path}.{name}", each)
 
 
 def settings_of(group: Mapping[str, object]) -> Settings:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from harness._compat.wrappers import declared_dtypes, declares_offload, inner_optimizer
 from harness.checks import agreement, walk
 from harness.checks.pieces import gathered, pieces_of
-from harness.checks.training import inputs, shares
+from harness.checks.training import backward, inputs, shares
 from harness.checks.training.baseline import Baseline
 from harness.checks.training.batches import moved
 from harness.checks.training.engine import Engine
@@ -55,6 +55,8 @@ class StepRecord:
     main_outputs: frozenset[str] = frozenset()  # not numbers, nor an inner object's attributes
     portion: shares.Portion = shares.NO_PORTION  # of the batch
     input_gradients: dict[str, inputs.InputGradient] = dataclasses.field(default_factory=dict)
+    # The sum of the losses that it ran backward from. Only input gradients and shrinking need it.
+    backward_loss: float | None = None
 
     def tensors(self) -> list[NamedPieces]:
         return [*self.state.values(), *self.gradients, self.outputs]
@@ -87,7 +89,8 @@ class ShardedRun:
         unsharded = job.new_model(to_load_into)
         self.baseline = baseline or Baseline(world, job)
         buffer_names = {name for name, _ in unsharded.named_buffers(remove_duplicate=False)}
-        made = job.parallelize(unsharded, world)
+        with contextlib.nullcontext() if baseline else self.baseline.watching():
+            made = job.parallelize(unsharded, world)
         self.engine = made if isinstance(made, Engine) else None
         self.model = made.model if isinstance(made, Engine) else made
         if not isinstance(self.model, nn.Module):
@@ -141,7 +144,8 @@ class ShardedRun:
         used = walk.tensors_of(batch)  # now, since the step may take its batch apart
         updates: list[_Update] = []
         watcher = UpdateWatcher(functools.partial(self._before_update, updates))
-        with around():
+        has_input_gradients = any(each.requires_grad for each in used)
+        with around(), backward.watching(self.job.shrinkage, has_input_gradients) as losses:
             loss, output = self.job.run_step(index, lambda: self._step(batch, watcher))
         results = named_outputs(output)
         outputs = {name: pieces_of(gathered(tensor)) for name, tensor in results.items()}
@@ -155,6 +159,7 @@ class ShardedRun:
             main_outputs=main_outputs(output),
             portion=shares.portion_of(whole, share),
             input_gradients=inputs.whole_batch_gradients(whole, share, used),
+            backward_loss=backward.total(losses),
         )
         if self.engine:
             self._drop_what_is_out_of_reach(record)

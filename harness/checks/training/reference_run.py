@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import Optimizer
 
+from harness._compat.autograd import has_hooks
 from harness.checks.differences import is_inexact, largest
 from harness.checks.precision import RoundingWatcher
-from harness.checks.training import inputs
+from harness.checks.training import backward, inputs
 from harness.checks.training.batches import moved
+from harness.checks.training.clipping import Clipping, ClippingWatcher
 from harness.checks.training.hyperparameters import AFTERWARDS, Hyperparameters, moment_of
 from harness.checks.training.jitter import Jitter
 from harness.checks.training.job import Job
@@ -31,6 +33,7 @@ from harness.checks.training.optimizers import (
     UpdateWatcher,
     parameters_of,
     settings_by_parameter,
+    state_entries,
 )
 from harness.checks.training.outputs import main_outputs, named_outputs
 from harness.checks.training.phases import BUFFER, GRADIENT, LOSS, OUTPUT, PARAMETER, STATE
@@ -80,6 +83,8 @@ class StepResult:
     input_gradients: Values = dataclasses.field(default_factory=dict)
     hyperparameters: Hyperparameters = dataclasses.field(default_factory=dict)
     counters: Settings = dataclasses.field(default_factory=dict)
+    clipping: Clipping = dataclasses.field(default_factory=Clipping)
+    backward_loss: float | None = None  # as in StepRecord
 
     def tensors(self) -> dict[Key, Tensor]:
         groups: list[tuple[str, int | None, Values]] = [
@@ -177,7 +182,9 @@ class ReferenceRun:
     ) -> StepResult:
         """In a dry step the optimizers see no gradients, which saves their time and memory."""
         __tracebackhide__ = True
-        step = _Step(self._names, self._optimization.optimizers, given, jitter, is_dry)
+        scaler = self._optimization.scaler
+        clipping = ClippingWatcher(self._names, 1 if scaler is None else scaler.get_scale())
+        step = _Step(self._names, self._optimization.optimizers, given, jitter, is_dry, clipping)
         watcher = UpdateWatcher(step.before_update, step.after_update)
         batch = moved(self._job.batches[self._job.place_of(given.step)], self.device)
         sources, rounding = inputs.differentiable(batch), RoundingWatcher()
@@ -195,6 +202,9 @@ class ReferenceRun:
             self._add_hooks(stack, given.headroom, jitter)
             if self._is_mixed and not (jitter or is_dry):
                 stack.enter_context(rounding)
+            if (function or any(map(has_hooks, self._names))) and not (jitter or is_dry):
+                stack.enter_context(clipping.watching())
+            losses = stack.enter_context(backward.watching(self._job.shrinkage, bool(sources)))
             loss, output = self._job.run_step(given.step, watching_randomness)
         self.dtypes |= rounding.seen
         self.steps_taken = given.step
@@ -211,6 +221,8 @@ class ReferenceRun:
                 {n: torch.zeros_like(t) if t.grad is None else t.grad for n, t in sources.items()}
             ),
             counters=self._optimization.counters(),
+            clipping=clipping.found,
+            backward_loss=backward.total(losses),
         )
 
     def _tensors(self) -> Values:
@@ -221,8 +233,7 @@ class ReferenceRun:
             f"{name} ({key})": torch.as_tensor(value)
             for parameter, name in self._names.items()
             for optimizer in self._optimization.optimizers
-            for key, value in optimizer.state.get(parameter, {}).items()
-            if isinstance(value, Tensor | int | float)
+            for key, value in state_entries(optimizer.state.get(parameter, {})).items()
         }
 
     def _add_hooks(
@@ -262,7 +273,9 @@ class _Step:
         given: StepInputs,
         jitter: Jitter | None,
         is_dry: bool,
+        clipping: ClippingWatcher,
     ) -> None:
+        self._clipping = clipping
         self._names, self._given, self._jitter, self._is_dry = names, given, jitter, is_dry
         owned = {parameter for each in optimizers for parameter in parameters_of(each)}
         self._unowned = [parameter for parameter in names if parameter not in owned]
@@ -289,6 +302,7 @@ class _Step:
             if (own := parameter.grad) is None or (name := self._names.get(parameter)) is None:
                 continue
             result.gradients[number] |= copies({name: own})
+            self._clipping.applied({name: result.gradients[number][name]})
             if self._is_dry:
                 self._withheld[name], parameter.grad = own, None
             elif name in theirs and theirs[name].shape == own.shape:
@@ -307,6 +321,7 @@ class _Step:
         self._restore_weights()
         if not self._result.updates:  # it was skipped, or the step updates the weights by itself
             self._result.gradients = [copies({name: p.grad for p, name in self._names.items()})]
+            self._clipping.applied(self._result.gradients[0])
         return self._result
 
     def by_name(self, settings: Mapping[Tensor, Settings]) -> dict[str, list[Settings]]:

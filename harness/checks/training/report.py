@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import decimal
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,8 +11,25 @@ from collections.abc import Sequence
 import torch
 
 from harness._util.text import shorten
+from harness.checks.training.clipping import Clipping
 from harness.checks.training.phases import GRADIENT
 from harness.errors import HarnessWarning, ToleranceWarning
+
+# Among what is uncompared.
+COMMON_SCALE = "the common scale of the gradients"
+INPUT_SCALE = "the scale of the input's gradient"
+_WHY_UNCOMPARED = {
+    COMMON_SCALE: (
+        "the step clips or normalizes them, and training again with gradients too small to be "
+        "clipped did not get past that. So a sum in place of a mean would pass. Check once with a "
+        "step that does neither."
+    ),
+    INPUT_SCALE: (
+        "the losses that the ranks ran backward from do not show whether they average or add up. "
+        "So it could be off by the number of ranks or of micro-batches. Call backward() on each "
+        "rank's own part of the loss, with no gradient argument."
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +68,7 @@ class TrainingReport:
         counts = ", ".join(f"{phase} {count}" for phase, count in self.compared.items())
         lines = [f"comparisons in {self.precision}: {counts}"]
         figures = {v: n for n, v in self.sharpness_by_gradient.items() if n not in self.drowned}
-        if figures:
+        if figures and math.isfinite(self.sharpness):
             lines.append(
                 f"a gradient that is off by {_percent(self.sharpness)} would have been caught "
                 f"(the least sharp is {figures[self.sharpness]})"
@@ -83,6 +101,7 @@ class Tally:
     has_gradients: bool = False  # the reference has had one that is finite, and not all 0
     skipped: list[int] = dataclasses.field(default_factory=list)
     headrooms: dict[int, float] = dataclasses.field(default_factory=dict)  # as in StepInputs
+    clipping: Clipping = dataclasses.field(default_factory=Clipping)
 
     def report(self, precision: torch.dtype) -> TrainingReport:
         return TrainingReport(
@@ -107,6 +126,9 @@ def warn_of_unchecked(report: TrainingReport, also: Sequence[str] = ()) -> Train
             ToleranceWarning,
             stacklevel=3,
         )
+    for name in (each for each in report.uncompared if each in _WHY_UNCOMPARED):
+        text = f"{name} went unchecked: {_WHY_UNCOMPARED[name]}"
+        warnings.warn(text, HarnessWarning, stacklevel=3)
     hidden = [
         each.removeprefix(f"{GRADIENT} ")
         for each in report.uncompared

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,16 +12,10 @@ from harness.checks.training.judge import Judge
 from harness.checks.training.phases import GRADIENT, LOSS, OUTPUT, label
 from harness.checks.training.recording import StepRecord
 from harness.checks.training.reference_run import Key
+from harness.checks.training.report import INPUT_SCALE
 from harness.checks.training.transfer import Transfer
 
 __tracebackhide__ = True
-
-
-class Losses(NamedTuple):
-    """How the ranks' losses make up the reference's."""
-
-    is_mean: bool | None = None  # or a sum. None where that does not show.
-    is_by_tokens: bool = False  # each is a mean over the rank's own tokens, of unequal number
 
 
 def compare_outputs(judge: Judge, records: Sequence[StepRecord], transfer: Transfer) -> None:
@@ -61,13 +54,16 @@ def is_loss_reduced(records: Sequence[StepRecord]) -> bool:
 
 def compare_loss(
     judge: Judge, records: Sequence[StepRecord], is_reduced: bool, has_own_step: bool
-) -> Losses:
-    """``is_reduced`` says that each rank reports the loss of the whole batch."""
+) -> bool:
+    """Returns whether each rank's is a mean over its own tokens, of unequal number.
+
+    ``is_reduced`` says that each rank reports the loss of the whole batch.
+    """
     (losses, portions), wanted = _losses(records), judge.result.loss
     if wanted is None or not losses:
         if losses or wanted is not None:
             judge.tally.uncompared[LOSS] = None
-        return Losses()
+        return False
     plain = shares.combined_losses(losses, [portion.share for portion in portions])
     by_tokens = shares.losses_by_tokens(losses, portions)
     # A step may scale its loss by its share, so that the plain mean over the ranks is right.
@@ -75,18 +71,14 @@ def compare_loss(
     candidates = plain[:1] if is_reduced else [*plain, *scaled, *by_tokens]
     nearest = min(candidates, key=lambda loss: float((loss - wanted).abs().nan_to_num(math.inf)))
     if not (wanted.isfinite() or nearest.isfinite()):  # an overflow, of whatever sign
-        return Losses()
+        return False
     by_rank = [None if record.loss is None else float(record.loss) for record in records]
     judge.compare(Key(LOSS, LOSS), Whole(nearest.to(wanted.dtype)), wanted, [f"by rank: {by_rank}"])
-    is_by_tokens = any(nearest is each for each in by_tokens)
-    # A step may return another loss than the one that it ran backward on.
-    if has_own_step or len(set(by_rank)) == 1 or plain[0] == plain[-1]:
-        return Losses(None, is_by_tokens)
-    return Losses(nearest is not plain[-1], is_by_tokens)
+    return any(nearest is each for each in by_tokens)
 
 
 def compare_input_gradients(
-    judge: Judge, records: Sequence[StepRecord], is_mean: bool | None, stages: Sequence[bool]
+    judge: Judge, records: Sequence[StepRecord], stages: Sequence[bool]
 ) -> None:
     """``stages`` says of each rank whether it lacks layers that a step may never call there."""
     for name, expected in judge.result.input_gradients.items():
@@ -103,7 +95,23 @@ def compare_input_gradients(
             problem = "no rank has one, and the reference does: the input is detached"
             judge.fail(Key(GRADIENT, name), [problem])
         if held:
-            whole = inputs.combined(held, expected, is_mean, len(held) < len(records))
+            losses = [
+                inputs.RankLoss(each.backward_loss, each.input_gradients[name].portion)
+                for each in records
+                if each.backward_loss is not None
+            ]
+            # Ranks with different rows and one loss have reduced it, in a way that we cannot see.
+            is_reduced = (
+                len({each.value for each in losses})
+                == 1
+                < len({each.portion.digest for each in records if each.backward_loss is not None})
+            )
+            wanted = None if is_reduced else judge.result.backward_loss
+            whole, is_sure = inputs.combined(
+                held, expected, losses, wanted, len(held) < len(records)
+            )
+            if not is_sure and expected.any():
+                judge.tally.uncompared[INPUT_SCALE] = None
             judge.compare(Key(GRADIENT, name), whole, expected)
 
 
