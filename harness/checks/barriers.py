@@ -4,9 +4,9 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import psutil
-import torch.distributed as dist
 
 from harness._compat.eager import default_store
 
@@ -50,7 +50,7 @@ def count_arrivals(enter: Callable[[], None], token: str, member: int, size: int
 
 
 @functools.lru_cache(1)
-def _second_connection(store: dist.Store) -> dist.Store:
+def _second_connection(store: Any) -> Any:
     """The barrier may wait in the store, which locks its connection."""
     return store.clone()
 
