@@ -119,14 +119,20 @@ def test_an_engine_that_clips(world):
         run(1)
 
 
-def test_a_threshold_that_is_not_reached_costs_no_second_run(world):
+@pytest.mark.parametrize("tokens", [1, 3000])
+def test_a_threshold_that_is_not_reached_costs_no_second_run(world, tokens):
     made = []
 
     def parallelize(model, world):
         made.append(model)
         return models.ddp(model, world)
 
-    step = make_step(lambda model: clip_grad_norm_(model.parameters(), 100))
+    def divide_and_clip(model):
+        for parameter in model.parameters():
+            parameter.grad /= tokens
+        clip_grad_norm_(model.parameters(), 100)
+
+    step = make_step(divide_and_clip)
     harness.check_training(world, models.mlp, parallelize, models.rows(), step=step)
     assert len(made) == 1
 

@@ -14,8 +14,9 @@ from harness.checks.training.comparison import Records, TrainingComparison
 from harness.checks.training.outputs import mean_square
 from harness.checks.training.phases import LOSS, OUTPUT
 from harness.checks.training.recording import ShardedRun, StepRecord
+from harness.checks.training.reference_run import ReferenceRun, StepInputs
 from harness.checks.training.report import COMMON_SCALE, TrainingReport
-from harness.checks.training.transfer import Transfer, size_of
+from harness.checks.training.transfer import Transfer, alone, size_of
 from harness.errors import HarnessError, HarnessWarning, TrainingMismatch, add_note
 
 __tracebackhide__ = True
@@ -80,7 +81,7 @@ class Check:
         else:
             check_step = functools.partial(self.run.baseline.check_step, self._job, self._steps)
             agreement.run_on_rank_zero(world, check_step)
-        if (clipping := self._clipping()).factor is not None:
+        if (clipping := agreement.run_on_rank_zero(world, self._true_clipping)).factors:
             return self._past_clipping(report, clipping)
         has_own_loss = job.loss or job.step or job.reference_step or self.run.engine
         if has_own_loss or not report.unchecked_gradients:
@@ -109,7 +110,6 @@ class Check:
         second = None
         # Without a sharpness, the step has already refused to be called once more.
         if any(map(math.isfinite, report.sharpness_by_gradient.values())):
-            vars(self).pop("comparison", None)  # to make room
             second = self._train_shrunk(clipping)
         if second is None:
             return dataclasses.replace(
@@ -134,7 +134,8 @@ class Check:
                 return None
             hints.extend(error, [_SHRUNK.format(round(1 / shrinkage))])
             raise
-        return report if clipping.is_escaped_by(again._clipping()) else None
+        shrunk = agreement.run_on_rank_zero(self.run.world, lambda: again.comparison.tally.clipping)
+        return report if clipping.is_escaped_by(shrunk) else None
 
     def _is_repeatable(self) -> bool:
         """A step that fetches its own data is not: rank 0 has called it more often by now."""
@@ -162,8 +163,17 @@ class Check:
             return None
         return again
 
-    def _clipping(self) -> Clipping:
-        return agreement.run_on_rank_zero(self.run.world, lambda: self.comparison.tally.clipping)
+    def _true_clipping(self) -> Clipping:
+        """For rank 0, once all is compared. It tries the reference alone with small gradients."""
+        found, shrunk = self.comparison.tally.clipping, Clipping()
+        if found.factors:
+            del self.comparison  # to make room
+            job = dataclasses.replace(self._job, shrinkage=found.shrinkage())
+            with contextlib.suppress(Exception), alone():  # a step may refuse to be called again
+                run = ReferenceRun(job, self.run.world.device)
+                for index in range(1, self._steps + 1):
+                    shrunk = shrunk.then(run.train(StepInputs(index)).clipping)
+        return found.beyond(shrunk)
 
     def _add(self, record: StepRecord) -> None:
         self._pending.append(record)

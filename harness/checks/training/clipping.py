@@ -22,17 +22,28 @@ _MARGIN = 8  # the second run has other weights, and so other gradients
 class Clipping(NamedTuple):
     """What the reference's steps have done to their gradients between backward and the update."""
 
-    factor: float | None = None  # the least that one was multiplied by. None if none changed.
+    factors: Mapping[tuple[int, str], float] = {}  # by step and parameter, of those that changed
     first_sizes: Mapping[str, float] = {}  # of each parameter's first gradient, as it was applied
 
     def then(self, later: "Clipping") -> "Clipping":
-        factors = [each for each in (self.factor, later.factor) if each is not None]
-        return Clipping(min(factors, default=None), {**later.first_sizes, **self.first_sizes})
+        return Clipping(
+            {**self.factors, **later.factors}, {**later.first_sizes, **self.first_sizes}
+        )
 
     def shrinkage(self) -> float:
         """A factor that takes the gradients below the threshold. A power of 2 rounds nothing."""
-        assert self.factor is not None
-        return 2.0 ** math.floor(math.log2(min(self.factor, 1) / _MARGIN))
+        return 2.0 ** math.floor(math.log2(min(1, *self.factors.values()) / _MARGIN))
+
+    def beyond(self, shrunk: "Clipping") -> "Clipping":
+        """Less what the steps do to small gradients too, such as dividing by a count of tokens.
+
+        That hides nothing, and shrinking by it as well could make float16 underflow.
+        """
+        factors = {}
+        for key, factor in self.factors.items():
+            if not math.isclose(factor, always := shrunk.factors.get(key, 1), rel_tol=1e-4):
+                factors[key] = factor / min(always, 1)
+        return self._replace(factors=factors)
 
     def is_escaped_by(self, shrunk: "Clipping") -> bool:
         """Whether the gradients reached the optimizer smaller, as they do unless it normalizes."""
@@ -44,10 +55,15 @@ class Clipping(NamedTuple):
 class ClippingWatcher:
     """Compares the size of each gradient after backward with that at the update, in one step."""
 
-    def __init__(self, names: Mapping[Tensor, str], loss_scale: float) -> None:
-        self._names, self._loss_scale = names, loss_scale
+    def __init__(self, names: Mapping[Tensor, str], step: int, loss_scale: float) -> None:
+        self._names, self._step, self._loss_scale = names, step, loss_scale
         self._after_backward: dict[str, float] = {}
-        self.found = Clipping()
+        self._factors: dict[tuple[int, str], float] = {}
+        self._sizes: dict[str, float] = {}
+
+    @property
+    def found(self) -> Clipping:
+        return Clipping(self._factors, self._sizes)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -63,8 +79,10 @@ class ClippingWatcher:
             if (before := self._after_backward.pop(name, 0)) and (size := largest(gradient)):
                 # A fused optimizer gets its gradients with the loss scale still in them.
                 factor = size / before * self._loss_scale
-                is_kept = size == before or math.isclose(factor, 1, rel_tol=1e-6)
-                self.found = self.found.then(Clipping(None if is_kept else factor, {name: size}))
+                if size != before and not math.isclose(factor, 1, rel_tol=1e-6):
+                    key = self._step, name
+                    self._factors[key] = min(factor, self._factors.get(key, factor))
+                self._sizes.setdefault(name, size)
 
     def _note(self, parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:

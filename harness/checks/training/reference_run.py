@@ -183,7 +183,9 @@ class ReferenceRun:
         """In a dry step the optimizers see no gradients, which saves their time and memory."""
         __tracebackhide__ = True
         scaler = self._optimization.scaler
-        clipping = ClippingWatcher(self._names, 1 if scaler is None else scaler.get_scale())
+        clipping = ClippingWatcher(
+            self._names, given.step, 1 if scaler is None else scaler.get_scale()
+        )
         step = _Step(self._names, self._optimization.optimizers, given, jitter, is_dry, clipping)
         watcher = UpdateWatcher(step.before_update, step.after_update)
         batch = moved(self._job.batches[self._job.place_of(given.step)], self.device)
