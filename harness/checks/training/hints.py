@@ -60,7 +60,7 @@ def add(
 def _uses_tf32(reference: ReferenceRun) -> bool:
     cudnn: Any = torch.backends.cudnn
     layers = {"conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d), "rnn": (nn.RNNBase,)}
-    return reference.device.type == "cuda" and any(
+    return cudnn.is_acceptable(next(reference.model.parameters())) and any(
         isinstance(module, kinds) and getattr(cudnn, op).fp32_precision == "tf32"
         for op, kinds in layers.items()
         for module in reference.model.modules()
