@@ -27,7 +27,6 @@ def _compile_graph(_: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any
             "torch.compile's CUDA graphs",
             "None is recorded, so reading an output that a later call overwrites goes unseen",
         )
-    unchecked.warn("Inductor", "The graph is traced and then runs op by op, with no code generated")
     flex.honour_blocks(graph)
     backend: Any = torch._dynamo.lookup_backend("aot_eager")
     run = graph_streams.compile_part

@@ -86,7 +86,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
                 "ProcessGroupNCCL is only supported with GPUs, no GPUs found! Check "
                 f"CUDA_VISIBLE_DEVICES, or use gloo. Made at {machine.where()}."
             )
-        backends.nccl_flag("BLOCKING_WAIT")  # a bad value is refused here
+        self.blocks_in_wait = backends.nccl_flag("BLOCKING_WAIT")
         self.store = unused_part(store, rank, size)
         super().__init__(self.store, rank, size, timeout=options._timeout)
         # NCCL lets a rank leave a group that it never used. gloo would fail a peer that is still

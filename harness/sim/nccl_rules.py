@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness import backends
 from harness.sim import machine, reductions
+from harness.sim.op_rules import asserts
 from harness.sim.operations import MESSAGES, Operation
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -143,10 +144,7 @@ def check_nan(call: Operation) -> None:
     read, written = call.read_and_written()
     for tensor in read + written if call.is_in_place and call.reduce_op else read:
         if (tensor.is_floating_point() or tensor.is_complex()) and (tensor != tensor).any():
-            raise RuntimeError(
-                f"CUDA error: device-side assert triggered. TORCH_NCCL_NAN_CHECK found a NaN in "
-                f"the input of {call.name}. Called at {machine.where()}."
-            )
+            asserts.fail(call.name, "TORCH_NCCL_NAN_CHECK found a NaN in its input")
 
 
 def _check_layouts(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:

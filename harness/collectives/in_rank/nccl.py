@@ -26,6 +26,12 @@ def communicators_of(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
     return backends.nccl_communicators(name, group.bound_device_id is not None, torch.__version__)
 
 
+def blocks_in_wait(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether ``TORCH_NCCL_BLOCKING_WAIT`` was on as the group was made. Real NCCL does not tell."""
+    told = getattr(groups.backend_for(group, device), "blocks_in_wait", None)
+    return backends.nccl_flag("BLOCKING_WAIT") if told is None else bool(told)
+
+
 def backend_among_several(group: dist.ProcessGroup, device: torch.device) -> str:
     """The name of the group's backend for that device. It is empty if the group has only one."""
     backend = groups.backend_for(group, device)

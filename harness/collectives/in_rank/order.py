@@ -25,12 +25,12 @@ Clock = dict[int, int]  # by queue: how many of its launches have ended by then
 class _Group:
     """The communicators of one group that NCCL has made. It must not hold the group."""
 
-    def __init__(self, name: int, is_lazy: bool, has_pairs: bool) -> None:
+    def __init__(self, name: int, is_lazy: bool, has_pairs: bool, blocks_in_wait: bool) -> None:
         self.name = name
         self.is_lazy = is_lazy
         self.has_pairs = has_pairs
         self.made: set[Communicator] = set()
-        self.blocks_in_wait = backends.nccl_flag("BLOCKING_WAIT")
+        self.blocks_in_wait = blocks_in_wait
 
 
 class Route:
@@ -120,7 +120,9 @@ class Order(syncs.Listener):
             is_lazy, has_pairs = nccl.communicators_of(group, device)
             shared = stable_hash((prepared.group_name, prepared.call.ranks))
             is_lazy = is_lazy and group not in self._unwatched
-            self._groups[group] = _Group(shared, is_lazy, has_pairs)
+            self._groups[group] = _Group(
+                shared, is_lazy, has_pairs, nccl.blocks_in_wait(group, device)
+            )
         is_simulated = devices.current().traits(backend.name()).is_simulated
         return Route(self._groups[group], device, is_simulated)
 

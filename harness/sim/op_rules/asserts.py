@@ -5,7 +5,7 @@ The op at fault raises at once, as under ``CUDA_LAUNCH_BLOCKING=1``, so that its
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -45,6 +45,13 @@ def error() -> RuntimeError:
     )
 
 
+def fail(culprit: str, words: str) -> NoReturn:
+    __tracebackhide__ = True
+    global first
+    first = f"It failed in {culprit}, called at {machine.where()}: {words}"
+    raise error()
+
+
 def check() -> None:
     __tracebackhide__ = True
     if first is not None:
@@ -62,13 +69,11 @@ def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
 
     def asserting(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        global first
         try:
             return compute(*args, **kwargs)
         except (IndexError, RuntimeError) as raised:
             if not re.search(_FAULTS[op], words := str(raised).partition("\n")[0]):
                 raise
-        first = f"It failed in {op}, called at {machine.where()}: {words}"
-        raise error()
+        fail(op, words)
 
     return asserting

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from harness import backends
 from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
 from harness._util.patching import wrap
 from harness.collectives.in_rank import nccl
@@ -75,13 +74,13 @@ class Flight:
 class _Group:
     """The streams of one group. They also stand for the order of its communicators' calls."""
 
-    def __init__(self, name: str, is_nccl: bool) -> None:
+    def __init__(self, name: str, blocks_in_wait: bool) -> None:
         self.name = name
         self.last_kernels: dict[Timeline, Clock] = {}  # the end of each communicator's latest call
         self.last_issues: dict[Timeline, threads.Issue] = {}
         self.timelines: dict[tuple[int, int | None], Timeline] = {}  # by device, and pair's peer
         self.batch: list[tuple[Request, int]] = []
-        self.blocks_in_wait = is_nccl and backends.nccl_flag("BLOCKING_WAIT")
+        self.blocks_in_wait = blocks_in_wait
 
     def timeline(self, index: int, peer: int | None) -> Timeline:
         if (index, peer) not in self.timelines:
@@ -125,7 +124,8 @@ def launched(request: Request, call: Operation, communicator: Any, device: torch
     if (group := _groups.get(communicator or call.group)) is None:
         is_default = call.group is dist.group.WORLD
         name = "the default group" if is_default else f"group {call.group.group_name!r}"
-        group = _groups[communicator or call.group] = _Group(name, communicator is not None)
+        blocks = communicator is not None and nccl.blocks_in_wait(call.group, device)
+        group = _groups[communicator or call.group] = _Group(name, blocks)
     if communicator is None:
         if request.name != "barrier":  # in which gloo leaves the GPU alone, whatever its device
             requests = [request._replace(is_async=True)]
