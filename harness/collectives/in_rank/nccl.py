@@ -27,7 +27,7 @@ def communicators_of(group: dist.ProcessGroup, device: torch.device) -> tuple[bo
 
 
 def blocks_in_wait(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether ``TORCH_NCCL_BLOCKING_WAIT`` was on as the group was made. Real NCCL does not tell."""
+    """Whether ``TORCH_NCCL_BLOCKING_WAIT`` was on as the group was made. NCCL does not tell."""
     told = getattr(groups.backend_for(group, device), "blocks_in_wait", None)
     return backends.nccl_flag("BLOCKING_WAIT") if told is None else bool(told)
 
