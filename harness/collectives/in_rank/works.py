@@ -186,16 +186,16 @@ class Works(syncs.Listener):
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
         """False if the work has no future, and so the evidence must be taken when it is awaited."""
-        try:
-            posting.future = _with_evidence(work.get_future(), posting)
-        except RuntimeError:
-            if not self._hooks_functional_waits:
-                self._hooks_functional_waits = True
-                for name in functional_waits():
-                    kernel = functools.partial(self._functional_wait, op_named(name))
-                    register(name, "BackendSelect", kernel, with_keys=True)
-            return False
-        return True
+        if not posting.call.is_point_to_point:  # whose future would need a thread that waits
+            with contextlib.suppress(RuntimeError):
+                posting.future = _with_evidence(work.get_future(), posting)
+                return True
+        if not self._hooks_functional_waits:
+            self._hooks_functional_waits = True
+            for name in functional_waits():
+                kernel = functools.partial(self._functional_wait, op_named(name))
+                register(name, "BackendSelect", kernel, with_keys=True)
+        return False
 
     def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
