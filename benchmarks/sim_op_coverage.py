@@ -17,11 +17,11 @@ import warnings
 from unittest import mock
 
 import torch
+from harness.sim.op_rules import asserts, dtypes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from harness import devices
 from harness.sim import generators
-from harness.sim.op_rules import asserts, dtypes
 
 SAMPLES = 40  # of each pair. A disagreement is confirmed if they all show it.
 DTYPES = [

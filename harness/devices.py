@@ -26,11 +26,10 @@ DEFAULT = "cpu"
 SIMULATION = "HARNESS_SIM"  # the variable in which harness-sim describes its machine
 _BUILT_IN = {
     "cpu": "harness.cpu:Cpu",
-    "sim": "harness.sim:Sim",
     "cuda": "harness.cuda:Cuda",
-    "simcuda": "harness.sim:SimCuda",
+    "simcuda": "harness.sim.kind:SimCuda",
 }
-_UNDER_HARNESS_SIM = {"cuda": "harness.sim.as_hardware:SimulatedCuda"}
+_UNDER_HARNESS_SIM = {"cuda": "harness.sim.kind:SimulatedCuda"}
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
 # It may have a method ``check`` with the same arguments, which only refuses bad ones.
@@ -139,6 +138,9 @@ class DeviceKind:
     def collective_launcher(self) -> Launch | None:
         """A function that stands between the checks and the backend, if this kind needs one."""
         return None
+
+    def watch_waits(self, observer: object) -> None:
+        """From now on, tell a ``WaitObserver`` of its streams' and the host's waits, if it can."""
 
     def named_range(self, name: str) -> contextlib.AbstractContextManager[object]:
         """Around a test's body, for profilers."""
@@ -280,13 +282,15 @@ def parse_kind(value: object) -> str:
     hint = ""
     if name.partition(":")[0] in names():
         hint = " Leave the index out: rank r owns device r."
+    elif name == "sim":
+        hint = " 'sim' has been removed: write 'simcuda', the same simulator under CUDA's name."
     elif name == "gpu":
         hint = " GPUs are 'cuda'."
     raise ValueError(f"unknown device {value!r}: choose from {', '.join(names())}.{hint}")
 
 
 def parse_kinds(value: object) -> tuple[str, ...]:
-    """Read ``"CPU, Sim"``, ``"cpu sim"`` or ``["cpu", "sim"]``."""
+    """Read ``"CPU, SimCuda"``, ``"cpu simcuda"`` or ``["cpu", "simcuda"]``."""
     entries = value if isinstance(value, list | tuple) else [value]
     given = [name for entry in entries for name in words(str(entry))]
     if not given:

@@ -8,20 +8,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
-"""For watchers that are no mode, such as the simulator's model of streams."""
+_hide: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+def hide_from(hide: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Make ``unobserved`` enter this context too, which hides its ops from the simulator."""
+    global _hide
+    _hide = hide
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No mode or subclass of the user's sees the block's ops."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        contextlib.ExitStack() as stack,
-    ):
-        for blindfold in blindfolds:
-            stack.enter_context(blindfold())
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), _hide():
         yield
 
 

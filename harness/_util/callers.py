@@ -62,3 +62,8 @@ def line_of(site: Site) -> tuple[str, int] | None:
 
 def describe(line: tuple[str, int] | None) -> str:
     return "a thread of torch's own" if line is None else f"{line[0]}:{line[1]}"
+
+
+def where() -> str:
+    """The user's line that led here, for a message."""
+    return describe(user_line())

@@ -24,7 +24,7 @@ from harness.checks.precision import op_tensors
 from harness.rank import runtime
 
 # Modules that keep CPU or meta tensors on purpose: rank tables, random state, shape inference.
-_BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.generators")
+_BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.ops.generators")
 # And these keep integers there: a packed sequence's batch sizes, DDP's map of used parameters.
 _COUNTERS = ("torch.nn.parallel.distributed", "torch.nn.utils.rnn")
 # torch.tensor() and unpickling allocate out of sight, and then show their result to one of these.

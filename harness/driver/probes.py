@@ -14,6 +14,7 @@ from harness.wire.frames import Frame
 _STACK_SECONDS = 2.0
 _QUIET_SECONDS = 0.015
 _MOST_THREADS = 98  # faulthandler leaves out those beyond 100, and one is the harness's own
+_LEAK_CHECK = os.path.join(PACKAGE_ROOT, "rank", "memory.py")  # which sleeps, and waits for no peer
 # Where the Python side of a rank stands while C++ waits for a collective.
 _WAITING_PLACES = tuple(
     os.path.join("torch", *parts.split("/"))
@@ -68,9 +69,8 @@ def are_blocked(
         if len(active) != 1 or len(dump) > _MOST_THREADS:
             return False
         place = active[0][-1].filename
-        if rank in unconfirmed and not (
-            place.endswith(_WAITING_PLACES) or place.startswith(PACKAGE_ROOT)
-        ):
+        is_ours = place.startswith(PACKAGE_ROOT) and place != _LEAK_CHECK
+        if rank in unconfirmed and not (is_ours or place.endswith(_WAITING_PLACES)):
             return False
     if not all(process.sleeps() for process in sleepers):
         return False

@@ -33,7 +33,9 @@ _WRAPPERS = tuple(
     os.path.join(PACKAGE_ROOT, name) for name in ("_util/patching.py", "sim/races/threads.py")
 )
 # simcuda's threads that finish calls which the program has already made.
-_TRANSFERS = tuple(os.path.join(PACKAGE_ROOT, "sim", name) for name in ("deferring.py", "works.py"))
+_TRANSFERS = tuple(
+    os.path.join(PACKAGE_ROOT, "sim", "nccl", name) for name in ("deferring.py", "transfers.py")
+)
 _TORCH_FUTURES = "torch/futures/__init__.py"
 _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 

@@ -101,7 +101,7 @@ class Runtime:
         else:
             page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)
         self.tracker = Tracker(self.link, seat.rank, spec.size, page, peers)
-        self.interceptor = Interceptor(self.tracker, self.kind.collective_launcher())
+        self.interceptor = Interceptor(self.tracker, self.kind)
         warnings.showwarning = self._forward_warning
         for name in start.preload:
             importlib.import_module(name)

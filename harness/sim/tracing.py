@@ -5,75 +5,58 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
 
 from harness._util import callers
-from harness.errors import StreamRace
-from harness.sim import machine, usage
-from harness.sim.races.clocks import Clock, Op, Timeline
-from harness.sim.races.observers import observers as stream_observers
-from harness.sim.races.reports import Report
+from harness.sim.machine import clocks, machine
+from harness.sim.memory import usage
 from harness.tracing.logs import Log
 from harness.tracing.records import Allocated, Computed, Launched, Line, Stream, Waited, now
 
 
-@contextlib.contextmanager
-def recording(log: Log) -> Iterator[None]:
-    def count(used: usage.Usage) -> None:
-        log.write(Allocated(now(), f"{machine.TYPE}:{used.index}", used.allocated))
-
+def recording(log: Log) -> contextlib.AbstractContextManager[None]:
+    tracer = _Tracer(log)
     for used in tuple(usage.by_device.values()):
         if used.allocated:
-            count(used)
-    subscriptions: list[tuple[list[Any], object]] = [
-        (stream_observers, _Streams(log)),
-        (usage.observers, count),
-        (usage.refusal_observers, log.mark),
-        (machine.fault_observers, log.mark),
-    ]
-    for observers, observer in subscriptions:
-        observers.append(observer)
-    try:
-        yield
-    finally:
-        for observers, observer in subscriptions:
-            observers.remove(observer)
+            tracer.memory_changed(used)
+    return machine.observers.including(tracer)
 
 
-class _Streams:
-    """An observer of the model of streams."""
+class _Tracer:
+    """An observer of the machine."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._streams = weakref.WeakKeyDictionary[Timeline, Stream]()
+        self._streams = weakref.WeakKeyDictionary[clocks.Stream, Stream]()
         self._numbers = itertools.count()
 
-    def launched(self, op: Op) -> None:
-        thread, stream = threading.get_ident(), self._stream(op.timeline)
-        line = op.site and _line_of(op.site[0].co_filename, op.site)
-        self._log.write(Launched(now(), thread, op.name, line, stream, op.tick))
+    def launched(self, launch: clocks.Launch, touches: object) -> None:
+        thread, stream, site = threading.get_ident(), self._stream(launch.stream), launch.site
+        line = site and _line_of(site[0].co_filename, site)
+        self._log.write(Launched(now(), thread, launch.name, line, stream, launch.tick))
 
-    def computed(self, op: Op) -> None:
-        self._log.write(Computed(now(), self._stream(op.timeline).number, op.tick))
+    def computed(self, launch: clocks.Launch) -> None:
+        self._log.write(Computed(now(), self._stream(launch.stream).number, launch.tick))
 
-    def waited(self, timeline: Timeline | None, clock: Clock) -> None:
-        ticks = {self._stream(on).number: tick for on, tick in clock.items() if on is not timeline}
+    def stream_waited(self, waiter: clocks.Stream | None, event: clocks.Event) -> None:
+        ticks = {self._stream(on).number: at for on, at in event.clock.items() if on is not waiter}
         if ticks:
-            stream = None if timeline is None else self._stream(timeline)
+            stream = None if waiter is None else self._stream(waiter)
             line = callers.user_line()
             self._log.write(Waited(now(), threading.get_ident(), line, stream, ticks))
 
-    def host_waited(self, clock: Clock) -> None:
-        self.waited(None, clock)
+    def host_waiting(self, event: clocks.Event) -> None:
+        self.stream_waited(None, event)
 
-    def raced(self, report: Report) -> None:
-        self._log.mark(StreamRace(report.text))
+    def memory_changed(self, used: usage.Usage) -> None:
+        self._log.write(Allocated(now(), f"cuda:{used.index}", used.allocated))
 
-    def _stream(self, timeline: Timeline) -> Stream:
-        if (stream := self._streams.get(timeline)) is None:
-            new = Stream(next(self._numbers), timeline.name, timeline.is_collective)
-            stream = self._streams.setdefault(timeline, new)
+    def faulted(self, error: BaseException) -> None:
+        self._log.mark(error)
+
+    def _stream(self, own: clocks.Stream) -> Stream:
+        if (stream := self._streams.get(own)) is None:
+            new = Stream(next(self._numbers), own.name, own.is_collective)
+            stream = self._streams.setdefault(own, new)
         return stream
 
 

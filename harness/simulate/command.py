@@ -13,7 +13,7 @@ from typing import NoReturn
 from harness import options
 from harness._util import scratch, sizes
 from harness.errors import HarnessError
-from harness.sim.as_hardware import visible_slots
+from harness.sim.kind import visible_slots
 from harness.simulate.in_command import environment, measures, output
 from harness.simulate.in_command.child import Child, exit_like
 from harness.simulate.in_command.watcher import Watcher

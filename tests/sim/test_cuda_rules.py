@@ -408,5 +408,5 @@ def test_kernels_that_only_a_gpu_could_judge_are_reported(world):
     left = ones(16, 16).to(torch.float8_e4m3fn)
     with unchecked("_scaled_mm"):
         torch._scaled_mm(left, left.T, ones(1), ones(1), out_dtype=torch.float32)
-    with unchecked("Inductor"), unchecked("torch.compile's CUDA graphs"):
+    with unchecked("torch.compile's CUDA graphs"):
         torch.compile(lambda x: x + 1, mode="reduce-overhead")(x)

@@ -87,7 +87,7 @@ def test_a_custom_op_autocasts_as_registered_for_cuda(world):
 
 @simulated
 def test_a_kernel_that_was_registered_before_the_simulator(world):
-    from harness.sim import custom_ops
+    from harness.sim.kernels import custom_ops
 
     name = f"early_{uuid.uuid4().hex}"  # since such a kernel stays for the life of the rank
     with scratch_library() as library:

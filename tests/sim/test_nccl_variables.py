@@ -25,7 +25,7 @@ def test_the_nan_check_looks_at_what_a_rank_contributes():
     def communicate(world, flag, call):
         with pytest.MonkeyPatch.context() as monkeypatch:
             group = group_under(monkeypatch, TORCH_NCCL_NAN_CHECK=flag)
-        call(torch.tensor([1, math.nan if world.rank else 2], device=world.device), group=group)
+        call(torch.tensor([1.0, math.nan if world.rank else 2], device=world.device), group=group)
 
     harness.run(communicate, "0", dist.all_reduce, device="simcuda")
     harness.run(communicate, "1", lambda x, group: dist.broadcast(x, 0, group), device="simcuda")

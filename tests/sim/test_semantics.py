@@ -14,7 +14,7 @@ import torchgen
 from torch import nn
 
 import harness
-from harness.sim import host_arguments
+from harness.sim.ops import host_arguments
 
 pytestmark = pytest.mark.ranks(2, device="sim")
 on_both_names = pytest.mark.ranks(2, device=["sim", "simcuda"])
@@ -283,7 +283,7 @@ def test_autocast_follows_cudas_lists(world, by_its_type):
 
 
 def test_every_op_that_cuda_autocasts_has_a_policy():
-    from harness.sim import autocast
+    from harness.sim.torch_api import autocast
 
     assert set(autocast.autocast_ops().values()) - set(autocast.POLICIES) == set()
 

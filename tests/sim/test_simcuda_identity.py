@@ -185,14 +185,14 @@ def test_torch_still_lets_a_backend_take_the_name_cuda():
     attempt = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert attempt.returncode == 0, (
         f"torch {torch.__version__} has closed the loophole on which simcuda rests: its spare type "
-        "of device can no longer be renamed 'CUDA'. sim is not affected. harness/sim/naming.py "
+        "of device can no longer be renamed 'CUDA'. sim is not affected. harness/sim/torch_api/naming.py "
         f"needs another way to set the name, such as a few lines of C++.\n{attempt.stderr}"
     )
 
 
 @pytest.mark.ranks(2, device="sim")
 def test_where_the_name_cannot_be_taken_the_error_names_sim(world):
-    from harness.sim import naming
+    from harness.sim.torch_api import naming
 
     with pytest.raises(harness.HarnessError, match=r"simcuda cannot start.*use device='sim'"):
         naming.take_the_name_cuda()  # torch allows one renaming, and this rank has had it

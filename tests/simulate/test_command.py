@@ -51,7 +51,7 @@ def test_a_signal_arrives_once(machine, send):
         print("again:", signal.sigtimedwait([signal.SIGINT], 0.5))
     """
     machine.write("program.py", source)
-    with machine.start("python", "program.py", start_new_session=True) as process:
+    with machine.start("--seed=7", "python", "program.py", start_new_session=True) as process:
         assert process.stdout.readline() == "ready\n"
         send(process.pid, signal.SIGINT)
         assert process.communicate(timeout=60) == ("again: None\n", BANNER)
@@ -121,7 +121,7 @@ def test_an_interpreter_without_this_package_stops_when_it_imports_torch(machine
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_process_that_we_cannot_reach_is_named_and_sees_no_gpu(machine):
     source = "import sys, torch; print(torch.cuda.device_count()); sys.stdin.read()"
-    with machine.start("python", "-I", "-c", source) as process:
+    with machine.start("--seed=7", "python", "-I", "-c", source) as process:
         assert process.stderr.readline() == BANNER
         assert "has no simulated GPUs, and is not checked: python -I" in process.stderr.readline()
         assert process.communicate(timeout=120)[0] == "0\n"

@@ -22,7 +22,7 @@ from harness._util import PACKAGE_ROOT, callers
 from harness._util.patching import wrap
 from harness.collectives.buffers import uses_of
 from harness.collectives.calls import NEW_GROUP, SPLIT, Call
-from harness.collectives.in_rank import arguments, hazards, nccl, syncs, timeouts
+from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
 from harness.collectives.in_rank.doubts import Line
 from harness.collectives.in_rank.evidence import Evidence
 from harness.collectives.in_rank.observers import observers
@@ -31,6 +31,7 @@ from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.in_rank.works import Works
 from harness.collectives.launches import Kind
 from harness.collectives.recording import CollectiveLog
+from harness.devices import DeviceKind
 from harness.errors import HarnessError
 from harness.options import Options
 
@@ -73,16 +74,13 @@ class _Known(NamedTuple):
 class Interceptor:
     """Lives in a rank. It checks and records each call, and then hands it to the backend."""
 
-    def __init__(self, tracker: Tracker, launcher: Callable[..., Any] | None) -> None:
-        """``launcher`` stands between us and the backend, for a device that needs that.
-
-        It may have a method ``check`` with the same arguments, which only refuses bad ones.
-        """
-        self._launcher = launcher
+    def __init__(self, tracker: Tracker, kind: DeviceKind) -> None:
+        self._launcher = kind.collective_launcher()
         self._tracker = tracker
         self.order = Order(tracker)
         self.works = Works(tracker, self.order)
-        syncs.listeners[:0] = self.order, self.works  # first, so that a hang shows in the ledger
+        for observer in (self.order, self.works):
+            kind.watch_waits(observer)
         self._logs: list[CollectiveLog] = []
         self._known: dict[tuple[Any, ...], _Known | None] = {}
         self._timeouts: dict[int, float] = {}  # by the group's name

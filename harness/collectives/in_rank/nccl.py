@@ -1,6 +1,7 @@
 """Where NCCL differs from gloo in what the checks can see, going by torch's source."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,10 +21,29 @@ def backend_of(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> backends.
     return traits_of(backend.name())
 
 
-def communicators_of(group: dist.ProcessGroup, device: torch.device) -> tuple[bool, bool]:
-    """Whether the group's is made lazily, and whether pairs of ranks have their own."""
-    name = backends.names_in(groups.backend_spec(group)).get(device.type, "nccl")
-    return backends.nccl_communicators(name, group.bound_device_id is not None, torch.__version__)
+class OrderRules(NamedTuple):
+    """How one NCCL group orders its calls. The simulator and the replay both follow these."""
+
+    is_lazy: bool  # its communicator is made by its first collective or batch
+    has_pairs: bool  # two ranks have a communicator of their own for messages outside a batch
+    blocks_in_wait: bool  # TORCH_NCCL_BLOCKING_WAIT
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup, device: torch.device) -> "OrderRules":
+        name = backends.names_in(groups.backend_spec(group)).get(device.type, "nccl")
+        is_bound = group.bound_device_id is not None
+        # NCCL reads the flag as the group is made, but only the simulator's tells what it read.
+        blocks = getattr(groups.backend_for(group, device), "blocks_in_wait", None)
+        blocks = backends.nccl_flag("BLOCKING_WAIT") if blocks is None else blocks
+        return cls(*backends.nccl_communicators(name, is_bound, torch.__version__), blocks)
+
+    def uses_pair(self, *, is_message: bool, is_batched: bool) -> bool:
+        """Whether a call goes to a pair's communicator in place of the group's."""
+        return self.has_pairs and is_message and not is_batched
+
+    def wait_blocks_host(self, *, is_async: bool, has_timeout: bool) -> bool:
+        """A collective that is not async has no work, and so no wait that could."""
+        return has_timeout or (self.blocks_in_wait and is_async)
 
 
 def backend_among_several(group: dist.ProcessGroup, device: torch.device) -> str:

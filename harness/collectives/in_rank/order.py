@@ -15,7 +15,7 @@ from harness._compat import autograd, groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_batches, op_named, register
 from harness.collectives import launches
 from harness.collectives.calls import SEND, stable_hash
-from harness.collectives.in_rank import nccl, syncs
+from harness.collectives.in_rank import nccl
 from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
@@ -25,12 +25,10 @@ Clock = dict[int, int]  # by queue: how many of its launches have ended by then
 class _Group:
     """The communicators of one group that NCCL has made. It must not hold the group."""
 
-    def __init__(self, name: int, is_lazy: bool, has_pairs: bool) -> None:
+    def __init__(self, name: int, rules: nccl.OrderRules) -> None:
         self.name = name
-        self.is_lazy = is_lazy
-        self.has_pairs = has_pairs
+        self.rules = rules
         self.made: set[Communicator] = set()
-        self.blocks_in_wait = backends.nccl_flag("BLOCKING_WAIT")
 
 
 class Route:
@@ -56,7 +54,7 @@ class _Thread:
         self.runs_callbacks = runs_callbacks
         self.host: Clock = {}
         self.issued: dict[_Queue, int] = {}  # the place of its latest launch in each
-        self.streams: dict[torch.Stream, Clock] = collections.defaultdict(dict)
+        self.streams: dict[tuple[int, int], Clock] = collections.defaultdict(dict)
         self.events = weakref.WeakKeyDictionary[object, Clock]()
 
 
@@ -80,12 +78,12 @@ class Issued(NamedTuple):
     launch: Launch
     place: int  # in its queue, from 1
     is_barrier: bool
-    has_work: bool  # NCCL returns none for a collective that is not async
+    is_async: bool
     making: Launch | None  # of its communicator, if this was the first use
 
 
-class Order(syncs.Listener):
-    """Lives in a rank. It sees the waits for works, and on a simulated device all waits."""
+class Order:
+    """Lives in a rank. It sees the waits for works, and as a ``WaitObserver`` all others."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -117,10 +115,12 @@ class Order(syncs.Listener):
         if backend is None or not (prepared.peers and backends.named(backend.name()).keeps_order):
             return None
         if group not in self._groups:
-            is_lazy, has_pairs = nccl.communicators_of(group, device)
-            shared = stable_hash((prepared.group_name, prepared.call.ranks))
-            is_lazy = is_lazy and group not in self._unwatched
-            self._groups[group] = _Group(shared, is_lazy, has_pairs)
+            rules = nccl.OrderRules.of(group, device)
+            if group in self._unwatched:
+                rules = rules._replace(is_lazy=False)
+            self._groups[group] = _Group(
+                stable_hash((prepared.group_name, prepared.call.ranks)), rules
+            )
         is_simulated = devices.current().traits(backend.name()).is_simulated
         return Route(self._groups[group], device, is_simulated)
 
@@ -134,22 +134,23 @@ class Order(syncs.Listener):
             return None
         group, first = route.group, postings[0].prepared
         communicator: Communicator = (group.name,)
-        if group.has_pairs and kind is Kind.SINGLE and first.call.is_point_to_point:
+        is_message = first.call.is_point_to_point
+        if group.rules.uses_pair(is_message=is_message, is_batched=kind is not Kind.SINGLE):
             communicator += tuple(sorted((self._tracker.rank, *first.peers)))
         stream = route.current_stream()
         with self._lock:
             thread = self._this_thread(group)
             making = None
-            if (group.is_lazy or len(communicator) > 1) and communicator not in group.made:
+            if (group.rules.is_lazy or len(communicator) > 1) and communicator not in group.made:
                 making = self._make(thread, route, communicator, first)
             queue = self._queue((thread.runs_callbacks, group, communicator), route)
             thread.issued[queue] = queue.count + 1
             parts = tuple([self._part(communicator, posting.prepared) for posting in postings])
-            clocks = thread.host, thread.streams[stream]
+            clocks = thread.host, thread.streams[_key(stream)]
             launch = self._log(kind, thread, queue, communicator, clocks, parts, route)
-            has_work = any(posting.is_async for posting in postings)
+            is_async = any(posting.is_async for posting in postings)
             return Issued(
-                route, launch, queue.count, first.call.name == "barrier", has_work, making
+                route, launch, queue.count, first.call.name == "barrier", is_async, making
             )
 
     def withdraw(self, issued: Issued | None) -> None:
@@ -173,35 +174,33 @@ class Order(syncs.Listener):
         stream = route.current_stream()
         with self._lock:
             thread = self._this_thread(route.group)
-            clock = thread.streams[stream]
+            clock = thread.streams[_key(stream)]
             _advance(clock, {queue: issued.place})
             if issued.is_barrier:
                 _advance(thread.host, clock)
-            elif has_timeout or (route.group.blocks_in_wait and issued.has_work):
+            elif route.group.rules.wait_blocks_host(
+                is_async=issued.is_async, has_timeout=has_timeout
+            ):
                 _advance(thread.host, {queue: issued.place})
 
-    def event_recorded(self, event: object, stream: torch.Stream) -> None:
+    def event_recorded(self, event: object, stream: Any) -> None:
         if thread := self._waiting_thread():
-            thread.events[event] = dict(thread.streams[stream])
+            thread.events[event] = dict(thread.streams[_key(stream)])
 
-    def stream_waited(self, stream: torch.Stream, event: object) -> None:
+    def stream_waited(self, stream: Any, event: object) -> None:
         if thread := self._waiting_thread():
-            _advance(thread.streams[stream], thread.events.get(event, {}))
+            _advance(thread.streams[_key(stream)], thread.events.get(event, {}))
 
-    def event_synchronized(self, event: object) -> None:
+    def host_waiting(self, event: object) -> None:
         if thread := self._waiting_thread():
             _advance(thread.host, thread.events.get(event, {}))
 
-    def stream_synchronized(self, stream: torch.Stream) -> None:
-        if thread := self._waiting_thread():
-            _advance(thread.host, thread.streams[stream])
-
-    def device_synchronized(self, index: int) -> None:
+    def device_synchronizing(self, index: int) -> None:
         if thread := self._waiting_thread():
             issued = thread.issued.items()
             _advance(thread.host, {q.number: at for q, at in issued if q.device_index == index})
 
-    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+    def group_destroying(self, group: dist.ProcessGroup) -> None:
         if thread := self._waiting_thread():
             destroyed, issued = self._groups.get(group), thread.issued.items()
             _advance(thread.host, {q.number: at for q, at in issued if q.group is destroyed})
@@ -287,6 +286,10 @@ class Order(syncs.Listener):
         launch = Launch(int(kind), *place, tuple(news.items()), parts, route.is_simulated)
         self._tracker.log(launches.encode(launch))
         return launch
+
+
+def _key(stream: Any) -> tuple[int, int]:
+    return stream.device_index, stream.stream_id
 
 
 def _advance(clock: Clock, other: Clock) -> None:

@@ -14,7 +14,7 @@ from harness._compat import groups
 from harness._compat.autograd import unobserved
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_waits, op_named, register
 from harness._util.patching import wrap
-from harness.collectives.in_rank import nccl, syncs
+from harness.collectives.in_rank import nccl
 from harness.collectives.in_rank.order import Order
 from harness.collectives.in_rank.queues import Queues
 from harness.collectives.in_rank.tracker import Posting, Tracker
@@ -23,7 +23,7 @@ from harness.collectives.launches import Kind
 from harness.collectives.ledger import DESTROY, DEVICE
 
 
-class Works(syncs.Listener):
+class Works:
     """Lives in a rank, and sees every wait that Python makes on a ``Work``."""
 
     def __init__(self, tracker: Tracker, order: Order) -> None:
@@ -47,13 +47,13 @@ class Works(syncs.Listener):
         self._holding_tensors.clear()
         self._queues.clear()
 
-    def device_synchronized(self, index: int) -> None:
+    def device_synchronizing(self, index: int) -> None:
         __tracebackhide__ = True
         for work in self._queues.on_device(index):
             with unobserved(), self._tracker.waiting_for(DEVICE):
                 work.wait()
 
-    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+    def group_destroying(self, group: dist.ProcessGroup) -> None:
         __tracebackhide__ = True
         tracker = self._tracker
         for work in self._queues.of_group(nccl.shared_name(group)):
@@ -186,16 +186,16 @@ class Works(syncs.Listener):
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
         """False if the work has no future, and so the evidence must be taken when it is awaited."""
-        try:
-            posting.future = _with_evidence(work.get_future(), posting)
-        except RuntimeError:
-            if not self._hooks_functional_waits:
-                self._hooks_functional_waits = True
-                for name in functional_waits():
-                    kernel = functools.partial(self._functional_wait, op_named(name))
-                    register(name, "BackendSelect", kernel, with_keys=True)
-            return False
-        return True
+        if not posting.call.is_point_to_point:  # whose future would need a thread that waits
+            with contextlib.suppress(RuntimeError):
+                posting.future = _with_evidence(work.get_future(), posting)
+                return True
+        if not self._hooks_functional_waits:
+            self._hooks_functional_waits = True
+            for name in functional_waits():
+                kernel = functools.partial(self._functional_wait, op_named(name))
+                register(name, "BackendSelect", kernel, with_keys=True)
+        return False
 
     def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

@@ -1,5 +1,5 @@
 """Finding what a GPU could run in the wrong order. Every op still runs at once, on the CPU.
 
-The model is ``clocks``, ``regions`` and ``buffers``, which import no torch. ``tracking`` holds a
-process's one model, the other modules feed it, and ``findings`` raises what it finds.
+``checker`` watches the machine, and keeps each block's accesses in ``buffers``. ``findings`` raises
+what it finds. The other modules show it what the host and its threads do.
 """

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.sim.races import regions
-from harness.sim.races.clocks import NOTHING, Op, Timeline
-from harness.sim.races.regions import Region
+from harness.sim.machine.clocks import NOTHING, Launch, Stream
+from harness.sim.memory import regions
+from harness.sim.memory.regions import Region
 
 _ORIGIN_BITS = 20
 
@@ -18,25 +18,27 @@ _ORIGIN_BITS = 20
 class Archive:
     """One stream's latest read, or latest write, of each element."""
 
-    def __init__(self, timeline: Timeline, unit: int) -> None:
+    def __init__(self, stream: Stream, unit: int) -> None:
         """``unit`` is the size in bytes of the elements that it takes."""
-        self._timeline = timeline
+        self._stream = stream
         self._unit = unit
         self._marks = np.zeros(0, np.int64)  # a tick, and below it the number of an origin
         self._origins: dict[tuple[str, Any], int] = {}  # the ops' names and sites
-        self.latest: Op | None = None
+        self.latest: Launch | None = None
 
-    def add(self, region: Region, op: Op) -> None:
+    def add(self, region: Region, launch: Launch) -> None:
         if not (elements := self._elements(region)).size:
             return
         if (needed := elements.max() + 1) > len(self._marks):
             self._marks = np.pad(self._marks, (0, max(needed - len(self._marks), len(self._marks))))
-        origin = self._origins.setdefault((op.name, op.site), len(self._origins))
-        self._marks[elements] = np.maximum(self._marks[elements], op.tick << _ORIGIN_BITS | origin)
-        if self.latest is None or op.tick > self.latest.tick:
-            self.latest = op
+        origin = self._origins.setdefault((launch.name, launch.site), len(self._origins))
+        self._marks[elements] = np.maximum(
+            self._marks[elements], launch.tick << _ORIGIN_BITS | origin
+        )
+        if self.latest is None or launch.tick > self.latest.tick:
+            self.latest = launch
 
-    def after(self, tick: int, region: Region) -> Op | None:
+    def after(self, tick: int, region: Region) -> Launch | None:
         """The latest op on a part of the region, if it is later than ``tick``."""
         if self.latest is None or self.latest.tick <= tick:
             return None
@@ -45,7 +47,7 @@ class Archive:
         found, origin = divmod(mark, 1 << _ORIGIN_BITS)
         if found <= tick:
             return None
-        return Op(self._timeline, found, *list(self._origins)[origin], NOTHING)
+        return Launch(self._stream, found, *list(self._origins)[origin], NOTHING)
 
     def _elements(self, region: Region) -> Any:
         size = regions.view_of(region)[3].itemsize

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from harness.sim.races import regions
+from harness.sim.machine.clocks import NOTHING, Clock, Launch, Stream, join
+from harness.sim.memory import regions
+from harness.sim.memory.regions import Picked, Region, View
 from harness.sim.races.archive import Archive
-from harness.sim.races.clocks import Clock, Op, Timeline, join
-from harness.sim.races.regions import Picked, Region, View
 
-Log = dict[Region, Op]  # one stream's latest op on each region
+Log = dict[Region, Launch]  # one stream's latest op on each region
 _MOST_PICKED = 256
 _MOST_LISTED = 32  # of one stream's reads or writes, in a buffer that several streams use
 
@@ -16,7 +16,7 @@ _MOST_LISTED = 32  # of one stream's reads or writes, in a buffer that several s
 class Access(NamedTuple):
     """An earlier use of a buffer."""
 
-    op: Op
+    launch: Launch
     verb: str  # "reads", "writes", or "allocates" memory that earlier work may still be using
 
 
@@ -24,43 +24,41 @@ class Buffer:
     """One allocation. It belongs to the pool of the stream that made it."""
 
     # Most buffers never meet a second stream, and so never get these.
-    holders: tuple[Op, ...] = ()  # collectives, which put off its free
+    holders: tuple[Launch, ...] = ()  # collectives, which put off its free
+    has_array = False  # whether NumPy can write to it
     is_freed = False  # but for its holders
-    is_autograds = False  # made in a backward pass that changes streams
-    awaited: tuple[Any, ...] = ()  # the functional collectives whose result it is
-    promised: Clock | None = None  # the event of the latest future whose value it is
-    _recorded: frozenset[Timeline] = frozenset()
-    _others: dict[Timeline, tuple[Log, Log]] | None = None
-    _archives: dict[tuple[Timeline, str, int], Archive] | None = None  # by verb and element size
+    _recorded: frozenset[Stream] = frozenset()
+    _others: dict[Stream, tuple[Log, Log]] | None = None
+    _archives: dict[tuple[Stream, str, int], Archive] | None = None  # by verb and element size
     limit = 64  # of a log's length, after which it is pruned
 
-    def __init__(self, made: Op, is_written: bool) -> None:
+    def __init__(self, made: Launch, is_written: bool) -> None:
         self.made = made
         self.is_written = is_written  # by the op that made it
-        self.only: Timeline | None = made.timeline
+        self.only: Stream | None = made.stream
         """Its own stream, until another touches it. That one need only add to the logs."""
         self.reads: Log = {}
         self.writes: Log = {}
 
     def conflict(
-        self, region: Region, is_write: bool, clock: Clock, on: Timeline | None = None
+        self, region: Region, is_write: bool, clock: Clock, on: Stream | None = None
     ) -> Access | None:
         """An access that may run after, or during, one ``on`` a stream or else by the host."""
-        for timeline, (reads, writes) in self._logs():
-            if timeline is on:
+        for stream, (reads, writes) in self._logs():
+            if stream is on:
                 continue
-            known = max(timeline.settled, clock.get(timeline, 0))
+            known = max(stream.settled, clock.get(stream, 0))
             for log, verb in ((writes, "writes"), (reads, "reads"))[: 1 + is_write]:
-                for earlier, op in reversed(tuple(log.items())):
-                    if op.tick > known and regions.overlap(earlier, region):
-                        return Access(op, verb)
-        for (timeline, verb, _), archive in (self._archives or {}).items():
-            if timeline is not on and (is_write or verb == "writes"):
-                known = max(timeline.settled, clock.get(timeline, 0))
+                for earlier, launch in reversed(tuple(log.items())):
+                    if launch.tick > known and regions.overlap(earlier, region):
+                        return Access(launch, verb)
+        for (stream, verb, _), archive in (self._archives or {}).items():
+            if stream is not on and (is_write or verb == "writes"):
+                known = max(stream.settled, clock.get(stream, 0))
                 if (old := archive.after(known, region)) is not None:
                     return Access(old, verb)
         made = self.made
-        if made.timeline is on or not regions.overlap(region, region):  # which is empty
+        if made.stream is on or not regions.overlap(region, region):  # which is empty
             return None
         if self.is_written:
             return None if made.is_before(clock) else Access(made, "writes")
@@ -70,15 +68,15 @@ class Buffer:
                 return Access(made, "allocates")
         return None
 
-    def add(self, region: Region, is_write: bool, op: Op) -> None:
-        if op.timeline is self.made.timeline:
+    def add(self, region: Region, is_write: bool, launch: Launch) -> None:
+        if launch.stream is self.made.stream:
             logs = self.reads, self.writes
         else:
             self.only = None
             self._others = self._others or {}
-            logs = self._others.setdefault(op.timeline, ({}, {}))
+            logs = self._others.setdefault(launch.stream, ({}, {}))
         log = logs[is_write]
-        log[region] = op
+        log[region] = launch
         if len(log) > self.limit:
             self.prune(log)
             if self._others and len(log) > _MOST_LISTED:
@@ -86,18 +84,18 @@ class Buffer:
 
     def _archive(self, log: Log, verb: str) -> None:
         self._archives = archives = self._archives or {}
-        for region, op in tuple(log.items()):
-            key = op.timeline, verb, regions.view_of(region)[3].itemsize
+        for region, launch in tuple(log.items()):
+            key = launch.stream, verb, regions.view_of(region)[3].itemsize
             if key not in archives:
-                archives[key] = Archive(op.timeline, key[2])
-            archives[key].add(region, op)
+                archives[key] = Archive(launch.stream, key[2])
+            archives[key].add(region, launch)
         log.clear()
         self.limit = Buffer.limit
 
     def prune(self, log: Log) -> None:
         """Keep memory flat in a loop that takes a new view, or new indexes, at each step."""
-        for region, op in tuple(log.items()):
-            if op.tick <= op.timeline.finished:
+        for region, launch in tuple(log.items()):
+            if launch.tick <= launch.stream.finished:
                 log.pop(region, None)
         picked = [region for region in tuple(log) if isinstance(region, Picked)]
         for region in picked[:-_MOST_PICKED]:  # from now on it counts as all of its view
@@ -106,40 +104,51 @@ class Buffer:
                 log[region.view] = latest
         self.limit = max(self.limit, 2 * len(log))
 
-    def hold(self, op: Op) -> None:
+    def hold(self, launch: Launch) -> None:
         """Of the collectives on one stream, the latest stands for those before it."""
-        self.holders = (*(each for each in self.holders if each.timeline is not op.timeline), op)
+        self.holders = (
+            *(each for each in self.holders if each.stream is not launch.stream),
+            launch,
+        )
 
-    def record_stream(self, timeline: Timeline) -> None:
-        self._recorded |= {timeline}
+    def record_stream(self, stream: Stream) -> None:
+        self._recorded |= {stream}
 
     def still_in_use(self, hosts_clock: Clock) -> list[Access]:
         """If it is freed now: what may run after its pool has given the memory out again."""
         safe = hosts_clock
-        for timeline in (self.made.timeline, *self._recorded):
-            safe = join(safe, timeline.record())
+        for stream in (self.made.stream, *self._recorded):
+            safe = join(safe, stream.clock())
         archived = [
             Access(archive.latest, verb)
             for (_, verb, _), archive in (self._archives or {}).items()
             if archive.latest is not None and not archive.latest.is_before(safe)
         ]
         return archived + [
-            Access(op, verb)
+            Access(launch, verb)
             for _, logs in self._logs()
             for log, verb in zip(logs, ("reads", "writes"), strict=True)
-            for region, op in tuple(log.items())
-            if not op.is_before(safe) and regions.overlap(region, region)
+            for region, launch in tuple(log.items())
+            if not launch.is_before(safe) and regions.overlap(region, region)
         ]
 
-    def unfinished_reads(self) -> list[tuple[View, Op]]:
+    def unfinished_reads(self) -> list[tuple[View, Launch]]:
         return [
-            (regions.view_of(region), op)
-            for timeline, (reads, _) in self._logs()
-            for region, op in tuple(reads.items())
-            if op.tick > timeline.finished
+            (regions.view_of(region), launch)
+            for stream, (reads, _) in self._logs()
+            for region, launch in tuple(reads.items())
+            if launch.tick > stream.finished
         ]
 
-    def _logs(self) -> Iterator[tuple[Timeline, tuple[Log, Log]]]:
+    def _logs(self) -> Iterator[tuple[Stream, tuple[Log, Log]]]:
         if self._others:
             yield from tuple(self._others.items())
-        yield self.made.timeline, (self.reads, self.writes)
+        yield self.made.stream, (self.reads, self.writes)
+
+
+def buffer_of(block: Any, stream: Stream, name: str = "an earlier op") -> Buffer:
+    """The record of a block. One that was made unseen counts as made long ago, on ``stream``."""
+    if block.history is None:
+        block.history = Buffer(Launch(stream, 0, name, block.made_at, NOTHING), True)
+    buffer: Buffer = block.history
+    return buffer

@@ -1,12 +1,15 @@
 """Raising a race, and seeing to it that one which was caught or could not be raised still fails."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 from harness._util import expected
 from harness.errors import StreamRace, add_note
+from harness.sim.machine import machine
+from harness.sim.races.reports import Report
 
-listeners: list[Callable[[str], None]] = []  # told of each race's text when it is found
-due: list[str] = []  # found where no exception can be raised, as in a free
+is_on = False
+allowed: Collection[str] = ()  # the rules that are off
+_due: list[str] = []  # found, and yet to be raised: a free cannot raise
 # By their text, which survives a trip through C++ and keeps no frame's tensors alive.
 _unexpected: list[str] = []
 _CAUGHT = (
@@ -15,32 +18,32 @@ _CAUGHT = (
 )
 
 
-def add(text: str) -> None:
-    expected.watch(_account_for)
-    due.append(text)
-    _unexpected.append(text)
-    for listener in listeners:
-        listener(text)
+def add(race: Report) -> None:
+    if race.rule not in allowed:
+        expected.watch(_account_for)
+        _due.append(race.text)
+        _unexpected.append(race.text)
+        machine.late_errors.append(raise_due)
+        machine.observers.tell("faulted", StreamRace(race.text))
+        machine.settle()  # one missing wait would go on to be reported for every tensor behind it
 
 
 def raise_due() -> None:
     __tracebackhide__ = True
-    if due:
-        raise StreamRace(due.pop(0))
-
-
-def unexpected() -> list[str]:
-    """The races that no ``pytest.raises`` has taken."""
-    return list(_unexpected)
+    if _due:
+        machine.late_errors.remove(raise_due)
+        machine.settle()  # or the tensors that die with the error's frames would be reported too
+        raise StreamRace(_due.pop(0))
 
 
 def conclude(error: BaseException | None) -> BaseException | None:
     """What a task that ended with ``error`` should end with."""
     if not _unexpected:
         return error
-    text, was_raised = _unexpected[0], _unexpected[0] not in due
+    text, was_raised = _unexpected[0], _unexpected[0] not in _due
     _unexpected.clear()
-    due.clear()
+    _due.clear()
+    machine.late_errors[:] = [each for each in machine.late_errors if each is not raise_due]
     if isinstance(error, StreamRace):
         return error
     race = StreamRace(text)

@@ -21,39 +21,26 @@ from harness._compat.dispatcher import (
 from harness._util import callers
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import machine, memory, pointers, schemas
-from harness.sim.operations import leaves
-from harness.sim.races import landing, regions, reports, tracking
-from harness.sim.races.buffers import Buffer
-from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import Stream, lock
+from harness.sim.memory import pinning, pointers, regions, storages
+from harness.sim.ops import schemas
+from harness.sim.races import findings, landing, reports
+from harness.sim.races.buffers import buffer_of
 
 # It must come after Python's key: DTensor runs its local op with all that come before turned off.
 _KEY = "CustomRNGKeyId"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _KINDS = ("Explicit", "Implicit")
-_THE_HOST = Timeline("the host", -1, -1)
+_THE_HOST = Stream("the host", -1, -1)
 _READ_WITH_NO_OP = ("tolist", "__reduce_ex__", "__deepcopy__", "share_memory_")
-
-
-class Pinned:
-    """What the model knows of one pinned storage."""
-
-    def __init__(self) -> None:
-        self.buffer = Buffer(Op(_THE_HOST, 0, "pinning", callers.user_site(), NOTHING), True)
-        self.has_array = False  # whether NumPy can write to it
-
-
-def owner_of(tensor: Tensor) -> Pinned:
-    storage = vars(tensor.untyped_storage())
-    owner: Pinned = storage.get("accesses") or storage.setdefault("accesses", Pinned())
-    return owner
 
 
 def watch(tensor: Tensor) -> None:
     """Give a pinned tensor the key."""
-    if tracking.is_on and not is_watched(tensor):
+    if not is_watched(tensor):
         _register()
-        owner_of(tensor)
+        buffer_of(pinning.block_of(tensor), _THE_HOST, "pinning")
         for each in (tensor, tensor._base):
             if each is not None:
                 pointers.add_dispatch_keys(each, _KEYS)
@@ -68,15 +55,15 @@ def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None 
     __tracebackhide__ = True
     if tensor.layout is not torch.strided:
         return
-    if (host := tracking.current_host()) is None:
+    block = vars(tensor.untyped_storage()).get("block")
+    if (host := machine.host) is None or not findings.is_on:
         landing.land_in(tensor)
-    elif (owner := vars(tensor.untyped_storage()).get("accesses")) is not None:
+    elif block is not None and (buffer := block.history) is not None:
         with lock:
-            copy = owner.buffer.conflict(part or memory.view_of(tensor), is_write, host.clock)
-            if copy is not None:
+            if copy := buffer.conflict(part or storages.view_of(tensor), is_write, host.clock):
                 verb, site = "writes" if is_write else "reads", callers.user_site()
-                tracking.report(reports.with_the_host(owner.buffer, copy, name, verb, site))
-        tracking.raise_due()
+                findings.add(reports.with_the_host(buffer, copy, name, verb, site))
+        findings.raise_due()
 
 
 @functools.cache
@@ -108,7 +95,7 @@ def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     op, args = op_named(name), schemas.with_tensors_for_numbers(name, args)
     slots = [] if schemas.reads_no_data(name) else schemas.slots_of(name)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
+    tensors = [(slot, each) for slot in slots for each in schemas.leaves(given.get(slot.key))]
     devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
     is_on_host = all(device is None or device.type == "cpu" for device in devices)
     for slot, tensor in tensors:
@@ -152,19 +139,10 @@ def _watch_safetensors(module: Any) -> None:
             return original(tensors, *args, **kwargs)
 
 
-def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """torch would take the key for the tensor's backend."""
-    if is_watched(tensor):
-        tensor = torch.empty(0, dtype=tensor.dtype, device=machine.CPU)
-    return original(tensor, *args, **kwargs)
-
-
 def install() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     for name in _READ_WITH_NO_OP:
         wrap(Tensor, name, traceable=True)(_read_whole)
-    for name in ("new", "new_tensor"):
-        wrap(Tensor, name, traceable=True)(_new)
     for owner in (torch, Tensor):
         wrap(owner, "tensor_split", traceable=True)(_split)
     once_imported("safetensors.torch", _watch_safetensors)

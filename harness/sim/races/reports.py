@@ -4,8 +4,8 @@ import linecache
 from typing import NamedTuple
 
 from harness._util import callers
+from harness.sim.machine.clocks import Launch
 from harness.sim.races.buffers import Access, Buffer
-from harness.sim.races.clocks import Op
 
 RULES = ("stream-race", "host-race", "early-free", "missing-wait")
 
@@ -16,12 +16,12 @@ class Report(NamedTuple):
 
 
 def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
-    first, second = earlier.op.timeline, later.op.timeline
+    first, second = earlier.launch.stream, later.launch.stream
     accesses = [_describe(earlier), _describe(later)]
     if first.is_collective:
         return _report(
             "missing-wait",
-            f"{later.op.name} {later.verb} a buffer of {earlier.op.name}, which may still be "
+            f"{later.launch.name} {later.verb} a buffer of {earlier.launch.name}, which may still be "
             "running.",
             accesses,
             buffer,
@@ -40,11 +40,11 @@ def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
         )
     else:
         problem = "two streams use the same memory, and a GPU could run them in either order."
-    return _report("stream-race", problem, accesses, buffer, fix + _about_threads(earlier.op))
+    return _report("stream-race", problem, accesses, buffer, fix + _about_threads(earlier.launch))
 
 
-def _about_threads(earlier: Op) -> str:
-    if earlier.tick > earlier.timeline.finished:
+def _about_threads(earlier: Launch) -> str:
+    if earlier.tick > earlier.stream.finished:
         return ""
     return (
         "\nAnother thread has waited for the first, but nothing makes this thread wait for that "
@@ -68,13 +68,15 @@ def _host_race(buffer: Buffer, copy: Access, verb: str, hosts_use: str) -> Repor
         f"{'filling' if copy.verb == 'writes' else 'reading'}.",
         [_describe(copy), hosts_use],
         buffer,
-        f"Make the host wait first: call synchronize() on {copy.op.timeline.name}, or on an event "
-        "recorded there after the copy. Or drop non_blocking=True." + _about_threads(copy.op),
+        f"Make the host wait first: call synchronize() on {copy.launch.stream.name}, or on an event "
+        "recorded there after the copy. Or drop non_blocking=True." + _about_threads(copy.launch),
     )
 
 
-def freed_early(buffer: Buffer, use: Access, site: callers.Site, reuse: Op | None = None) -> Report:
-    own, other = buffer.made.timeline, use.op.timeline
+def freed_early(
+    buffer: Buffer, use: Access, site: callers.Site, reuse: Launch | None = None
+) -> Report:
+    own, other = buffer.made.stream, use.launch.stream
     accesses = [_describe(use), f"it goes back to the pool of {own.name}, {_at(site)}"]
     if reuse is not None:
         accesses.append(f"{reuse.name} may get it from there, {_at(reuse.site)}")
@@ -105,8 +107,8 @@ def _report(rule: str, problem: str, accesses: list[str], buffer: Buffer, fix: s
 
 
 def _describe(access: Access) -> str:
-    op = access.op
-    return f"{op.name} {access.verb} it on {op.timeline.name}, {_at(op.site)}"
+    launch = access.launch
+    return f"{launch.name} {access.verb} it on {launch.stream.name}, {_at(launch.site)}"
 
 
 def _at(site: callers.Site) -> str:

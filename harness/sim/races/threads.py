@@ -11,14 +11,14 @@ import queue
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from harness._util import callers
 from harness._util.patching import wrap
 from harness.errors import CollectiveWarning
-from harness.sim.races import tracking
-from harness.sim.races.clocks import NOTHING, Clock, Host, Timeline, join, lock
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import NOTHING, Clock, Host, Stream, join, lock
 
 _NEWS, _ITEMS = "_harness_news", "_harness_items"
 
@@ -43,12 +43,12 @@ class Issue(NamedTuple):
 
 
 def known_here() -> News:
-    host = tracking.current_host()
+    host = machine.host
     return News() if host is None else News(host.clock, host.issues)
 
 
 def learn(news: News | None) -> None:
-    if news is not None and (host := tracking.current_host()) is not None:
+    if news is not None and (host := machine.host) is not None:
         host.clock, host.issues = known_here() | news
 
 
@@ -62,10 +62,10 @@ def hear(channel: object) -> None:
     learn(vars(channel).get(_NEWS))
 
 
-def note_issue(latest: dict[Timeline, Issue], communicator: Timeline, name: str) -> None:
+def note_issue(latest: MutableMapping[Stream, Issue], communicator: Stream, name: str) -> None:
     """Warn if only the timing has put this call after the communicator's last one."""
     __tracebackhide__ = True
-    if (host := tracking.current_host()) is None or host.runs_callback:
+    if (host := machine.host) is None or host.runs_callback:
         return
     host.issues = host.issues | {host: host.issues.get(host, 0) + 1}
     site, last = callers.user_site(), latest.get(communicator)
@@ -87,7 +87,7 @@ def _learning_nothing() -> Iterator[None]:
     try:
         yield
     finally:
-        if (host := tracking.current_host()) is not None:
+        if (host := machine.host) is not None:
             host.clock, host.issues = before
 
 
@@ -182,7 +182,7 @@ def _install_futures() -> None:
         ours = known_here().clock
         is_news = join(ours, vars(future).get(_NEWS, News()).clock) is not ours
         is_pythons = callers.is_in_standard_library(sys._getframe(2).f_code.co_filename)
-        may_deny = is_news and not is_pythons and tracking.current_host() is not None
+        may_deny = is_news and not is_pythons and machine.host is not None
         if may_deny and not hasattr(future, "_harness_denied"):
             future._harness_denied = True
             return False
@@ -234,7 +234,7 @@ def install() -> None:
 
     @wrap(threading.Thread, "_bootstrap_inner")
     def run(original: Any, thread: threading.Thread) -> None:
-        vars(thread)["_harness_host"] = tracking.adopt_thread()
+        vars(thread)["_harness_host"] = machine.here.thread.host = Host()
         hear(thread)
         original(thread)
 

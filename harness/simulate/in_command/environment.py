@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from harness import devices
-from harness.sim.as_hardware import gpu_names
+from harness.sim.kind import gpu_names
 from harness.simulate.settings import Settings
 
 STARTUP = Path(__file__).parent.with_name("startup")

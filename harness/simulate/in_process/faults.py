@@ -3,6 +3,8 @@
 import os
 from typing import cast
 
+import torch
+
 from harness._util import callers
 from harness.collectives.in_rank.doubts import Doubts, Line
 from harness.errors import CollectiveHazard, StreamRace
@@ -44,8 +46,10 @@ class ToldDoubts(Doubts):
         self._tell()
         return hazard
 
-    def follow_fault(self, error: BaseException) -> None:
-        """One that the simulator found, such as a race or an op on two devices."""
+    def faulted(self, error: BaseException) -> None:
+        """As an observer of the machine: follow a race, or an op on two devices."""
+        if isinstance(error, torch.OutOfMemoryError):  # which the table counts
+            return
         is_repeat = (str(error), None) in self._hazards  # as with a fallback at every step
         if isinstance(error, StreamRace) or not is_repeat:
             self.follow(cast(CollectiveHazard, error), None)

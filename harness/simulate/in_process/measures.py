@@ -8,6 +8,7 @@ import tempfile
 import threading
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from harness import devices
@@ -15,7 +16,8 @@ from harness._compat import groups
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.tracker import Prepared
 from harness.rank import tracing
-from harness.sim import machine, usage
+from harness.sim.machine import machine
+from harness.sim.memory import usage
 from harness.simulate.figures import Figures
 from harness.simulate.settings import Settings
 
@@ -23,8 +25,7 @@ from harness.simulate.settings import Settings
 def install(settings: Settings) -> None:
     usage.configure(settings.gpu_memory, round_up=True)
     meter = _Meter(settings.figures_folder)
-    usage.observers.append(meter.count_memory)
-    usage.refusal_observers.append(meter.count_refusal)
+    machine.observers.add(meter)
     observers.append(meter)
     groups.wrap_default_group_changes(meter.change_default_group)
     os.register_at_fork(after_in_child=meter.forget)
@@ -51,15 +52,16 @@ class _Meter:
         self._descriptor: int | None = None
         self._lock = threading.RLock()
 
-    def count_memory(self, used: usage.Usage) -> None:
+    def memory_changed(self, used: usage.Usage) -> None:
         if used.allocated > self._peaks.get(used.index, 0) and used.index is not None:
             self._peaks[used.index] = used.allocated
             self._figures.peaks[machine.slot_of(used.index)] = used.allocated
             self._save()
 
-    def count_refusal(self, error: Exception) -> None:
-        self._figures.refusals += 1
-        self._save()
+    def faulted(self, error: BaseException) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            self._figures.refusals += 1
+            self._save()
 
     def called(self, prepared: Prepared, is_shared: bool) -> None:
         pass
@@ -79,7 +81,7 @@ class _Meter:
                 os.close(self._descriptor)
             self.forget()
             for used in tuple(usage.by_device.values()):
-                self.count_memory(used)
+                self.memory_changed(used)
         self._figures.rank = group.rank()
         self._save()
 

@@ -13,10 +13,8 @@ from harness._compat import groups
 from harness._util.patching import wrap
 from harness.collectives import ledger
 from harness.collectives.in_rank.intercept import Interceptor
-from harness.errors import StreamRace
 from harness.rank import tracing
-from harness.sim import machine
-from harness.sim.races import findings
+from harness.sim.machine import machine
 from harness.simulate.in_process import orders
 from harness.simulate.in_process.connection import Connection
 from harness.simulate.in_process.exits import Exit
@@ -45,7 +43,7 @@ class Process:
         os.register_at_fork(after_in_child=self._forget_parent)
 
     def install_checks(self, kind: devices.DeviceKind) -> None:
-        self.interceptor = Interceptor(self.tracker, kind.collective_launcher())
+        self.interceptor = Interceptor(self.tracker, kind)
         self.interceptor.begin_epoch(self._options)
         self.tracker.leave_seat()
         groups.wrap_group_creation(self._make_group)
@@ -54,8 +52,7 @@ class Process:
         is_on = self._options.verify is not False
         kind.configure_checks(verify=is_on, allow_hazards=self._options.allow_hazards)
         if is_on:
-            machine.fault_observers.append(self._doubts.follow_fault)
-            findings.listeners.append(lambda text: self._doubts.follow_fault(StreamRace(text)))
+            machine.observers.add(self._doubts)
 
     def _make_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

@@ -8,7 +8,9 @@ import torch
 from harness import devices
 from harness._util.imports import once_imported
 from harness.rank import dynamo
-from harness.sim import as_hardware
+from harness.sim import install as simulator
+from harness.sim.kind import visible_slots
+from harness.sim.torch_api import identity
 from harness.simulate.in_process import measures, seeding
 from harness.simulate.in_process.process import Process
 from harness.simulate.settings import Settings
@@ -19,7 +21,11 @@ _OUR_RANKS = ("harness.rank.server", "harness.rank.main")
 
 def install(variable: str) -> None:
     settings = Settings.inherited(variable)
-    as_hardware.install(settings.gpus, functools.partial(seeding.first_seed, settings))
+    simulator.install(settings.gpus)
+    identity.start_at_first_use(
+        functools.partial(visible_slots, settings.gpus),
+        functools.partial(seeding.first_seed, settings),
+    )
     torch.default_generator.manual_seed(seeding.first_seed(settings, "cpu"))
     if not any(name in sys.modules for name in _OUR_RANKS):
         kind = devices.named("simcuda")

@@ -211,7 +211,7 @@ def test_the_race_is_caught_and_its_twin_passes(world, program, rule):
     with pytest.raises(harness.StreamRace, match=rf"allow_hazards=\['{rule}'\]") as race:
         program(False)
     finish()
-    assert ("wait()" in str(race.value)) == (rule != "stream-race")
+    assert ("wait()" in str(race.value)) == (rule not in ("stream-race", "host-race"))
 
 
 @pytest.mark.ranks(2, device="simcuda")

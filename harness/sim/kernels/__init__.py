@@ -1,0 +1,1 @@
+"""Kernels that torch has only for CUDA, or builds differently there."""

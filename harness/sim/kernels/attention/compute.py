@@ -1,0 +1,167 @@
+"""Attention's arithmetic on the host, for tensors of shape (batch, heads, length, features).
+
+Backward works from the output and log-sum-exp that it is given, as CUDA's kernels do. Ring
+attention depends on that: it passes those of the whole sequence along with one block of keys.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.sim.machine import CPU, limits
+
+_fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+class Options(NamedTuple):
+    """Everything about one call of attention but its tensors."""
+
+    scale: float | None
+    dropout: float = 0.0
+    seed: int = 0
+    # How many keys before and after its own position a query sees. None is all of them.
+    before: int | None = None
+    after: int | None = None
+    aligns_ends: bool = False  # whether the last query, not the first, is level with its key
+    blind_lse: float = 0.0  # the log-sum-exp of a query that sees no key
+
+
+def draw_seed(dropout: float) -> int:
+    """With dropout, the kernel runs with the device's random numbers in the default generator."""
+    if not 0 <= dropout <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout}")
+    return int(torch.randint(2**62, (), device=CPU)) if dropout else 0
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each query's scores."""
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    if _suits_fused(query, key, value, options):
+        causal = options.after == 0
+        out, lse = _fused(query, key, value, 0.0, causal, attn_mask=bias, scale=options.scale)
+        return out, lse
+    scores = _scores(query, key, bias, options)
+    lse = scores.logsumexp(-1)
+    lse.masked_fill_(lse == -torch.inf, options.blind_lse)
+    weights = (scores - lse.unsqueeze(-1)).exp() * _dropout_factors(scores, options)
+    return (weights @ value.float()).to(query.dtype), lse
+
+
+def backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    options: Options,
+    for_bias: bool = False,
+) -> tuple[Tensor, ...]:
+    """The gradients of the query, key and value, and then of the bias if it is asked for."""
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    rest: tuple[Tensor, ...] = ()
+    if not for_bias and _suits_fused(query, keys, values, options):
+        tensors = (grad, query, keys, values, out if out.stride(3) == 1 else out.contiguous(), lse)
+        for_query, for_keys, for_values = _fused_backward(
+            *tensors, 0.0, options.after == 0, attn_mask=bias, scale=options.scale
+        )
+    else:
+        scores = _scores(query, keys, bias, options)
+        weights = (scores - lse.unsqueeze(-1)).exp()
+        kept, grad = _dropout_factors(scores, options), grad.float()
+        for_values = (weights * kept).mT @ grad
+        for_weights = (grad @ values.float().mT) * kept
+        for_scores = weights * (for_weights - (grad * out).sum(-1, keepdim=True))
+        for_query = for_scores @ keys.float() * _scale(query, options)
+        for_keys = for_scores.mT @ query.float() * _scale(query, options)
+        if for_bias and bias is not None:
+            rest = (for_scores.sum_to_size(bias.shape),)
+    return for_query, _over_groups(for_keys, key), _over_groups(for_values, value), *rest
+
+
+def misaligned(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    """The first input with a row that does not start at a multiple of 16 bytes."""
+    for name, each in (("query", query), ("key", key), ("value", value)):
+        rows = zip(each.shape[:-1], each.stride(), strict=False)
+        steps = (each.storage_offset(), *(step for size, step in rows if size > 1))
+        if any(step * each.itemsize % 16 for step in steps):
+            return name
+    return None
+
+
+def warn_if_misaligned(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if name := misaligned(query, key, value):
+        limits.warn_unchecked(
+            f"attention on a {name} whose rows do not start at multiples of 16 bytes",
+            "A fused kernel may fail on a misaligned address. Pass a clone of it",
+        )
+
+
+def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
+    """``values`` in the dtype of ``model``, and with its order of dimensions in memory."""
+    if model.shape == values.shape:
+        if model.stride() == values.stride():
+            return values.to(model.dtype)
+        return torch.empty_like(model).copy_(values)
+    order = sorted(range(model.ndim), key=model.stride, reverse=True)
+    return torch.empty_permuted(values.shape, order, dtype=model.dtype, device=CPU).copy_(values)
+
+
+def _suits_fused(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
+    """The CPU's fused kernel is quicker, and rounds as a reference on the CPU does."""
+    is_level = not options.aligns_ends or query.shape[2] == key.shape[2]
+    return (
+        not options.dropout
+        and options.before is None
+        and (options.after is None or (options.after == 0 and is_level))
+        and (options.scale is None or options.scale > 0)  # it masks first, and then scales
+        and query.shape[3] == value.shape[3]
+        and query.numel() > 0
+        and key.numel() > 0
+    )
+
+
+def _scale(query: Tensor, options: Options) -> float:
+    return query.shape[-1] ** -0.5 if options.scale is None else options.scale
+
+
+def _scores(query: Tensor, key: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    scores = query.float() @ key.float().mT * _scale(query, options)
+    if bias is not None:
+        scores += bias
+    queries, keys = scores.shape[-2:]
+    positions = torch.arange(queries, device=CPU) + (keys - queries if options.aligns_ends else 0)
+    ahead = torch.arange(keys, device=CPU) - positions.unsqueeze(1)
+    if options.before is not None:
+        scores.masked_fill_(ahead < -options.before, -torch.inf)
+    if options.after is not None:
+        scores.masked_fill_(ahead > options.after, -torch.inf)
+    return scores
+
+
+def _dropout_factors(scores: Tensor, options: Options) -> Tensor | float:
+    if options.dropout in (0, 1):
+        return 1 - options.dropout
+    generator = torch.Generator().manual_seed(options.seed)
+    draws = torch.rand(scores.shape, generator=generator, dtype=torch.float32, device=CPU)
+    return (draws >= options.dropout).float() / (1 - options.dropout)
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """In grouped-query attention, neighbouring heads of the query share one of keys or values."""
+    heads, groups = query.shape[1], shared.shape[1]
+    if heads == groups:
+        return shared
+    if heads % groups:
+        raise RuntimeError("Number of heads in key/value must divide number of heads in query")
+    return shared.repeat_interleave(heads // groups, dim=1)
+
+
+def _over_groups(grad: Tensor, shared: Tensor) -> Tensor:
+    groups = shared.shape[1]
+    return grad if grad.shape[1] == groups else grad.unflatten(1, (groups, -1)).sum(2)

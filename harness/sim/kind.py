@@ -1,0 +1,146 @@
+"""The simulator as a kind of device. The driver imports this, so only its ranks import torch."""
+
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from types import FrameType, SimpleNamespace
+from typing import TYPE_CHECKING
+
+from harness import backends
+from harness.cuda import Cuda, gpus, nvtx_range
+from harness.devices import DeviceKind, Launch, Seat
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.tracing.logs import Log
+
+
+class _Simulated(DeviceKind):
+    """What the marker's simcuda and harness-sim's cuda have in common."""
+
+    def collective_launcher(self) -> Launch:
+        from harness.sim.nccl.launcher import Launcher
+
+        return Launcher()
+
+    def watch_waits(self, observer: object) -> None:
+        from harness.sim.machine import machine
+
+        machine.observers.add(observer)
+
+    def tracing(self, log: "Log") -> AbstractContextManager[object]:
+        from harness.sim import tracing
+
+        return tracing.recording(log)
+
+    def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
+        from harness.sim.races import checker
+
+        checker.configure(verify=verify, allow_hazards=allow_hazards)
+
+    def conclude(self, error: BaseException | None) -> BaseException | None:
+        from harness.sim.races import findings
+
+        return findings.conclude(error)
+
+    def may_interrupt(self, frame: FrameType) -> bool:
+        """Not in the device guard, which C++ calls where an exception would abort the process."""
+        from harness.sim.torch_api import backward
+
+        return frame.f_code is not backward.DeviceGuard.type_.__code__
+
+
+class SimCuda(_Simulated):
+    """``simcuda``: a machine with one simulated GPU for each rank."""
+
+    name = "simcuda"
+    device_type = "cuda"
+    backend = "nccl"
+    preload = ("harness.sim.install",)
+    has_torch_cuda = can_prepare = True
+    needs_dynamo = False
+    _is_prepared = False
+
+    def traits(self, backend: str) -> backends.Backend:
+        real = backends.named(backend)
+        return backends.SIMULATED_NCCL if real is backends.NCCL else real
+
+    def prepare(self, count: int) -> None:
+        from harness.sim import install
+
+        install.install(count)
+        self._is_prepared = True
+
+    def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
+        from harness.sim.machine import machine
+
+        if not self._is_prepared:
+            self.prepare(seat.local_size)
+        machine.driver.is_forked = False  # the process that prepared it has not used it
+        self._index_for_tests = index if has_group else 0  # so that a forgotten set_device shows
+        super().set_up(index, seat, has_group)
+
+    def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
+        from harness.sim.nccl import groups
+
+        return groups.group_arguments(backend, device)
+
+    def named_range(self, name: str) -> AbstractContextManager[None]:
+        return nvtx_range(name)
+
+    def synchronize(self, device: "torch.device") -> None:
+        """Wait for nothing: a real wait would stand in for one that the test lacks."""
+        from harness.sim import install
+
+        install.end_all_work()
+
+    def reset(self, device: "torch.device") -> None:
+        from harness.sim import install
+
+        install.reset(self._index_for_tests)
+
+    def observing(self, observer: Callable[["torch.Tensor"], None]) -> AbstractContextManager[None]:
+        from harness.sim.machine import machine
+
+        return machine.observers.including(SimpleNamespace(created=observer))
+
+    def allocated(self) -> int:
+        from harness.sim.memory import usage
+
+        return sum(each.allocated for each in tuple(usage.by_device.values()))
+
+    def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
+        from harness.sim.memory import usage
+
+        usage.configure(nbytes, round_up=nbytes is not None)
+
+    def resolve(self, device: "torch.device") -> "torch.device":
+        """Convert one that was made before the simulator took the name, and so is a real GPU."""
+        return type(device)(str(device))
+
+    def is_uninitialised(self, tensor: "torch.Tensor") -> bool:
+        from harness.sim.memory import storages
+
+        return storages.holds_poison(tensor)
+
+
+class SimulatedCuda(_Simulated, Cuda):
+    """``cuda`` under harness-sim. All that can stay as it is for real GPUs does."""
+
+    is_simulated_hardware = True
+    why_absent = "Check CUDA_VISIBLE_DEVICES"
+
+    def count_without_torch(self) -> int:
+        return len(gpus.visible())
+
+
+def gpu_names(count: int) -> list[str]:
+    """The UUIDs of harness-sim's GPUs, as ``CUDA_VISIBLE_DEVICES`` may have them."""
+    return [f"GPU-{uuid.UUID(int=slot + 1)}" for slot in range(count)]
+
+
+def visible_slots(count: int) -> list[int]:
+    """Which of the machine's GPUs ``CUDA_VISIBLE_DEVICES`` now shows, in its order."""
+    names = gpu_names(count)
+    return [*map(names.index, gpus.chosen_from(names))]

@@ -1,0 +1,24 @@
+"""Saying what the simulator cannot run, or cannot judge."""
+
+import warnings
+
+from harness._util import callers
+from harness.errors import HarnessWarning
+
+_said: set[tuple[str, tuple[str, int] | None]] = set()
+
+
+def refusal(what: str, lacks: str, advice: str) -> NotImplementedError:
+    """The error for a part of CUDA that is not simulated."""
+    return NotImplementedError(
+        f"{what} cannot run on simcuda, which has no {lacks}. {advice}, or run this test with "
+        f"device='cuda'. Called at {callers.where()}."
+    )
+
+
+def warn_unchecked(what: str, why: str) -> None:
+    """Warn that only a GPU could give the verdict, once for each line of the user's."""
+    if (what, line := callers.user_line()) not in _said:
+        message = f"Not checked without a GPU: {what}, at {callers.describe(line)}. {why}."
+        warnings.warn_explicit(message, HarnessWarning, *(line or ("<torch>", 0)))
+        _said.add((what, line))  # only now, so that a filter of "error" fails every time

@@ -1,0 +1,1 @@
+"""Device and pinned memory: storages over host bytes, and how much each device holds."""

@@ -1,0 +1,66 @@
+"""Pinned CPU memory, for which torch would ask the accelerator's allocator. Here it is a label."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness._compat.dispatcher import CPU_KEYS, op_named, register
+from harness._util import callers
+from harness.sim.machine import machine
+
+_registered: dict[int, int] = {}  # sizes by address, of what cudaHostRegister has pinned in place
+
+
+class HostBlock:
+    """The memory of one pinned storage, as a launch touches it."""
+
+    history: Any = None  # an observer's own record of it
+
+    def __init__(self) -> None:
+        self.made_at = callers.user_site()
+
+
+def block_of(tensor: Tensor) -> HostBlock:
+    notes = vars(tensor.untyped_storage())
+    block: HostBlock = notes.get("block") or notes.setdefault("block", HostBlock())
+    return block
+
+
+def pin(address: int, nbytes: int) -> None:
+    _registered[address] = nbytes
+
+
+def unpin(address: int) -> None:
+    _registered.pop(address, None)
+
+
+def label(tensor: Tensor) -> Tensor:
+    """Pin a new CPU tensor."""
+    machine.driver.refuse_if_forked()
+    if tensor.layout is not torch.strided:
+        return tensor
+    vars(tensor.untyped_storage())["pinned"] = True
+    machine.observers.tell("pinned", tensor)
+    return tensor
+
+
+def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
+    tensor: Tensor = original.call_boxed(CPU_KEYS, *args, **kwargs)
+    return label(tensor) if pin_memory else tensor
+
+
+def _is_pinned(tensor: Tensor, device: object = None) -> bool:
+    storage = tensor.untyped_storage()
+    return hasattr(storage, "pinned") or any(
+        0 <= storage.data_ptr() - start < nbytes for start, nbytes in tuple(_registered.items())
+    )
+
+
+def install() -> None:
+    for name in ("aten::empty.memory_format", "aten::empty_strided"):
+        original = torch.library.get_kernel(op_named(name), "CPU")
+        register(name, "CPU", functools.partial(_allocate, original))
+    register("aten::_pin_memory", "CPU", lambda tensor, device=None: label(tensor.clone()))
+    register("aten::is_pinned", "CPU", _is_pinned)

@@ -1,0 +1,236 @@
+"""Device memory: a storage that says it is on ``cuda:<index>``, and points into a CPU storage.
+
+So addresses, sizes and aliasing are all true, and C++ that reads the memory finds the values.
+Ops run on host views, which are CPU tensors over the same bytes.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from harness._compat.dispatcher import native
+from harness._util import callers
+from harness.sim.machine import CPU, machine
+from harness.sim.machine.clocks import Launch, Stream
+from harness.sim.machine.observers import Touch
+from harness.sim.memory.pointers import point_at, repoint
+from harness.sim.memory.regions import View, bytes_up_to
+from harness.sim.memory.usage import Block, Usage, by_device
+
+_alias = native("aten::alias")
+set_storage = native("aten::set_.source_Storage_storage_offset")
+_driver, _observers = machine.driver, machine.observers
+
+
+class Backing(Block):
+    """What a device's storage keeps alive: its host storage, and its block of the device."""
+
+    host: UntypedStorage
+    place: View | None = None  # of the base, while that can stand for a view like it
+    history: Any = None  # an observer's own record of it
+    is_autograds = False  # made in a backward pass that changes streams, and freed when torch likes
+
+    def __del__(self) -> None:
+        self.count(0)
+        for tell in _observers.freed:
+            tell(self)
+
+
+def backing_of(storage: Any) -> Backing:
+    try:
+        backing: Backing = storage.backing
+    except AttributeError:  # C++ made it with from_blob, over memory that is counted already
+        host = point_at(storage.data_ptr(), CPU, storage.nbytes())
+        backing = Backing(Usage(), host.nbytes(), None, _tensor_over(host, torch.uint8))
+        backing.host = host
+    return backing
+
+
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def touches_of(tensor: Tensor, is_write: bool) -> list[Touch]:
+    parts = [tensor] if tensor.layout is torch.strided else [tensor._indices(), tensor._values()]
+    return [(backing_of(part.untyped_storage()), view_of(part), is_write) for part in parts]
+
+
+def record_stream(tensor: Tensor, stream: Stream) -> None:
+    for backing, _, _ in touches_of(tensor, False):
+        _observers.tell("stream_recorded", backing, stream)
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor), True)
+
+
+def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool) -> Tensor:
+    if _driver.is_forked:
+        _driver.refuse_if_forked()
+    base, has_bits = backing.base, tensor.is_conj() or tensor.is_neg()
+    if not (may_change or has_bits or _observers.using) and place == backing.place:
+        return base
+    sizes, strides, offset, dtype = place
+    if base.dtype is not dtype:
+        base = _tensor_over(backing.host, dtype)
+    try:
+        view = base.as_strided(sizes, strides, offset)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} was used, but its storage "
+            f"has only {backing.host.nbytes()} bytes. It was freed, as FSDP does when it reshards."
+        ) from error
+    for tell in _observers.using:
+        tell(view, may_change)
+    return _with_bits_of(tensor, view) if has_bits else view
+
+
+def to_device(
+    host: Tensor,
+    device: torch.device,
+    launch: Launch | None = None,
+    is_written: bool = True,
+    planned: list[Backing] | None = None,
+) -> Tensor:
+    """The device's tensor over ``host``'s bytes, which become its memory unless they are already.
+
+    ``launch`` has then allocated them, perhaps as the first of the ``planned`` blocks, and has
+    filled them if they are ``is_written``.
+    """
+    host_storage: Any = host.untyped_storage()
+    owner = getattr(host_storage, "device_storage", None)
+    storage = None if owner is None else owner()
+    sizes, strides, offset, dtype = place = view_of(host)
+    has_bits = host.is_conj() or host.is_neg()
+    if is_new := storage is None:
+        if _driver.is_forked:
+            _driver.refuse_if_forked()
+        nbytes = host_storage.nbytes()
+        if planned and nbytes and planned[0].nbytes != nbytes:  # the CPU's layout is not the plan's
+            planned.clear()
+        if planned and nbytes:
+            backing = planned.pop(0)
+        else:
+            site = callers.user_site() if launch is None else launch.site
+            backing = Backing(by_device[device.index], nbytes, site, host)
+        backing.host = host_storage
+        if has_bits:
+            backing.base = _tensor_over(host_storage, dtype)
+        else:
+            backing.base, backing.place = host, place
+        storage = point_at(host_storage.data_ptr(), device, nbytes)
+        storage.backing, host_storage.device_storage = backing, weakref.ref(storage)
+        for tell in _observers.allocated:
+            tell(backing, launch, is_written)
+    tensor: Tensor = _alias(_template(device, dtype, torch.is_inference_mode_enabled()))
+    set_storage(tensor, storage, offset, sizes, strides)
+    if is_new:
+        for tell in _observers.created:
+            tell(tensor)
+    return _with_bits_of(host, tensor) if has_bits else tensor
+
+
+def follow_host(tensor: Tensor, host: Tensor, launch: Launch | None) -> None:
+    """Give ``tensor`` the size that an op has given its host view, as ``out=`` may."""
+    if host.shape != tensor.shape or host.stride() != tensor.stride():
+        storage = tensor.untyped_storage()
+        _follow_host_storage(storage, kept=0)
+        set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
+        if launch is not None:
+            machine.launch(launch.stream, launch.name, touches_of(tensor, True))
+
+
+def resize(storage: UntypedStorage, nbytes: int) -> None:
+    backing = backing_of(storage)
+    host, kept = backing.host, backing.host.nbytes()
+    if nbytes > kept:
+        backing.usage.admit(nbytes)  # CUDA copies from the old block, so both must fit
+    backing.place = None
+    host.resize_(nbytes)
+    if nbytes > kept:
+        _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
+    _follow_host_storage(storage, min(kept, nbytes))
+
+
+def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    by_device[device.index].admit(nbytes)
+    launch = machine.launch(machine.current_stream(device.index), "UntypedStorage", (), ticks=0)
+    host = torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU)
+    return to_device(host, device, launch, is_written=False).untyped_storage()
+
+
+def poison(host: Tensor) -> Tensor:
+    """Fill new memory, so that code which reads it cannot pass by luck."""
+    whole = _tensor_over(host.untyped_storage(), host.dtype)
+    if host.dtype is torch.bool:
+        whole.fill_(True)
+    elif host.dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
+        whole.fill_(torch.iinfo(host.dtype).max)  # as an index, -1 would be valid
+    else:
+        whole.view(torch.uint8).fill_(0xFF)
+    return host
+
+
+def holds_poison(tensor: Tensor) -> bool:
+    """New memory is a NaN with every bit set, which arithmetic passes on but never makes."""
+    bits = {torch.float32: torch.int32, torch.float64: torch.int64}.get(tensor.dtype)
+    if bits is None or tensor.layout is not torch.strided:
+        return False
+    return bool((tensor.resolve_neg().view(bits) == -1).any())
+
+
+def _follow_host_storage(storage: Any, kept: int) -> None:
+    __tracebackhide__ = True
+    backing = backing_of(storage)
+    host = backing.host
+    if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
+        backing.place = None
+        repoint(storage, host.data_ptr(), host.nbytes())
+        try:
+            if host.nbytes() > backing.nbytes:  # an op's out= has not been through resize
+                backing.usage.admit(host.nbytes())
+        finally:
+            backing.count(host.nbytes())
+        copied = [(backing, bytes_up_to(kept), False)] if kept else []  # into the new block
+        stream = machine.current_stream(storage.device.index)
+        launch = machine.launch(stream, "resize_", copied, ticks=len(copied))
+        _observers.tell("allocated", backing, launch, bool(kept))
+        machine.raise_late_error()
+
+
+def _tensor_over(host: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    tensor: Tensor = _alias(_template(CPU, dtype, False))
+    set_storage(tensor, host, 0, (host.nbytes() // dtype.itemsize,), (1,))
+    return tensor
+
+
+def _with_bits_of(source: Tensor, target: Tensor) -> Tensor:
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
+    return target
+
+
+class Shell(Tensor):
+    """The one way for Python to get a tensor on a chosen index of a device with no allocator."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+@functools.cache
+def _template(device: torch.device, dtype: torch.dtype, inference: bool) -> Tensor:
+    """An empty plain tensor, whose aliases get a storage each."""
+    with torch.inference_mode(inference):
+        # The native alias keeps the device and drops the subclass.
+        template: Tensor = _alias(
+            Tensor._make_wrapper_subclass(Shell, (0,), dtype=dtype, device=device)
+        )
+    return template

@@ -1,0 +1,133 @@
+"""Counting the memory that this process holds on each simulated device."""
+
+import dataclasses
+import threading
+
+from torch import Tensor
+
+from harness._util import callers
+from harness.sim.machine import machine
+from harness.sim.memory import out_of_memory
+
+# The constants of CUDA's caching allocator, from c10/core/AllocatorConfig.h.
+_SMALLEST_BLOCK = 512
+_LARGEST_SMALL_BLOCK = 2**20
+_NEEDS_OWN_SEGMENT = 10 * 2**20
+_SEGMENT_STEP = 2 * 2**20
+
+capacity: int | None = None  # of each device. Without one, it is the host's memory.
+is_rounded = False
+
+
+def rounded(nbytes: int) -> int:
+    """The block that the caching allocator cuts from a new segment for such a request."""
+    size = -(-nbytes // _SMALLEST_BLOCK) * _SMALLEST_BLOCK
+    # What is left of a large segment is split off only if it could serve another large request.
+    if size >= _NEEDS_OWN_SEGMENT and (rest := -size % _SEGMENT_STEP) <= _LARGEST_SMALL_BLOCK:
+        return size + rest
+    return size
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Usage:
+    """What this process has on one device, in bytes and in blocks. A block is one storage."""
+
+    index: int | None = None  # None for memory that is counted elsewhere
+    limit: int | None = None
+    allocated: int = 0
+    peak: int = 0
+    ever_allocated: int = 0
+    ever_freed: int = 0
+    requested: int = 0  # before rounding
+    peak_requested: int = 0
+    ever_requested: int = 0
+    ever_returned: int = 0
+    blocks: int = 0
+    peak_blocks: int = 0
+    allocations: int = 0
+    frees: int = 0
+    refusals: int = 0
+
+    def admit(self, nbytes: int) -> None:
+        """Raise ``torch.OutOfMemoryError`` unless a new block of that size fits."""
+        __tracebackhide__ = True
+        size = rounded(nbytes) if is_rounded else nbytes
+        if size and self.limit is not None and self.allocated + size > self.limit:
+            self.refusals += 1
+            raise _told(out_of_memory.error(self, size, capacity, Block))
+
+    def reset_peaks(self) -> None:
+        self.peak, self.peak_requested = self.allocated, self.requested
+        self.peak_blocks = self.blocks
+
+    def reset_totals(self) -> None:
+        self.ever_allocated = self.ever_freed = self.ever_requested = self.ever_returned = 0
+        self.allocations = self.frees = self.refusals = 0
+
+
+def _told(error: Exception) -> Exception:
+    """A function, since a variable in the frame that raises would keep its tensors in a cycle."""
+    machine.observers.tell("faulted", error)
+    return error
+
+
+class _ByDevice(dict[int, Usage]):
+    def __missing__(self, index: int) -> Usage:
+        return self.setdefault(index, Usage(index, capacity))
+
+
+by_device = _ByDevice()
+_observers = machine.observers
+_counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
+
+
+def configure(nbytes: int | None, *, round_up: bool) -> None:
+    """Give each device that much memory. Blocks that exist keep their sizes."""
+    global capacity, is_rounded
+    if (capacity, is_rounded) != (nbytes, round_up):
+        capacity, is_rounded = nbytes, round_up
+        for each in tuple(by_device.values()):
+            each.limit = nbytes
+            each.reset_peaks()
+
+
+class Block:
+    """One storage's share of a device's memory. Its owner calls ``count`` when its size changes."""
+
+    def __init__(self, usage: Usage, nbytes: int, made_at: callers.Site, base: Tensor) -> None:
+        __tracebackhide__ = True
+        self.usage = usage
+        self.made_at = made_at
+        self.base = base  # the tensor that it was made for
+        self.nbytes = self.size = 0  # as requested, and as counted
+        if usage.limit is not None:
+            usage.admit(nbytes)
+        self.count(nbytes)
+
+    def count(self, nbytes: int) -> None:
+        usage = self.usage
+        with _counting:
+            if self.nbytes:
+                usage.allocated -= self.size
+                usage.ever_freed += self.size
+                usage.requested -= self.nbytes
+                usage.ever_returned += self.nbytes
+                usage.blocks -= 1
+                usage.frees += 1
+            self.nbytes = nbytes
+            self.size = size = rounded(nbytes) if is_rounded else nbytes
+            if nbytes:
+                usage.allocated += size
+                usage.ever_allocated += size
+                usage.requested += nbytes
+                usage.ever_requested += nbytes
+                usage.blocks += 1
+                usage.allocations += 1
+                if usage.allocated > usage.peak:
+                    usage.peak = usage.allocated
+                if usage.requested > usage.peak_requested:
+                    usage.peak_requested = usage.requested
+                if usage.blocks > usage.peak_blocks:
+                    usage.peak_blocks = usage.blocks
+            for tell in _observers.memory_changed if usage.index is not None else ():
+                tell(usage)

@@ -1,0 +1,1 @@
+"""Simulated NCCL: its groups, rules, streams and works. gloo moves the bytes."""

@@ -1,0 +1,245 @@
+"""NCCL's works: what a wait orders, polling, futures, and results on the device."""
+
+import contextlib
+import datetime
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
+from harness._util.callers import where
+from harness._util.patching import wrap
+from harness.collectives.in_rank.nccl import OrderRules
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import NOTHING, Event, Poll, Stream
+from harness.sim.memory import storages
+from harness.sim.nccl import futures
+from harness.sim.nccl.operations import Operation
+from harness.sim.nccl.streams import GroupStreams, Request
+from harness.sim.nccl.transfers import NO_TIMEOUT, Transfer, wait_on_gloo
+from harness.sim.ops.schemas import map_tensors
+
+
+class Call:
+    """A collective, a message or a batch that has been launched. A work stands for one."""
+
+    messages: Transfer | None = None  # which, unlike a collective, ends only when it is waited for
+    end_earlier: Callable[[], None] | None = None
+    results: Sequence[Tensor] = ()  # of a message
+    is_stacked = False  # NCCL gathers equal shapes into one tensor, and its work gives that
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        request: Request,
+        streams: GroupStreams,
+        communicator: Stream,
+        rules: OrderRules | None,
+    ) -> None:
+        """Launch it on its stream. ``rules`` is None in a group of gloo's."""
+        self.communicator, self.rules, self.poll = communicator, rules, Poll()
+        self.is_async = rules is None or any(each.is_async for each in operations)
+        self.is_message = any(each.is_message for each in operations)
+        self.launch = streams.launch(communicator, request, self.is_async)
+        self.promise = futures.Promise(
+            communicator.device_index,
+            NOTHING if self.launch is None else self.launch.end(),
+            is_certain=not self.is_message,
+            stream=None if rules is None else communicator,
+        )
+        if self.launch is not None:
+            touches = request.touches + request.copied
+            for backing, _, _ in touches:
+                vars(backing.host)["promise"] = self.promise
+            machine.observers.tell("issued", self, touches)
+
+    def order(self, has_timeout: bool = False) -> None:
+        """Do to the streams and the host what a wait does."""
+        if (launch := self.launch) is None or machine.host is None:  # it is the harness's own
+            return
+        current = machine.current_stream(launch.stream.device_index)
+        if current is not launch.stream:
+            machine.wait(current, Event(launch.end()))
+        if self.rules is None:  # gloo has had the inputs on the host
+            machine.wait_on_host(Event(launch.seen))
+        elif launch.name == "barrier":
+            machine.wait_on_host(Event(current.clock()))
+        elif self.rules.wait_blocks_host(is_async=self.is_async, has_timeout=has_timeout):
+            machine.wait_on_host(Event(launch.end()))
+        machine.observers.tell("awaited", self)
+
+
+class _Caller(threading.local):
+    launched: list[tuple[dist.Work, Call]] | None = None  # if its waits can be seen
+    is_python = False  # whether it gets the work itself
+
+
+_caller = _Caller()
+calls = weakref.WeakKeyDictionary[dist.Work, Call]()
+
+
+def is_called_from_python() -> bool:
+    return _caller.is_python
+
+
+@contextlib.contextmanager
+def collecting(*, is_python: bool = False) -> Iterator[list[tuple[dist.Work, Call]]]:
+    """Collect the block's calls, whose waits we will see. That keeps each work one object."""
+    launched: list[tuple[dist.Work, Call]] = []
+    before = _caller.launched, _caller.is_python
+    _caller.launched, _caller.is_python = launched, is_python
+    try:
+        yield launched
+    finally:
+        _caller.launched, _caller.is_python = before
+
+
+def follow(work: dist.Work, call: Call) -> None:
+    calls[work] = call
+    if not call.is_async:
+        call.order()
+    if _caller.launched is not None:
+        _caller.launched.append((work, call))
+    elif call.is_async:
+        futures.wait_as_cpp_does(call.order)
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """A work may outlive the caller's tensor, and must still give its result on that device."""
+    host = storages.host_view(tensor)
+    vars(host.untyped_storage())["result_device"] = tensor.device
+    return host
+
+
+def _on_device(host: Tensor) -> Tensor:
+    device = None if host.is_sparse else getattr(host.untyped_storage(), "result_device", None)
+    return host if device is None else storages.to_device(host, device)
+
+
+def _results(call: Call, hosts: Any) -> Any:
+    if call.is_stacked:
+        device = torch.device("cuda", call.communicator.device_index)
+        return [storages.to_device(torch.stack(hosts), device)]
+    return map_tensors(_on_device, hosts if call.messages is None else [*call.results])
+
+
+def _wait(_: Any, work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
+    __tracebackhide__ = True
+    if (call := calls.get(work)) is None:
+        return wait_on_gloo(work, timeout)
+    with machine.acting_as(None):  # it may wait for futures, which is no wait of the program's
+        try:
+            wait_on_gloo(work, timeout) if call.messages is None else call.messages.wait(timeout)
+        except RuntimeError as error:
+            if not (timeout and call.rules and "timed out" in str(error).lower()):
+                raise
+            raise dist.DistBackendError(  # which programs know by its type and its first words
+                "Watchdog caught collective operation timeout: the work ran for "
+                f"{timeout.total_seconds() * 1000:.0f} milliseconds before timing out. "
+                f"Awaited at {where()}."
+            ) from None
+        if call.end_earlier is not None:
+            call.end_earlier()
+    call.order(bool(timeout))
+    return True
+
+
+def _is_completed(original: Any, work: dist.Work) -> bool:
+    if (call := calls.get(work)) is None:
+        return bool(original(work))
+    done = call.promise.work
+    if call.rules and machine.host is not None and not call.poll.ask(done):
+        return False
+    messages = call.messages
+    if not (
+        original(work) if messages is None else messages.has_ended() or messages.future().done()
+    ):
+        return False
+    if call.end_earlier is not None:
+        call.end_earlier()  # which have started, since gloo takes them in order
+    machine.wait_on_host(Event(done))
+    return True
+
+
+def _result(original: Any, work: dist.Work) -> Any:
+    if (call := calls.get(work)) is None:
+        return original(work)
+    return _results(call, None if call.messages else original(work))
+
+
+def _get_future(original: Any, work: dist.Work) -> Any:
+    if (call := calls.get(work)) is None:
+        return original(work)
+
+    def finish(done: Any) -> Any:
+        hosts = done.value()
+        if call.end_earlier is not None:
+            call.end_earlier()
+        return _results(call, hosts)
+
+    future = (original(work) if call.messages is None else call.messages.future()).then(finish)
+    futures.promises[future] = call.promise
+    return future
+
+
+def leave_to_functional_wait(value: Any, launched: list[tuple[dist.Work, Call]]) -> None:
+    """Note the calls on the tensors of ``value``, which is all that such a wait knows."""
+    for notes in futures.notes_in(value):
+        notes["awaited"] = [*notes.get("awaited", ()), *(call for _, call in launched)]
+
+
+def _functional(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with collecting() as launched:
+        result = kernel(*args, **kwargs)
+    leave_to_functional_wait(result, launched)
+    return result
+
+
+def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor]) -> Any:
+    __tracebackhide__ = True
+    with machine.acting_as(None):
+        result = wait(awaited)
+    for notes in futures.notes_in(awaited):
+        for call in notes.get("awaited", ()):
+            if call.end_earlier is not None:
+                call.end_earlier()
+            call.order()
+        if machine.host is not None:
+            notes.pop("awaited", None)
+        if (failure := notes.pop("failure", None)) is not None:
+            raise RuntimeError(failure)
+    machine.raise_late_error()
+    return result
+
+
+def install() -> None:
+    for method in (_wait, _is_completed, _result, _get_future):
+        wrap(dist.Work, method.__name__.lstrip("_"))(method)
+    for name in ("synchronize", "block_current_stream"):  # which on NCCL do what a wait does
+
+        @wrap(dist.Work, name)
+        def order_stream(original: Any, work: dist.Work) -> None:
+            __tracebackhide__ = True
+            work.wait()
+
+    for name in op_names("_c10d_functional"):
+        if name in functional_waits():
+            register(name, "PrivateUse1", functools.partial(_functional_wait, native(name)))
+        elif has_kernel(name, "CompositeExplicitAutograd") and "::_" not in name:
+            register(name, "PrivateUse1", functools.partial(_functional, native(name)))
+
+    @wrap(dist.Reducer, "_run_allreduce_hook")
+    def reduce_bucket(original: Any, reducer: Any, bucket: Any) -> Any:
+        """DDP's own hooks get their future from C++."""
+        with collecting() as launched:
+            future = original(reducer, bucket)
+        if launched:
+            futures.promises[future] = launched[-1][1].promise
+        return future

@@ -1,0 +1,91 @@
+"""Launching a copy between the host and a device, or between two devices, as CUDA does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import Event, Launch
+from harness.sim.memory import pinning, storages
+from harness.sim.memory.regions import is_dense
+from harness.sim.ops.call import Call
+
+
+def crosses_devices(call: Call) -> bool:
+    source = _source(call)
+    return isinstance(source, Tensor) and source.device != call.device
+
+
+def launch(call: Call) -> Launch | None:
+    __tracebackhide__ = True
+    source, name = _source(call), call.op.short
+    assert call.device is not None
+    if {source.device.type, call.device.type} - {"cpu", "cuda"} or not call.args[0].numel():
+        return None
+    if call.index is not None and not source.is_cpu:
+        return _between_devices(call, source.device.index, call.index)
+    is_upload, on_host = source.is_cpu, _on_host(call)
+    stream = machine.current_stream(source.device.index if call.index is None else call.index)
+    if on_host is not None and on_host.is_pinned():
+        machine.observers.tell("copying", on_host)
+    is_direct = _is_direct(call, on_host)
+    if on_host is not None and is_direct:
+        call.touches.append((pinning.block_of(on_host), storages.view_of(on_host), not is_upload))
+    elif is_upload:
+        machine.observers.tell("host_used", name, source, False)
+    launched = machine.launch(stream, name, call.touches)
+    if not _is_non_blocking(call):
+        machine.wait_on_host(machine.record(stream))
+    elif not (is_direct or is_upload):  # CUDA may not block here, so this proves no hang
+        machine.wait_on_host(Event(stream.clock()))
+    if not (is_direct or is_upload):
+        machine.observers.tell("host_used", name, on_host, True)
+    machine.raise_late_error()
+    return launched
+
+
+def finish(call: Call, result: Tensor) -> Tensor:
+    if call.launch is not None and _is_non_blocking(call):
+        source, on_host = _source(call), _on_host(call)
+        if (source.is_cpu or result.is_cpu) and _is_direct(call, on_host):
+            on_host = pinning.label(result) if on_host is None else on_host
+            if on_host.layout is torch.strided:
+                machine.observers.tell("copied", call.launch, on_host, not source.is_cpu)
+    return result
+
+
+def _between_devices(call: Call, source: int, target: int) -> Launch | None:
+    """It runs on the source's stream, between two waits with the target's."""
+    __tracebackhide__ = True
+    sender, receiver = machine.current_stream(source), machine.current_stream(target)
+    machine.wait(sender, machine.record(receiver))
+    machine.launch(sender, call.op.short, call.touches)
+    machine.wait(receiver, machine.record(sender))
+    machine.raise_late_error()
+    return machine.launch(receiver, call.op.short, ())
+
+
+def _source(call: Call) -> Any:
+    return call.args[call.op.copies_from or 0]
+
+
+def _on_host(call: Call) -> Tensor | None:
+    """The copy's CPU tensor. None if that is its result, which is yet to be made."""
+    return next((each for each in call.args[:2] if isinstance(each, Tensor) and each.is_cpu), None)
+
+
+def _is_non_blocking(call: Call) -> bool:
+    return bool(call.kwargs.get("non_blocking") or any(call.args[2:]))
+
+
+def _is_direct(call: Call, on_host: Tensor | None) -> bool:
+    """Whether the GPU uses that memory itself. If not, the host copies it during the call."""
+    if on_host is None:
+        return True
+    if on_host.layout is not torch.strided or not on_host.is_pinned():
+        return False
+    first, source = call.args[0], _source(call)
+    if source is on_host and first.numel() != source.numel():  # the host expands it
+        return False
+    return on_host.is_contiguous() or (first.stride() == source.stride() and is_dense(on_host))

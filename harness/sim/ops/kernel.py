@@ -1,0 +1,111 @@
+"""The one path that every op on a simulated device takes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from harness._compat.dispatcher import native
+from harness._util.callers import where
+from harness.sim.machine import limits, machine
+from harness.sim.memory import usage
+from harness.sim.ops import copies, generators, picking, planning, rules, schemas
+from harness.sim.ops.call import Call
+
+_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_observers = machine.observers
+
+
+class Kernel:
+    """One op. It is analysed on first use, since a rank registers thousands and calls a few.
+
+    ``compute`` stands in for the op's CPU kernel, and takes the same arguments.
+    """
+
+    def __init__(self, name: str, compute: Callable[..., Any] | None = None) -> None:
+        self._name = name
+        self._stand_in = compute
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call = Call(self._op, args, kwargs)  # binds the arguments
+        if call.conflict is not None and not call.op.may_mix_devices:
+            return _run_on_mixed_devices(call)
+        if usage.capacity is not None:  # only then can the results be too large for the device
+            call.planned = planning.allocate(call, planning.plan(call))
+        is_copy_across = call.op.copies_from is not None and copies.crosses_devices(call)
+        call.launch = copies.launch(call) if is_copy_across else _launch(call)
+        result = call.wrap(self._execute(call))
+        return copies.finish(call, result) if is_copy_across else result
+
+    @functools.cached_property
+    def _op(self) -> schemas.Op:
+        return schemas.Op(self._name)
+
+    @functools.cached_property
+    def _compute(self) -> Callable[..., Any]:
+        return rules.around(self._name, self._stand_in or self._op.overload._op)
+
+    def _execute(self, call: Call) -> Any:
+        # The first test is the quicker. CPU autocast is meant for the user's CPU tensors.
+        if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+                return self._execute(call)
+        args, kwargs = call.host_args, call.host_kwargs
+        try:
+            if call.op.is_random and call.op.draws(args):
+                result = generators.run_seeded(self._compute, call.index, args, kwargs)
+            else:
+                result = self._compute(*args, **kwargs)
+        except NotImplementedError as error:
+            if "from the 'CPU' backend" not in str(error):
+                raise
+            raise _no_cpu_kernel(self._name) from None
+        if _observers.computed and call.launch is not None and call.op.fills_results:
+            _observers.tell("computed", call.launch)
+        return result
+
+
+def _launch(call: Call) -> Any:
+    """Queue the op on the current stream, and make the host wait where CUDA does."""
+    __tracebackhide__ = True
+    if call.index is None:
+        return None
+    op, stream = call.op, machine.current_stream(call.index)
+    if op.short in picking.OPS:
+        picking.correct_touches(call)
+    for tensor in call.read_on_host:
+        _observers.tell("host_used", op.short, tensor, False)
+    launch = machine.launch(stream, op.short, call.touches, op.fills_results)
+    if machine.late_errors and op.fills_results:
+        machine.raise_late_error()
+    if op.may_block_the_host and schemas.blocks_the_host(op.short, call.args, call.kwargs):
+        machine.synchronize(machine.record(stream))
+    return launch
+
+
+def _run_on_mixed_devices(call: Call) -> Any:
+    # These work through other ops, which each decide: one list may span several devices.
+    if call.op.short.startswith("_foreach_") or call.op.short == "_pack_padded_sequence":
+        return native(call.op.name)(*call.args, **call.kwargs)
+    assert call.conflict is not None
+    name, device = call.conflict
+    error = RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{call.device} and {device}! In {call.op.name}, {call.first_name!r} is on {call.device} "
+        f"and {name!r} is on {device}. Called at {where()}."
+    )
+    _observers.tell("faulted", error)
+    raise error
+
+
+def _no_cpu_kernel(name: str) -> NotImplementedError:
+    if name.startswith("aten::"):
+        return limits.refusal(name, "kernel for it, since the CPU has none", "Use another op")
+    return limits.refusal(
+        name,
+        "GPU for a compiled CUDA kernel, and finds no CPU kernel for this op",
+        f"Give it one with torch.library.register_kernel({name!r}, 'cpu', function)",
+    )

@@ -1,0 +1,1 @@
+"""What makes the simulator appear as CUDA: ``torch.cuda``, autocast, backward and compile."""

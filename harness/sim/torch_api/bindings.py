@@ -1,0 +1,211 @@
+"""The C++ functions under ``torch.cuda`` and ``torch.accelerator``, answered by the simulator."""
+
+import enum
+import itertools
+import os
+import threading
+import types
+from typing import Any
+
+import torch
+
+from harness.sim.machine import limits, machine
+from harness.sim.machine.clocks import Event
+from harness.sim.memory import pinning, storages, usage
+from harness.sim.nccl import futures, in_flight
+from harness.sim.ops import generators
+from harness.sim.torch_api import properties, statistics, streams
+
+# What the kernels of an A100 take, for torch.accelerator.get_device_capability.
+_DTYPES = """
+    bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
+"""
+_raw_allocations: dict[int, torch.UntypedStorage] = {}
+
+
+def _nothing(*args: Any) -> None:
+    """For what has no effect where nothing is cached and every op has already finished."""
+
+
+def synchronize(device: Any = None) -> None:
+    __tracebackhide__ = True
+    machine.driver.refuse_if_forked()
+    index = machine.index_of(device)
+    machine.observers.tell("device_synchronizing", index)  # first, so a hang shows in the ledger
+    in_flight.end_on(index)
+    if machine.host is not None:
+        futures.finish_callbacks()
+    machine.synchronize(Event(machine.devices[index].clock()))
+
+
+def current_index() -> int:
+    """A plain function, because Dynamo folds it into a constant by its identity."""
+    return machine.current_index()
+
+
+def _exchange_device(index: int) -> int:
+    return machine.exchange_index(index) if index >= 0 else -1
+
+
+def _maybe_exchange_device(index: int) -> int:
+    """A function of its own, because Dynamo has a rule for each of the two."""
+    return _exchange_device(index)
+
+
+def _set_device(index: int) -> None:
+    machine.exchange_index(index)
+
+
+def _identify(stream: streams.Stream) -> tuple[int, int, int]:
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+    streams.set_stream(streams.with_id(stream_id, device_index))
+
+
+def can_access_peer(device: Any, peer_device: Any) -> bool:
+    return machine.index_of(device) != machine.index_of(peer_device)
+
+
+def _allocate_raw(nbytes: int, stream: int) -> int:
+    storage = storages.new_storage(nbytes, torch.device("cuda", machine.current_index()))
+    _raw_allocations[storage.data_ptr()] = storage
+    return storage.data_ptr()
+
+
+def _free_raw(address: int) -> None:
+    if _raw_allocations.pop(address, None) is None and address:
+        raise RuntimeError(f"invalid device pointer: {address:#x}")
+
+
+def _set_sync_debug_mode(mode: int) -> None:
+    if mode:  # accepting it would pass code that a GPU stops
+        raise limits.refusal(
+            "torch.cuda.set_sync_debug_mode", "record of the host's waits", "Leave it at 'default'"
+        )
+
+
+def _memory_used(device: Any = None) -> int:
+    return usage.by_device[machine.index_of(device)].allocated
+
+
+def _list_processes(device: Any = None) -> str:
+    used = f"process {os.getpid():>10d} uses {_memory_used(device) / 2**20:>12.3f} MB GPU memory"
+    return f"GPU:{machine.index_of(device)}\n{used}"
+
+
+class _Nvtx(threading.local):
+    """NVTX with no profiler attached: it only counts how deep a thread's ranges are."""
+
+    _depth = 0
+    _ids = itertools.count(1)
+    markA = rangeEnd = deviceRangeStart = deviceRangeEnd = staticmethod(_nothing)
+
+    def rangePushA(self, message: str) -> int:
+        self._depth += 1
+        return self._depth - 1
+
+    def rangePop(self) -> int:
+        if not self._depth:
+            return -1
+        self._depth -= 1
+        return self._depth
+
+    def rangeStartA(self, message: str) -> int:
+        return next(self._ids)
+
+
+class _Status(enum.IntEnum):
+    success = 0
+
+
+def _succeeding(action: Any) -> Any:
+    def call(*args: Any) -> _Status:
+        action(*args)
+        return _Status.success
+
+    return call
+
+
+_RUNTIME = types.SimpleNamespace(
+    cudaError=_Status,
+    cudaGetErrorString=lambda status: "no error",
+    cudaMemGetInfo=statistics.free_and_total,
+    cudaProfilerStart=_succeeding(_nothing),
+    cudaProfilerStop=_succeeding(_nothing),
+    cudaHostRegister=_succeeding(lambda address, nbytes, flags: pinning.pin(address, nbytes)),
+    cudaHostUnregister=_succeeding(pinning.unpin),
+)
+_CUDA = {
+    "getDevice": current_index,
+    "setDevice": _set_device,
+    "exchangeDevice": _exchange_device,
+    "maybeExchangeDevice": _maybe_exchange_device,
+    "canDeviceAccessPeer": can_access_peer,
+    "synchronize": synchronize,
+    "sleep": _nothing,
+    "ipc_collect": _nothing,
+    "getCurrentStream": lambda index: _identify(streams.current_stream(index)),
+    "getCurrentRawStream": lambda index: streams.current_stream(index).native_handle,
+    "getDefaultStream": lambda index: _identify(streams.default_stream(index)),
+    "getStreamFromExternal": lambda handle, index: _identify(streams.ExternalStream(handle, index)),
+    "setStream": _set_stream,
+    "get_sync_debug_mode": lambda: 0,
+    "set_sync_debug_mode": _set_sync_debug_mode,
+    "emptyCache": _nothing,
+    "clearCublasWorkspaces": _nothing,
+    "memoryStats": statistics.nested,
+    "resetPeakMemoryStats": statistics.reset_peaks,
+    "resetAccumulatedMemoryStats": statistics.reset_totals,
+    "getMemoryFraction": statistics.get_fraction,
+    "setMemoryFraction": statistics.set_fraction,
+    "getAllocatorBackend": lambda: "native",
+    "isHistoryEnabled": lambda: False,
+    "tunableop_is_enabled": lambda: False,
+    "cudaCachingAllocator_raw_alloc": _allocate_raw,
+    "cudaCachingAllocator_raw_delete": _free_raw,
+    "cudaCachingAllocator_enable": _nothing,
+    "cudaCachingAllocator_is_enabled": lambda: True,
+}
+# torch would ask the C++ device guard for these, which knows only device 0 and stream 0.
+_ACCELERATOR = {
+    "getDeviceIndex": current_index,
+    "setDeviceIndex": _set_device,
+    "exchangeDevice": machine.exchange_index,
+    "maybeExchangeDevice": machine.exchange_index,
+    "getDeviceCapability": lambda index: {
+        "supported_dtypes": {getattr(torch, name) for name in _DTYPES.split()}
+    },
+    "getDefaultGenerator": lambda index: generators.default_generator(machine.index_of(index)),
+    "synchronizeDevice": synchronize,
+    "getStream": streams.current_stream,
+    "setStream": streams.set_stream,
+    "isAllocatorInitialized": lambda: True,
+    "emptyCache": _nothing,
+    "emptyHostCache": _nothing,
+    "getDeviceStats": statistics.nested,
+    "getMemoryInfo": statistics.free_and_total,
+    "resetPeakStats": statistics.reset_peaks,
+    "resetAccumulatedStats": statistics.reset_totals,
+}
+
+
+def install() -> None:
+    vars(torch._C).update({f"_cuda_{name}": each for name, each in _CUDA.items()})
+    vars(torch._C).update({f"_accelerator_{name}": each for name, each in _ACCELERATOR.items()})
+    vars(torch._C)["_host_emptyCache"] = _nothing
+    # torch copied these out of its C++ module when it was imported, or has them from NVML.
+    vars(torch.cuda).update(
+        _exchange_device=_exchange_device,
+        _maybe_exchange_device=_maybe_exchange_device,
+        _get_device_properties=properties.of,
+        _CudaDeviceProperties=properties.DeviceProperties,
+        _cudart=_RUNTIME,
+        default_generators=generators.default_generators(),
+        device_memory_used=_memory_used,
+        list_gpu_processes=_list_processes,
+    )
+    vars(torch.cuda.memory)["list_gpu_processes"] = _list_processes
+    vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = lambda: False
+    vars(torch.cuda.nvtx)["_nvtx"] = _Nvtx()

@@ -1,0 +1,132 @@
+"""``torch.compile`` on the simulator: Dynamo and AOTAutograd trace as they would for CUDA."""
+
+import sys
+import types
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from harness._compat.dispatcher import op_names, register
+from harness._util.imports import once_imported
+from harness._util.patching import wrap
+from harness.sim.kernels.attention import flex
+from harness.sim.machine import limits, machine
+from harness.sim.ops.generators import SimGenerator
+from harness.sim.torch_api import bindings, graph_streams
+from harness.sim.torch_api.properties import DeviceProperties
+
+_RESIZE_STORAGE = "inductor::resize_storage_bytes_"
+
+
+def _compile_graph(_: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+    """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
+    if wrapper.config.get("triton.cudagraphs"):
+        limits.warn_unchecked(
+            "torch.compile's CUDA graphs",
+            "None is recorded, so reading an output that a later call overwrites goes unseen",
+        )
+    flex.honour_blocks(graph)
+    backend: Any = torch._dynamo.lookup_backend("aot_eager")
+    run = graph_streams.compile_part
+    return backend(graph, inputs, fw_compiler=run, bw_compiler=run)
+
+
+def _new_fake(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Give a fake tensor's device its index. Tracing never reaches the kernels that would."""
+    if len(args) > 2:  # the mode, a meta tensor, the device
+        args = (*args[:2], _resolved(args[2]), *args[3:])
+    elif "device" in kwargs:
+        kwargs["device"] = _resolved(kwargs["device"])
+    return original(cls, *args, **kwargs)
+
+
+def _resolved(device: torch.device | str | None) -> torch.device | str | None:
+    is_cuda = device is not None and torch.device(device).type == "cuda"
+    return machine.resolve(torch.device(device)) if device and is_cuda else device
+
+
+def _resize_storage(tensor: Tensor, nbytes: int) -> None:
+    tensor.untyped_storage().resize_(nbytes)
+
+
+def _untraced(original: Any, /, *args: Any) -> Any:
+    """A generator's state is real even among fake tensors, since CUDA makes it with no op."""
+    with torch._C._DisableTorchDispatch():
+        return original(*args)
+
+
+def _refuse_cuda_graphs(*args: Any, **kwargs: Any) -> NoReturn:
+    raise limits.refusal(
+        "torch.compile's cudagraphs backend", "CUDA graphs", "Use mode='reduce-overhead'"
+    )
+
+
+def _time_all_ops_alike(module: types.ModuleType) -> None:
+    """AOTAutograd asks Triton for the GPU's speed, to choose where a side stream's tensor dies."""
+    vars(module)["get_roofline_estimate"] = lambda node: 1.0
+
+
+def _replace_inductor() -> None:
+    backend: Any = torch._TorchCompileInductorWrapper
+    wrap(backend, "__call__")(_compile_graph)
+    # These would import the rest of Inductor, which takes seconds.
+    backend.get_compiler_config = lambda self: dict(self.config)
+    backend.reset = lambda self: None
+    # Every reset of Dynamo imports this where there is CUDA, and a CPU build cannot load it.
+    trees = types.ModuleType("torch._inductor.cudagraph_trees")
+    vars(trees).update(
+        reset_cudagraph_trees=lambda: None,
+        mark_step_begin=lambda: None,
+        mark_running_backward=lambda *args: None,
+        get_manager=lambda *args, **kwargs: None,
+        cudagraphify_impl=_refuse_cuda_graphs,
+    )
+    sys.modules[trees.__name__] = vars(torch._inductor)["cudagraph_trees"] = trees
+
+
+def _update_dynamos_copies() -> None:
+    """Dynamo takes these out of ``torch.cuda`` when it is imported, perhaps before we came."""
+    from torch._dynamo import device_interface, utils
+    from torch._dynamo.variables import ctx_manager
+
+    cuda = torch.cuda
+    interface = device_interface.CudaInterface
+    for name in ("Event", "Stream"):
+        setattr(interface, name, getattr(cuda, name))
+    copies = [
+        (interface, "get_raw_stream", torch._C._cuda_getCurrentRawStream),
+        (interface, "exchange_device", cuda._exchange_device),
+        (interface, "maybe_exchange_device", cuda._maybe_exchange_device),
+        (ctx_manager.CUDADeviceVariable, "_exchange_fn", cuda._exchange_device),
+        (ctx_manager.CUDADeviceVariable, "_maybe_exchange_fn", cuda._maybe_exchange_device),
+    ]
+    for owner, name, function in copies:
+        setattr(owner, name, staticmethod(function))
+    vars(utils).update(  # torch's own would make natives, which order nothing
+        build_event=lambda args, kwargs: torch.Event(*args, **kwargs),
+        build_stream=lambda args, kwargs: torch.Stream(*args, **kwargs),
+    )
+    utils.common_constant_types.add(DeviceProperties)
+
+
+def install() -> None:
+    wrap(SimGenerator, "get_state")(_untraced)
+    wrap(FakeTensor, "__new__")(_new_fake)
+    once_imported("torch._functorch._aot_autograd.streams", _time_all_ops_alike)
+    once_imported("torch._dynamo", _adapt_dynamo)  # which takes as long to import as torch
+
+
+def _adapt_dynamo(_: types.ModuleType) -> None:
+    from torch._dynamo.variables import torch as dynamo_rules
+
+    _replace_inductor()
+    _update_dynamos_copies()
+    rules = vars(dynamo_rules)
+    # Dynamo knows constants by identity, and steps into our Tensor.cuda.
+    guarded = dict.fromkeys((torch.cuda.current_device, bindings.current_index))
+    rules["constant_fold_functions"] |= guarded | {torch.cuda.get_device_properties: None}
+    rules["constant_fold_functions_need_guards"] |= guarded
+    if _RESIZE_STORAGE in op_names("inductor"):
+        register(_RESIZE_STORAGE, "PrivateUse1", _resize_storage)

@@ -1,0 +1,66 @@
+"""Telling torch that it has CUDA, and that the simulator's tensors are on it."""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+import torch.utils.flop_counter  # imported later, it would ask for Triton because of the version
+from torch import Tensor
+
+from harness.sim.machine import machine
+from harness.sim.ops import generators
+
+_CUDA_VERSION = "12.8"  # for a build of torch that has none
+
+
+def _no_array_interface(tensor: Tensor) -> NoReturn:
+    # An AttributeError, since libraries ask with hasattr. They would hand the address to a driver.
+    raise AttributeError(
+        "a simcuda tensor has no __cuda_array_interface__, because its memory is not on a GPU. "
+        "Pass tensor.cpu(), or run this test with device='cuda'."
+    )
+
+
+def start_at_first_use(find_slots: Callable[[], Sequence[int]], seed: Callable[[int], int]) -> None:
+    """Undo the start that ``install`` made, and leave it to torch's own lazy initialisation.
+
+    ``seed`` gives the first seed of the generator of the device in a slot.
+    """
+
+    def initialise() -> None:
+        if not machine.driver.start():
+            raise RuntimeError("No CUDA GPUs are available")
+        machine.driver.awaits_init = False
+        for index, generator in enumerate(defaults := generators.default_generators()):
+            generator.manual_seed(seed(machine.slot_of(index)))
+        vars(torch.cuda)["default_generators"] = defaults
+
+    machine.driver.start_at_first_use(find_slots)
+    vars(torch._C)["_cuda_init"] = initialise
+    vars(torch.cuda).update(
+        _initialized=False,
+        _cached_device_count=None,
+        _device_count_nvml=lambda: len(find_slots()),  # which reads the variable each time
+        _queued_calls=[],  # without torch's checks of its build against the GPUs
+    )
+
+
+def install() -> None:
+    vars(torch._C).update(
+        _has_cuda=True,
+        _cuda_getDeviceCount=machine.driver.start,
+        _cuda_getArchFlags=lambda: "sm_80",
+        _cuda_hasPrimaryContext=lambda index: index == machine.current_index(),
+        _cuda_isInBadFork=lambda: machine.driver.is_forked,
+    )
+    vars(torch.cuda).update(
+        _initialized=True,
+        _cached_device_count=len(machine.driver.slots),
+        _is_in_bad_fork=lambda: machine.driver.is_forked,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],  # autocast asks for it
+    )
+    vars(torch.version).update(cuda=torch.version.cuda or _CUDA_VERSION, hip=None)
+    Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")  # type: ignore[assignment]
+    Tensor.__cuda_array_interface__ = property(_no_array_interface)  # type: ignore[assignment,method-assign]
+    # Or recurrent layers would hand their weights to cuDNN, or warn that this build has none.
+    vars(torch.backends.cudnn)["is_acceptable"] = lambda tensor: False

@@ -1,0 +1,98 @@
+"""The parts of ``torch.cuda`` that need a real GPU. Each says what is missing, and what to do."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from harness.sim.machine import limits
+
+
+class _Lack(NamedTuple):
+    what: str
+    advice: str
+    names: str  # under torch.cuda; not every version of torch has them all
+
+
+_LACKS = (
+    _Lack(
+        "CUDA graphs",
+        "Turn graph capture off",
+        "CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data",
+    ),
+    _Lack(
+        "caching allocator",
+        "Use the default allocator, and measure with memory_stats() or harness.watch_memory",
+        """
+        MemPool HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator
+        change_current_allocator memory_snapshot memory._snapshot memory._dump_snapshot
+        """,
+    ),
+    _Lack(
+        "counters for pinned memory",
+        "Leave the call out",
+        """
+        host_memory_stats host_memory_stats_as_nested_dict reset_accumulated_host_memory_stats
+        reset_peak_host_memory_stats
+        """,
+    ),
+    _Lack(
+        "sensors to read",
+        "Leave the reading out",
+        "clock_rate memory_usage power_draw temperature utilization",
+    ),
+    _Lack(
+        "CUDA driver or libraries",
+        "Use torch's own ops",
+        """
+        current_blas_handle current_solver_handle GreenContext GreenContext.create gds.GdsFile
+        gds.gds_register_buffer gds.gds_deregister_buffer jiterator._JittedFunction.__call__
+        tunable.enable tunable.tuning_enable
+        nccl.unique_id nccl.init_rank
+        """,
+    ),
+)
+
+
+def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
+    *path, last = name.split(".")
+    owner: Any = under
+    for part in path:
+        owner = getattr(owner, part, None)
+    if not hasattr(owner, last):
+        return
+    real = getattr(owner, last)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        __tracebackhide__ = True
+        raise limits.refusal(f"{under.__name__}.{name}", lack.what, lack.advice)
+
+    if isinstance(real, type):  # it stays a class, for isinstance and annotations
+        real.__new__ = staticmethod(refuse)  # type: ignore[method-assign]
+        return
+    functools.update_wrapper(refuse, getattr(owner, last))
+    for each in (owner, sys.modules.get(real.__module__)):
+        if getattr(each, last, None) is real:
+            setattr(each, last, refuse)
+
+
+def _record_memory_history(enabled: object, *args: Any) -> None:
+    if enabled:
+        raise limits.refusal(
+            "torch.cuda.memory._record_memory_history",
+            "caching allocator",
+            "Measure with memory_stats() or harness.watch_memory",
+        )
+
+
+def install() -> None:
+    for lack in _LACKS:
+        for name in lack.names.split():
+            _refuse(name, lack)
+    _refuse("accelerator.Graph", _LACKS[0], under=torch)
+    vars(torch._C).update(
+        _cuda_record_memory_history=_record_memory_history,
+        _cuda_record_memory_history_legacy=_record_memory_history,
+    )
