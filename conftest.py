@@ -35,17 +35,10 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
-        ids = {item.nodeid for item in items}
-        slow = {i for i in items if i.get_closest_marker("thorough") or _repeats_simcuda(i, ids)}
+        slow = {item for item in items if item.get_closest_marker("thorough")}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
     _excuse_worlds_that_do_not_fit(config, items)
-
-
-def _repeats_simcuda(item, ids):
-    """sim and simcuda are one simulator, so a quick run takes only its basic rules on both."""
-    twin = item.nodeid.replace("[sim-ws", "[simcuda-ws")
-    return twin != item.nodeid and twin in ids and item.path.name != "test_semantics.py"
 
 
 def _excuse_worlds_that_do_not_fit(config, items):

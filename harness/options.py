@@ -154,7 +154,7 @@ def _parse_gpu_memory(value: object, kind: devices.DeviceKind) -> int | None:
     if not kind.is_accelerator:
         raise ValueError(
             f"gpu_memory cannot be checked on {kind.name}, where torch counts no memory. Add "
-            "device='simcuda', or device='sim' or 'cuda'."
+            "device='simcuda' or 'cuda'."
         )
     return nbytes
 

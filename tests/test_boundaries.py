@@ -8,7 +8,7 @@ import pytest
 import harness
 
 PACKAGE = Path(harness.__file__).parent
-NAMES = {"sim", "simcuda", "cuda", "nccl", "gloo"}
+NAMES = {"simcuda", "cuda", "nccl", "gloo"}
 # Private attributes that are not torch's: Python's, pytest's, Hypothesis's, coverage's.
 PRIVATE_ELSEWHERE = {"_replace", "_asdict", "_make", "_fields", "_getframe", "_exit"}
 
@@ -86,8 +86,8 @@ def test_only_a_kind_of_device_knows_its_name():
     [
         (private_uses_of_torch, "from torch.utils._pytree import tree_map"),
         (private_uses_of_torch, "import torch\ntensor._local_tensor"),
-        (comparisons_of_names, "world.device in ('cpu', 'sim')"),
-        (comparisons_of_names, "hasattr(torch, 'sim')"),
+        (comparisons_of_names, "world.device in ('cpu', 'simcuda')"),
+        (comparisons_of_names, "hasattr(torch, 'cuda')"),
     ],
 )
 def test_the_scans_see_a_breach(find, source):

@@ -13,7 +13,7 @@ import harness
 from harness import strategies as hs
 
 pytestmark = [
-    pytest.mark.ranks(2, 4, device=["cpu", "sim", "simcuda", "cuda"]),
+    pytest.mark.ranks(2, 4, device=["cpu", "simcuda", "cuda"]),
     pytest.mark.ranks(1, device="cuda"),  # for a runner with a single GPU
 ]
 

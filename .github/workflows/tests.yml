@@ -21,8 +21,6 @@ jobs:
           - cpu-newest
           - simcuda-oldest
           - simcuda-newest
-          - sim-oldest
-          - sim-newest
           - simulated-gpus
           - libraries,torchtitan
           - torchrec

@@ -52,8 +52,8 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
     target = resolve_device(device)
     if target.type in ("cpu", "meta"):
         raise ValueError(
-            f"torch does not count memory on {target}. Run this test with device='simcuda', "
-            "or with device='sim' or 'cuda'."
+            f"torch does not count memory on {target}. Run this test with "
+            "device='simcuda' or 'cuda'."
         )
     kind = devices.kind_of(target)
     module = kind.module

@@ -56,7 +56,7 @@ def resolve_device(device: Device) -> torch.device:
     if not isinstance(device, Device):
         raise TypeError(f"expected a device such as world.device or 'cpu', not {device!r}.")
     try:
-        resolved = devices.current().resolve(torch.device(device))
+        resolved = torch.device(device)
     except RuntimeError:
         if (name := str(device).partition(":")[0]) not in devices.names():
             raise

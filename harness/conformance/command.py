@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 if all is as expected, 1 if not, 2 if it could not run.",
     )
     add = parser.add_argument
-    add("--devices", default="cpu", metavar="KINDS", help="cpu (default), simcuda, sim or cuda")
+    add("--devices", default="cpu", metavar="KINDS", help="cpu (default), simcuda or cuda")
     add("--world-sizes", default="2,3", metavar="SIZES", help="(default: 2,3)")
     add("--backend", metavar="NAME", help="in place of the device's usual one")
     add("--preload", default="", metavar="MODULES", help="such as one that registers a backend")

@@ -26,10 +26,8 @@ class Fault:
     cells: Cells
     upstream: int | None = None
     gloo_only: bool = True  # or else it is in torch's Python layers, whatever the backend
-    shows_on_sim: bool = True
     shows_on_simcuda: bool = False  # for a fault of gloo's: NCCL has it too, and it is simulated
     fixed_in: str | None = None
-    spared_on_sim: Cells = dataclasses.field(default_factory=dict)  # where sim computes without it
     on_nccl: Cells = dataclasses.field(default_factory=dict)  # going by torch's source
 
     @property
@@ -39,13 +37,10 @@ class Fault:
     def covers(self, cell: Cell) -> bool:
         if self.fixed_in and torch.__version__ >= self.fixed_in:
             return False
-        if self.gloo_only and _is_simcuda_nccl(cell):
+        if self.gloo_only and _traits(cell).is_simulated:
             return self.shows_on_simcuda and _is_among(cell, self.on_nccl)
-        if self.gloo_only and not _is_gloo(cell):
+        if self.gloo_only and _traits(cell) != backends.GLOO:
             return _traits(cell) == backends.NCCL and _is_among(cell, self.on_nccl)
-        is_simulated = _traits(cell).is_simulated
-        if is_simulated and (not self.shows_on_sim or _is_among(cell, self.spared_on_sim)):
-            return False
         return _is_among(cell, self.cells)
 
 
@@ -75,40 +70,17 @@ FAULTS = [
             "nn.scatter": ("strided",),
         },
         upstream=192920,
-        spared_on_sim={"dist.reduce dist.reduce_scatter": _VIEWS},
         on_nccl={
             "dist.gather* dist.scatter dist.reduce_scatter_* nn.gather nn.scatter": _VIEWS,
             "dist.all_gather* dist.all_to_all* nn.all_gather nn.all_to_all*": ("channels_last",),
             "nn.scatter nn.gather": ("gradient, strided", "gradient, transposed"),
         },
     ),
-    Fault(
-        "transposed-gradient",
-        WRONG,
-        {"nn.all_gather": ("gradient, transposed",)},
-        shows_on_sim=False,
-    ),
-    Fault(
-        "reduce-scratch",
-        WRONG,
-        {"dist.reduce:other_buffers": ("large",)},
-        upstream=76527,
-        shows_on_sim=False,
-    ),
-    Fault(
-        "bool-sum",
-        WRONG,
-        {"*.all_reduce* *.reduce *.reduce_scatter": ("bool",)},
-        shows_on_sim=False,
-    ),
+    Fault("transposed-gradient", WRONG, {"nn.all_gather": ("gradient, transposed",)}),
+    Fault("reduce-scratch", WRONG, {"dist.reduce:other_buffers": ("large",)}, upstream=76527),
+    Fault("bool-sum", WRONG, {"*.all_reduce* *.reduce *.reduce_scatter": ("bool",)}),
     Fault("nan-min-max", WRONG, _NAN_EXTREMES, on_nccl=_NAN_EXTREMES, shows_on_simcuda=True),
-    Fault(
-        "stacked-buffers",
-        UNSUPPORTED,
-        {"*:stacked": ("basic", "subgroup")},
-        upstream=178844,
-        shows_on_sim=False,
-    ),
+    Fault("stacked-buffers", UNSUPPORTED, {"*:stacked": ("basic", "subgroup")}, upstream=178844),
     Fault(
         "broadcast-gradient",
         WRONG,
@@ -125,7 +97,6 @@ FAULTS = [
             "nn.all_to_all": (*_SUBGROUP, "uneven", "gradient, uneven"),
             "nn.all_gather": ("gradient, subgroup",),
         },
-        shows_on_sim=False,
     ),
     Fault(
         "gradient-ignores-op",
@@ -155,7 +126,8 @@ def annotate(cell: Cell) -> Cell:
     """With the fault that covers it. That predicts a status only where it has been measured."""
     for fault in FAULTS:
         if fault.covers(cell):
-            is_on_host = _is_gloo(cell) and not devices.named(cell.device).is_accelerator
+            is_gloo = _traits(cell) == backends.GLOO
+            is_on_host = is_gloo and not devices.named(cell.device).is_accelerator
             is_measured = cell.world_size > 1 and (is_on_host or _traits(cell).is_simulated)
             expected = fault.status if is_measured else None
             return dataclasses.replace(cell, fault=fault.name, link=fault.link, expected=expected)
@@ -167,13 +139,3 @@ def _traits(cell: Cell) -> backends.Backend:
     kind, names = devices.named(cell.device), backends.names_in(cell.backend)
     own = names.get(kind.device_type) or [*names.values()][-1]
     return kind.traits(own)
-
-
-def _is_simcuda_nccl(cell: Cell) -> bool:
-    """It refuses what NCCL refuses or scrambles, where sim lets an allowed hazard reach gloo."""
-    return _traits(cell).is_simulated and devices.named(cell.device).has_torch_cuda
-
-
-def _is_gloo(cell: Cell) -> bool:
-    """Whether gloo moves the bytes, under any name."""
-    return _traits(cell).is_simulated or _traits(cell) == backends.GLOO

@@ -34,7 +34,7 @@ class Cell:
     feature: str
     """The column, such as ``strided``."""
     device: str
-    """``cpu``, ``simcuda``, ``sim`` or ``cuda``."""
+    """``cpu``, ``simcuda`` or ``cuda``. A stored report may name a kind that is not installed."""
     backend: str
     """The backend of the default group."""
     world_size: int

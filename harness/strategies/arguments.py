@@ -28,11 +28,9 @@ def device_type(device: object) -> str:
     """The type that stands for a device, or a kind of device, in any process."""
     name = str(device).partition(":")[0].lower()
     try:
-        kind = devices.named(name)
+        return devices.named(name).device_type
     except KeyError:
         return name
-    # Only its own ranks know the simulator's name, and they read "cuda" as their devices.
-    return "cuda" if kind.traits(kind.backend).is_simulated else kind.device_type
 
 
 def as_strategy(

@@ -51,7 +51,7 @@ class FsdpConfig(ShownAsCode):
         """The keyword arguments of ``FullyShardedDataParallel``. All ranks must call it."""
         if self.cpu_offload and world.device.type == "cpu":
             raise ValueError(
-                "FSDP1's CPUOffload needs an accelerator. Run on device='sim', or draw with "
+                "FSDP1's CPUOffload needs an accelerator. Run on device='simcuda', or draw with "
                 "fsdp_configs(device=world.device)."
             )
         mesh = None

@@ -28,8 +28,8 @@ pytestmark = pytest.mark.filterwarnings(
 WHOLE = {"split_batch": False}
 RESHARDING = {
     "fsdp2, 2 to 3": (models.Tied, models.fsdp2, models.tokens, 2, 3, {}),
-    "fsdp2, 4 to 1": (models.Tied, models.fsdp2, models.tokens, 4, 1, {"device": "sim"}),
-    "fsdp1, 3 to 2": (models.mlp, models.fsdp1, models.rows, 3, 2, {"device": "sim"}),
+    "fsdp2, 4 to 1": (models.Tied, models.fsdp2, models.tokens, 4, 1, {"device": "simcuda"}),
+    "fsdp1, 3 to 2": (models.mlp, models.fsdp1, models.rows, 3, 2, {"device": "simcuda"}),
     "ddp, 2 to 2": (models.mlp, models.ddp, models.rows, 2, 2, {}),
     "tensor parallel, 2 to 4": (models.mlp, models.tensor_parallel, models.rows, 2, 4, WHOLE),
     "both, 4 to 2": (
@@ -169,7 +169,7 @@ def test_torch_mixes_up_the_moments_of_original_parameters_on_the_cpu(world):
         harness.check_state_dict(
             world, models.mlp, wrap, models.rows(), full(False), optimizer=models.adam
         )
-    assert "Try device='sim'" in caught.value.__notes__[-1]
+    assert "Try device='simcuda'" in caught.value.__notes__[-1]
 
 
 def check_encoder(check, wrap, factor, **options):
@@ -197,7 +197,7 @@ def test_a_checkpoint_check_minds_drowned_gradients():
     assert_drowned_gradients_are_checked(functools.partial(check_encoder, check, models.ddp))
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_a_state_dict_check_minds_drowned_gradients(world):
     def check(*arguments, **options):
         return harness.check_state_dict(world, *arguments, full(), **options)
@@ -214,12 +214,12 @@ def test_misuse():
     with pytest.raises(TypeError, match="both or neither"):
         check(models.rows(), save=print)
     with pytest.raises(TypeError, match="unknown option 'devise'"):
-        check(models.rows(), devise="sim")
+        check(models.rows(), devise="simcuda")
     with pytest.raises(harness.HarnessError, match="Remove the ranks marker"):
         harness.run(lambda world: check(models.rows()))
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 @settings(max_examples=settings().max_examples * 2 // 5)
 @given(
     state=hs.state_dict_settings(),
@@ -259,11 +259,11 @@ def rounds(model, state, world):
     state["0.bias"] = state["0.bias"].half().float()
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 @pytest.mark.parametrize(
     ("hook", "state", "message"),
     [
-        (moves_back, full(), r"\['0.bias'\] on sim:0, with offload_to_cpu=True"),
+        (moves_back, full(), r"\['0.bias'\] on cuda:0, with offload_to_cpu=True"),
         (fills_every_rank, full(rank0_only=True), "rank 1: .*though rank0_only is set"),
         (rounds, full(), "did not restore parameter 0.bias"),
     ],
@@ -278,7 +278,7 @@ def test_a_state_dict_that_breaks_its_promise(world, hook, state, message):
         harness.check_state_dict(world, models.mlp, parallelize, models.rows(), state)
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_settings_that_do_not_come_back(world, monkeypatch):
     @contextlib.contextmanager
     def one_way(model, *settings):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device="sim")
+pytestmark = pytest.mark.ranks(2, device="simcuda")
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,7 +42,7 @@ def test_every_stray_is_listed_by_path(world):
     assert strays(model, world.device) == [f"blocks[1].rope.cache: cpu, expected {world.device}"]
     model.blocks[0].weight.grad = torch.ones(1, 1, device=world.device)
     model.blocks[0].weight.grad.data = torch.ones(1, 1)
-    model.register_buffer("scale", torch.ones(1, device=f"sim:{1 - world.rank}"), persistent=False)
+    model.register_buffer("scale", torch.ones(1, device=f"cuda:{1 - world.rank}"), persistent=False)
     held = {
         "model": model,
         "more": [Batch((torch.ones(1),)), types.SimpleNamespace(n=torch.tensor(1))],
@@ -146,7 +146,7 @@ def test_a_temporary_on_another_ranks_device_is_a_stray(world):
     with pytest.raises(AssertionError) as caught, harness.watch_devices(world.device):
         line = sys._getframe().f_lineno + 1
         torch.zeros(1, device=f"cuda:{1 - world.rank}")
-    assert f"{__file__}:{line} made a tensor on sim:{1 - world.rank}" in str(caught.value)
+    assert f"{__file__}:{line} made a tensor on cuda:{1 - world.rank}" in str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own look at its inputs

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 import harness
 
-on_accelerators = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], check_leaks=True)
+on_accelerators = pytest.mark.ranks(2, device=["simcuda", "cuda"], check_leaks=True)
 
 
 @on_accelerators
@@ -39,18 +39,18 @@ def test_sharding_really_cuts_memory(world):
 
 
 def test_the_cpu_has_no_counter():
-    with pytest.raises(ValueError, match="device='sim' or 'cuda'"), harness.watch_memory("cpu"):
+    with pytest.raises(ValueError, match="device='simcuda' or 'cuda'"), harness.watch_memory("cpu"):
         pass
 
 
 def test_the_leak_check(suite):
     source = """
-        pytestmark = pytest.mark.ranks(2, device="sim")
+        pytestmark = pytest.mark.ranks(2, device="simcuda")
         CACHE = []
         @pytest.fixture
         def model(world): return torch.nn.Linear(2, 2, device=world.device)
         def test_leaks(world):
-            if world.rank: CACHE.append(torch.ones(25, device="sim:0"))
+            if world.rank: CACHE.append(torch.ones(25, device="cuda:0"))
         @given(st.integers())
         def test_examples_leak(world, n): CACHE.append(torch.ones(1, device=world.device))
         def test_leaks_past_fixtures(model): CACHE.append(model)
@@ -60,8 +60,8 @@ def test_the_leak_check(suite):
             cycle[0].sum().backward()
             dist.all_reduce(model.weight.grad)
     """
-    suite(source, "--harness-devices=sim").assert_outcomes(passed=4)
-    result = suite(None, "--harness-devices=sim", "--harness-check-leaks")
+    suite(source, "--harness-devices=simcuda").assert_outcomes(passed=4)
+    result = suite(None, "--harness-devices=simcuda", "--harness-check-leaks")
     result.assert_outcomes(passed=2, failed=2, errors=1)
     result.stdout.fnmatch_lines(
         ["E*leaked 100 bytes of device memory*", "E*Raised on rank 1 of 2."]

@@ -127,12 +127,12 @@ def test_a_gradient_that_is_not_reduced(world):
         harness.check_op(world, scale, leaf(4, 3), leaf(3), [Replicate()], **options)
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_a_result_on_the_wrong_device(world):
     def op(x):
         return x.full_tensor().to("cuda:0") if isinstance(x, DTensor) else x + 0
 
-    with pytest.raises(AssertionError, match="rank 1 has it on sim:0, expected sim:1"):
+    with pytest.raises(AssertionError, match="rank 1 has it on cuda:0, expected cuda:1"):
         harness.check_op(world, op, torch.ones(2))
 
 

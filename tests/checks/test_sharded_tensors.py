@@ -69,12 +69,12 @@ def test_overlaps_gaps_and_ranks_that_disagree(world):
         harness.assert_well_sharded(sharded)
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_a_shard_away_from_its_placement(world):
     sharded = rows(world)
     shard = sharded.local_shards()[0]
     shard.tensor = shard.tensor.to("cuda:0")
-    with pytest.raises(AssertionError, match="is on rank:1/sim:0, but declared on rank:1/sim:1"):
+    with pytest.raises(AssertionError, match="is on rank:1/cuda:0, but declared on rank:1/cuda:1"):
         harness.assert_well_sharded(sharded)
 
 

@@ -106,7 +106,7 @@ STYLES = {
 }
 
 
-@pytest.mark.ranks(4, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(4, device=["simcuda", "cuda"])
 @pytest.mark.parametrize("style", STYLES)
 def test_every_phase_is_compared(world, style):
     build, parallelize, batch, options = STYLES[style]
@@ -160,7 +160,7 @@ def test_fsdp1_in_any_configuration(world, data):
     )
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_fsdp2_with_offloading(world):
     offloaded = functools.partial(models.fsdp2, offload_policy=fsdp.CPUOffloadPolicy())
     harness.check_training(world, models.Tied, offloaded, models.tokens(), optimizer=models.adam)
@@ -323,7 +323,7 @@ def test_an_optimizer_that_calls_its_base_class(world):
     assert report.compared["gradient"] == 3 * len([*models.mlp().parameters()])
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_a_step_that_says_cuda(world):
     weights = torch.tensor([1.0, 2.0], device=world.device)
 

@@ -50,7 +50,7 @@ INPUT_STYLES = {
 }
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 @pytest.mark.parametrize("style", INPUT_STYLES)
 def test_the_gradient_of_the_input(world, style):

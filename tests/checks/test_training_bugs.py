@@ -356,12 +356,12 @@ def test_uneven_columns_into_a_rowwise_layer(world):
         run(True)
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_devices_are_checked(world):
     def on_the_first_device(model, world):
         return model.to("cuda:0")
 
-    with pytest.raises(AssertionError, match=r"rank 1: parameter 0\.weight is on sim:0, expected"):
+    with pytest.raises(AssertionError, match=r"rank 1: parameter 0\.weight is on cuda:0, expected"):
         check(world, parallelize=on_the_first_device)
 
     def state_on_the_cpu(model, optimizer, batch):

@@ -67,7 +67,7 @@ def test_a_fault_on_one_rank_of_a_dtensor_is_caught(world, placement):
     assert world.gather(caught)[1]
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_uninitialised_memory_equals_nothing(world):
     with pytest.raises(AssertionError, match="uninitialised memory"):
         harness.assert_replicated(torch.empty(2, device=world.device) * 2)

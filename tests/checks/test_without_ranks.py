@@ -30,7 +30,7 @@ def third_party_kinds(monkeypatch):
     ("device", "expected"),
     [
         *((name, "cpu") for name in ("cpu", "slot")),
-        *((name, "cuda:1") for name in ("cuda", "sim", "sim:0", "simcuda")),
+        *((name, "cuda:1") for name in ("cuda", "cuda:0", "simcuda")),
         ("gaudi", "hpu:1"),
         (torch.device("xpu", 0), "xpu:1"),
     ],

@@ -28,7 +28,7 @@ def test_01_ranks_are_spread(world):
     dist.all_reduce(x := torch.ones(1))
     assert x.item() == 4
 
-@pytest.mark.ranks(4, device="sim", verify=True)
+@pytest.mark.ranks(4, device="simcuda", verify=True)
 def test_02_training(world):
     assert world.device.index == world.rank % 2
     wrap = lambda model, world: torch.nn.parallel.DistributedDataParallel(model.to(world.device))
@@ -100,7 +100,7 @@ def torchrun(pytester):
             command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
             command += [f"--node-rank={node}", f"--nproc-per-node={processes}"]
             command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-            command += ["-m", "pytest", "-v", "--tb=short", "--harness-devices=cpu,sim"]
+            command += ["-m", "pytest", "-v", "--tb=short", "--harness-devices=cpu,simcuda"]
             command += ["-k", "cpu or training or test_2", f"--junitxml=report{node}.xml"]
             own = {"HARNESS_KEY": key, "NODE": str(node), "COLUMNS": "200"}
             with (pytester.path / f"output{node}").open("w") as output:

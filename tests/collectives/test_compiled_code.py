@@ -78,7 +78,7 @@ def test_collectives_in_a_compiled_function(world, function):
 
 
 @pytest.mark.parametrize(
-    ("function", "device"), [(reduce_async, "sim"), (reduce_in_the_graph, "cpu")]
+    ("function", "device"), [(reduce_async, "simcuda"), (reduce_in_the_graph, "cpu")]
 )
 def test_a_mismatch_in_compiled_code_is_caught(function, device):
     def run(world):
@@ -88,7 +88,7 @@ def test_a_mismatch_in_compiled_code_is_caught(function, device):
         harness.run(run, device=device)
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_code_that_says_cuda_compiles_into_one_graph(world):
     def function(x):
         scratch = x + torch.ones(2, device="cuda") + x.cpu().to("cuda") + x.cuda()

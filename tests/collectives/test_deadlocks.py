@@ -121,8 +121,8 @@ REPORTS = {
 }
 
 
-HANGS = [(program, device) for program in REPORTS for device in ("cpu", "sim")]
-HANGS.remove((wrong_tag, "sim"))  # it ignores tags, as NCCL does
+HANGS = [(program, device) for program in REPORTS for device in ("cpu", "simcuda")]
+HANGS.remove((wrong_tag, "simcuda"))  # it ignores tags, as NCCL does
 
 
 @pytest.mark.parametrize(("program", "device"), HANGS)

@@ -1,5 +1,7 @@
 """Each hazard fails at its call, has a fix that passes, and can be allowed."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -86,12 +88,15 @@ HAZARDS = {
 @pytest.mark.parametrize("program", HAZARDS, ids=lambda program: program.__name__)
 def test_hazard(program):
     name, fix = HAZARDS[program]
-    options = {"device": "sim" if name == "gloo-only" else "cpu"}
+    device = "simcuda" if name == "gloo-only" else "cpu"
+    options = {"device": device, "verify": name == "nan-min-max" or None}
     pattern = rf"test_hazards.py:\d+ .*{fix}.*allow_hazards=\['{name}'\]"
     with pytest.raises(harness.CollectiveHazard, match=pattern):
-        harness.run(program, False, **options, verify=name == "nan-min-max" or None)
-    harness.run(program, True, **options, verify=True)
-    harness.run(program, False, **options, allow_hazards=name, verify=name == "nan-min-max" or None)
+        harness.run(program, False, **options)
+    harness.run(program, True, device=device, verify=True)
+    nccls_own_refusal = pytest.raises(ValueError, match=r"Cannot use ReduceOp\.BAND with NCCL")
+    with nccls_own_refusal if name == "gloo-only" else contextlib.nullcontext():
+        harness.run(program, False, **options, allow_hazards=name)
 
 
 def test_an_unknown_hazard_is_refused():
@@ -140,9 +145,9 @@ if torch.__version__ < "2.15":
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", NCCL_ONLY)
-def test_what_only_nccl_gets_wrong_fails_on_sim_and_passes_on_cpu(name):
+def test_what_only_nccl_gets_wrong_fails_on_simcuda_and_passes_on_cpu(name):
     program, problem = NCCL_ONLY[name]
     harness.run(program, False, device="cpu", verify=True)
-    harness.run(program, True, device="sim", verify=True)
+    harness.run(program, True, device="simcuda", verify=True)
     with pytest.raises(harness.CollectiveHazard, match=problem):
-        harness.run(program, False, device="sim")
+        harness.run(program, False, device="simcuda")

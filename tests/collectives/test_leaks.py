@@ -12,7 +12,9 @@ KEPT = []
 
 
 def send_and_receive(world, x):
-    for work in (dist.isend(x, 1 - world.rank), dist.irecv(torch.empty_like(x), 1 - world.rank)):
+    calls = [(dist.isend, x), (dist.irecv, torch.empty_like(x))]
+    in_turn = calls[::-1] if world.rank else calls  # NCCL may hang if both send first
+    for work in [start(tensor, 1 - world.rank) for start, tensor in in_turn]:
         work.wait()
 
 
@@ -61,7 +63,7 @@ def test_no_call_leaks(program, verify):
     def run(world):
         program(world, torch.ones(4, device=world.device))
 
-    harness.run(run, device="sim", verify=verify, check_leaks=True)
+    harness.run(run, device="simcuda", verify=verify, check_leaks=True)
 
 
 def test_a_buffer_that_the_user_keeps_is_a_leak():
@@ -70,7 +72,7 @@ def test_a_buffer_that_the_user_keeps_is_a_leak():
         send_and_receive(world, x)
 
     with pytest.raises(AssertionError, match="leaked 16 bytes"):
-        harness.run(keep, device="sim", verify=True, check_leaks=True)
+        harness.run(keep, device="simcuda", verify=True, check_leaks=True)
 
 
 def test_a_forgotten_wait_is_named_as_that_and_not_as_a_leak():
@@ -78,4 +80,4 @@ def test_a_forgotten_wait_is_named_as_that_and_not_as_a_leak():
         dist.all_reduce(torch.ones(4, device=world.device), async_op=True)
 
     with pytest.raises(harness.Deadlock, match="nothing waited"):
-        harness.run(forget, device="sim", check_leaks=True)
+        harness.run(forget, device="simcuda", check_leaks=True)

@@ -90,7 +90,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("device", ["cpu", "simcuda"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_disagreement_is_named_and_its_twin_passes(case, device):
     subject, program = CASES[case]

@@ -156,7 +156,7 @@ def test_the_real_nccl_takes_these_paths_and_gloo_does_not(world):
     )
 
 
-as_nccl = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
+as_nccl = pytest.mark.ranks(2, device=["simcuda", "cuda"], verify=True)
 
 
 def reduced_each_way(world, values, op):
@@ -213,9 +213,7 @@ def test_reduce_leaves_the_other_ranks_buffers_alone(world):
 
 
 # The source of the NCCL backend that is new in torch 2.15 leaves open whether it takes these.
-@pytest.mark.ranks(
-    2, device=["sim", "simcuda"] + ["cuda"] * (torch.__version__ < "2.15"), verify=True
-)
+@pytest.mark.ranks(2, device=["simcuda"] + ["cuda"] * (torch.__version__ < "2.15"), verify=True)
 def test_the_even_lists_of_reduce_scatter_and_all_gather_may_be_strided(world):
     matrix = torch.arange(4.0, device=world.device).view(2, 2)
     dist.reduce_scatter(own := matrix.new_empty(2), list(matrix.T))

@@ -130,7 +130,6 @@ def test_a_group_for_each_direction():
     [
         {"allow_hazards": ["p2p-order"]},
         {"verify": False},
-        {"device": "sim"},
         {"device": "cpu"},
     ],
     ids=str,

@@ -73,7 +73,7 @@ def reduce(world):
     ("program", "options"),
     [
         (both_receive, {}),
-        (both_receive, {"device": "sim", "verify": True, "check_leaks": True}),
+        (both_receive, {"device": "simcuda", "verify": True, "check_leaks": True}),
         (both_receive, {"verify": False}),
         (one_reduces, {}),
         (monitored_barrier, {}),

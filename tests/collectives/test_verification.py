@@ -95,7 +95,7 @@ def corrupt_what_is_sent(world):
             inputs[0].copy_(inputs[0] * 1.1 if inputs[0].is_floating_point() else inputs[0] + 9)
         return redispatch(keys, *args)
 
-    # In sim's place. A CPU kernel's call_boxed would hold the GIL, which gloo's threads need.
+    # As the launcher. A CPU kernel's call_boxed would hold the GIL, which gloo's threads need.
     if world.rank == world.size - 1:
         ops, interceptor = arguments.communicating_ops(), world._runtime.interceptor
         interceptor._launcher = launch
@@ -152,7 +152,7 @@ def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
         harness.run(tamper, True, verify=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("device", ["cpu", "simcuda"])
 @pytest.mark.parametrize("name", ["all_gather", "broadcast", "recv"])
 def test_a_write_that_the_collective_overwrites_is_caught(name, device):
     def start(world, x):
@@ -176,7 +176,8 @@ def test_a_write_that_the_collective_overwrites_is_caught(name, device):
 
     assert harness.run(tamper, False, verify=True, device=device) == [[1, 1]] * 2
     with pytest.raises(AssertionError, match=r"rank 1 changed a buffer .* in flight"):
-        harness.run(tamper, True, verify=True, device=device)
+        # On simcuda the race checker would otherwise speak first.
+        harness.run(tamper, True, verify=True, device=device, allow_hazards="missing-wait")
 
 
 @pytest.mark.parametrize("verify", [None, True])

@@ -67,7 +67,7 @@ def test_the_places_that_we_wrap_are_on_the_way():
     }
 
 
-@pytest.mark.ranks(2, device="sim")
+@pytest.mark.ranks(2, device="simcuda")
 def test_dtensors_caches(world):
     from torch.distributed.tensor import Shard, _random, debug, rand
 

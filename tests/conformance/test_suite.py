@@ -39,8 +39,8 @@ def test_the_installed_torch_holds_no_surprise(rows, features):
     assert plain and refused <= not_in_gloo
 
 
-def test_sim_takes_stacked_buffers_as_nccl_does():
-    report = conformance.run(devices="sim", world_sizes=[2], collectives=["*:stacked"])
+def test_simcuda_takes_stacked_buffers_as_nccl_does():
+    report = conformance.run(devices="simcuda", world_sizes=[2], collectives=["*:stacked"])
     assert {cell.status for cell in report.cells} == {"agrees"}
 
 
@@ -93,10 +93,13 @@ def test_every_fault_names_real_rows_and_has_a_reproducer():
             assert "*" in rows or rows in trial.APIS
 
 
-def test_a_report_of_the_first_format_opens_whole(capsys):
-    assert command.main(["--show", str(SAVED), "--json", "-"]) == 0
-    assert json.loads(capsys.readouterr().out) == json.loads(SAVED.read_text())
-    assert "dist.broadcast  . x -\n" in str(conformance.Report.load(SAVED))
+@pytest.mark.parametrize("device", ["cpu", "sim"])  # earlier releases had a kind named sim
+def test_a_report_of_the_first_format_opens_whole(capsys, tmp_path, device):
+    (saved := tmp_path / "r.json").write_text(SAVED.read_text().replace('"cpu"', f'"{device}"'))
+    assert command.main(["--show", str(saved), "--json", "-"]) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(saved.read_text())
+    shown = str(conformance.Report.load(saved))
+    assert f" on {device}, " in shown and "dist.broadcast  . x -\n" in shown
 
 
 @pytest.mark.parametrize(
@@ -119,10 +122,12 @@ def test_bad_arguments(arguments, message, capsys, monkeypatch):
     assert message in capsys.readouterr().err
 
 
-def test_sim_follows_nccl_where_gloo_has_a_fault():
+def test_simcuda_follows_nccl_where_gloo_has_a_fault():
     features = ["large", "transposed", "strided", "bool", "wide unsigned"]
     rows = ["dist.reduce*", "dist.send"]
-    report = conformance.run(devices="sim", world_sizes=[2], collectives=rows, features=features)
+    report = conformance.run(
+        devices="simcuda", world_sizes=[2], collectives=rows, features=features
+    )
     assert report.passed, str(report)
     agreeing = {(c.collective, c.feature) for c in report.cells if c.status == "agrees"}
     assert {

@@ -34,7 +34,7 @@ PROPERTY = """
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_wrong_collective_is_caught_and_shrunk(suite, pytester, bug):
     shutil.copy(wrong_collectives.__file__, pytester.path)
-    device = "sim" if "CPU" in bug else "cpu"
+    device = "simcuda" if "CPU" in bug else "cpu"
     source = PROPERTY.format(family=BUGS[bug], bug=bug, device=device)
     result = suite(source, f"--harness-devices={device}", "--tb=short")
     result.assert_outcomes(failed=1)
@@ -45,7 +45,7 @@ def test_a_wrong_collective_is_caught_and_shrunk(suite, pytester, bug):
     assert math.prod(call.shape) <= 4 and len(repr(call)) < 130
 
 
-@pytest.mark.ranks(3, device="sim")
+@pytest.mark.ranks(3, device="simcuda")
 @pytest.mark.parametrize("family", FAMILIES)
 @given(data=st.data())
 def test_its_twin_passes(world, family, data):

@@ -82,8 +82,8 @@ def look(world):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/environ"), reason="it reads /proc")
-@pytest.mark.parametrize("device", ["cpu", "sim"])
-def test_cpu_and_sim_ranks_see_no_gpu_whatever_the_driver_sets(monkeypatch, device):
+@pytest.mark.parametrize("device", ["cpu", "simcuda"])
+def test_cpu_and_simcuda_ranks_see_no_gpu_whatever_the_driver_sets(monkeypatch, device):
     for chosen in ("0,1", "1", None):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if chosen:

@@ -12,7 +12,7 @@ import harness
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="run tox -e torchrec"),
-    pytest.mark.ranks(2, device="cpu"),  # FBGEMM's kernels take no sim tensor
+    pytest.mark.ranks(2, device="cpu"),  # FBGEMM's kernels take no simcuda tensor
     pytest.mark.filterwarnings("ignore"),  # TorchRec uses much that torch has deprecated
 ]
 

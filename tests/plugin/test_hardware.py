@@ -20,9 +20,9 @@ SOURCE = """
 
 
 def test_the_header(suite):
-    result = suite("def test_a(): pass", "--harness-devices=cpu,sim")
+    result = suite("def test_a(): pass", "--harness-devices=cpu,simcuda")
     result.stdout.fnmatch_lines(
-        [f"harness: torch {torch.__version__[:4]}*, devices cpu (gloo), sim (gloo), GPUs: *"]
+        [f"harness: torch {torch.__version__[:4]}*, devices cpu (gloo), simcuda (nccl), GPUs: *"]
     )
 
 
@@ -52,7 +52,7 @@ def test_that_covers_any_skip_but_no_xfail_and_no_other_device(suite):
         def test_a(): pytest.skip("why")
         def test_b(): pytest.xfail("known")
     """
-    result = suite(source, "--harness-devices=cpu,sim", "--harness-no-skip=sim")
+    result = suite(source, "--harness-devices=cpu,simcuda", "--harness-no-skip=simcuda")
     result.assert_outcomes(failed=1, skipped=1, xfailed=2)
 
 
@@ -122,9 +122,9 @@ def test_a_late_error_belongs_to_its_test_which_runs_in_a_range(suite):
         @pytest.mark.ranks(1)
         def test_a(): pass
     """
-    result = suite(source, "--harness-devices=sim")
+    result = suite(source, "--harness-devices=simcuda")
     result.assert_outcomes(failed=1)
-    assert "a kernel failed within ['test_it.py::test_a[sim-ws1]']" in result.stdout.str()
+    assert "a kernel failed within ['test_it.py::test_a[simcuda-ws1]']" in result.stdout.str()
 
 
 @pytest.mark.parametrize("is_sticky", [False, True], ids=["a failed assert", "a device error"])
@@ -145,7 +145,7 @@ def test_shrinking_replaces_ranks_only_if_their_device_is_spoilt(suite, pytester
                 kind.synchronize = kernel_error
             assert n < 2
     """
-    result = suite(source, "--harness-devices=sim")
+    result = suite(source, "--harness-devices=simcuda")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["E * assert 2 < 2"])
     assert (len(set((pytester.path / "pids").read_text().split())) > 1) == is_sticky

@@ -36,7 +36,7 @@ def test_ids_and_precedence(suite):
     ]
 
 
-@pytest.mark.parametrize("spelling", ["cpu,sim", "CPU, Sim", "cpu sim"])
+@pytest.mark.parametrize("spelling", ["cpu,simcuda", "CPU, SimCuda", "cpu simcuda"])
 def test_devices_option_sets_the_default_and_deselects_the_rest(suite, spelling):
     source = """
         @pytest.mark.ranks()
@@ -45,18 +45,22 @@ def test_devices_option_sets_the_default_and_deselects_the_rest(suite, spelling)
         def test_named(world): pass
     """
     result = suite(source, "--collect-only", "-q", "--harness-devices", spelling)
-    assert ids(result) == ["test_default[cpu-ws2]", "test_default[sim-ws2]", "test_named[cpu-ws2]"]
+    assert ids(result) == [
+        "test_default[cpu-ws2]",
+        "test_default[simcuda-ws2]",
+        "test_named[cpu-ws2]",
+    ]
 
 
 @pytest.mark.parametrize("table", ["tool.pytest", "tool.pytest.ini_options"])
-@pytest.mark.parametrize("value", ['"cpu, sim"', '["cpu", "sim"]'])
+@pytest.mark.parametrize("value", ['"cpu, simcuda"', '["cpu", "simcuda"]'])
 def test_ini_twins_in_toml(suite, pytester, table, value):
     if table == "tool.pytest" and pytest.version_tuple < (9,):
         pytest.skip("pytest 9 added this table")
     pytester.makepyprojecttoml(f"[{table}]\nharness_devices = {value}\nharness_timeout = 30")
     source = "@pytest.mark.ranks()\ndef test_a(world): pass"
     result = suite(source, "--collect-only", "-q", "-c", "pyproject.toml")
-    assert ids(result) == ["test_a[cpu-ws2]", "test_a[sim-ws2]"]
+    assert ids(result) == ["test_a[cpu-ws2]", "test_a[simcuda-ws2]"]
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def facts(result):
 
 
 def test_same_device_size_seed_and_example(suite, pytester):
-    first = suite(SOURCE, "--harness-devices=sim", "--harness-ranks=3", "--junitxml=report.xml")
-    assert facts(first).startswith("FACTS sim 3 ") and facts(first).endswith(" 10 20")
+    first = suite(SOURCE, "--harness-devices=simcuda", "--harness-ranks=3", "--junitxml=report.xml")
+    assert facts(first).startswith("FACTS cuda 3 ") and facts(first).endswith(" 10 20")
     assert "--harness-example=" in (pytester.path / "report.xml").read_text()
     (pytester.path / "examples").unlink()
     again = suite(None, *replay_arguments(first))

@@ -14,8 +14,8 @@ import harness
 aten = torch.ops.aten
 # By name, since an SDPBackend cannot be pickled for the ranks.
 FLASH, EFFICIENT, CUDNN, MATH = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"
-anywhere = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
-simulated = pytest.mark.ranks(2, device=["sim", "simcuda"])
+anywhere = pytest.mark.ranks(2, device=["simcuda", "cuda"])
+simulated = pytest.mark.ranks(2, device="simcuda")
 
 
 def only(*backends, **options):
@@ -100,8 +100,7 @@ def test_each_backend_computes_attention(world, backend, sizes, options):
     options = options | {"attn_mask": mask}
     with only(backend), Ops() as ops:
         actual = F.scaled_dot_product_attention(*tensors, **options)
-    if world.device.type == "cuda":
-        assert f"aten::_scaled_dot_product_{backend.lower()}" in ops.names
+    assert f"aten::_scaled_dot_product_{backend.lower()}" in ops.names
     leaves = tensors + [mask] * (mask is not None and mask.requires_grad)
     assert_same_with_gradients(actual, formula(*tensors, **options)[0], leaves)
 

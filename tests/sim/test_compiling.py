@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import harness
 
 pytestmark = pytest.mark.ranks(2, device=["simcuda", "cuda"])
-also_on_sim = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
 
 
 def factories(x):
@@ -171,7 +170,6 @@ def test_data_parallel_training_matches_the_cpu(world, wrap):
     torch._dynamo.reset()
 
 
-@also_on_sim
 def test_checkpointing_in_a_graph_replays_dropout(world):
     def dropped(x, weight):
         return checkpoint(lambda x: F.dropout(x * weight) * x, x, use_reentrant=False)

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import (
 import harness
 
 pytestmark = [
-    pytest.mark.ranks(1, device=["sim", "simcuda", "cuda"]),
+    pytest.mark.ranks(1, device=["simcuda", "cuda"]),
     pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),
 ]
 LENGTH = 256

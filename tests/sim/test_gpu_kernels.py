@@ -11,16 +11,13 @@ import torch.nn.functional as F
 import harness
 
 aten = torch.ops.aten
-simulated = pytest.mark.ranks(1, device=["sim", "simcuda"])
-anywhere = pytest.mark.ranks(1, device=["sim", "simcuda", "cuda"])
-on_simcuda = pytest.mark.ranks(1, device="simcuda")
-as_cuda = pytest.mark.ranks(1, device=["simcuda", "cuda"])
+simulated = pytest.mark.ranks(1, device="simcuda")
+anywhere = pytest.mark.ranks(1, device=["simcuda", "cuda"])
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 
 
-def refused(world, what, advice):
-    kind = "simcuda" if world.device.type == "cuda" else "sim"
-    pattern = rf"(?s){what} cannot run on {kind}, which has no .*{advice}.*device='cuda'.*\.py:\d+"
+def refused(what, advice):
+    pattern = rf"(?s){what} cannot run on simcuda, which has no .*{advice}.*device='cuda'.*\.py:\d+"
     return pytest.raises(NotImplementedError, match=pattern)
 
 
@@ -61,21 +58,21 @@ def test_an_op_with_kernels_for_both(world):
             library.define(f"{name}(Tensor x) -> Tensor")
             library.impl(name, for_cuda, "CUDA")
             library.impl(name, lambda x: x + 1, "CPU")
-        assert torch.ops.gpu_kernels_test.plain(x).item() == (2 if x.device.type == "cuda" else 1)
+        assert torch.ops.gpu_kernels_test.plain(x).item() == 2
         assert torch.ops.gpu_kernels_test.needs_gpu(x).item() == 1
 
 
-@on_simcuda
+@simulated
 def test_an_op_that_may_have_changed_its_argument_is_not_tried_again_on_the_cpu(world):
     with scratch_library() as library:
         library.define("bump_(Tensor(a!) x) -> ()")
         library.impl("bump_", lambda x: gpu_only(x.add_(1)), "CUDA")
         library.impl("bump_", lambda x: [x.add_(1), None][1], "CPU")
-        with refused(world, "aten::cudnn_grid_sampler", "Use another op"):
+        with refused("aten::cudnn_grid_sampler", "Use another op"):
             torch.ops.gpu_kernels_test.bump_(torch.zeros(1, device="cuda"))
 
 
-@as_cuda
+@anywhere
 def test_a_custom_op_autocasts_as_registered_for_cuda(world):
     with scratch_library() as library:
         library.define("twice(Tensor x) -> Tensor")
@@ -100,24 +97,24 @@ def test_a_kernel_that_was_registered_before_the_simulator(world):
 @simulated
 def test_ops_with_only_compiled_cuda_kernels_are_refused(world):
     x = torch.ones(1, 1, 2, 2, device="cuda")
-    with refused(world, "aten::cudnn_grid_sampler", "Use another op"):
+    with refused("aten::cudnn_grid_sampler", "Use another op"):
         gpu_only(x)
     with scratch_library() as library:
         library.define("compiled(Tensor x) -> Tensor")
         library.m.impl("compiled", "CUDA", pytest.fail, False)  # past Python's registry, like C++
-        with refused(world, "gpu_kernels_test::compiled", "register_kernel"):
+        with refused("gpu_kernels_test::compiled", "register_kernel"):
             torch.ops.gpu_kernels_test.compiled(x)
         torch.library.register_kernel("gpu_kernels_test::compiled", "cpu", torch.neg, lib=library)
         harness.assert_matches(torch.ops.gpu_kernels_test.compiled(x), -x)
 
 
 @simulated
-def test_building_cuda_sources_is_refused(world, tmp_path):
+def test_building_cuda_sources_is_refused(tmp_path):
     from torch.utils import cpp_extension
 
-    with refused(world, "The CUDA extension 'from_file'", "plain torch"):
+    with refused("The CUDA extension 'from_file'", "plain torch"):
         cpp_extension.load("from_file", [str(tmp_path / "a.cu")], build_directory=str(tmp_path))
-    with refused(world, "The CUDA extension 'inline'", "plain torch"):
+    with refused("The CUDA extension 'inline'", "plain torch"):
         cpp_extension.load_inline("inline", "", "// a kernel", build_directory=str(tmp_path))
 
 
@@ -147,12 +144,12 @@ def triton_module(folder):
 
 @needs_triton
 @simulated
-def test_a_triton_kernel_is_refused(world, tmp_path):
+def test_a_triton_kernel_is_refused(tmp_path):
     kernels, x = triton_module(tmp_path), torch.ones(4, device="cuda")
     for kernel in (kernels.double, kernels.tuned):
-        with refused(world, "The Triton kernel double", "TRITON_INTERPRET=1"):
+        with refused("The Triton kernel double", "TRITON_INTERPRET=1"):
             kernels.launch(x, kernel)
-    with pytest.raises(Exception, match="The Triton kernel double cannot run on sim"):
+    with pytest.raises(Exception, match="The Triton kernel double cannot run on simcuda"):
         torch.compile(kernels.launch)(x)
 
 
@@ -198,7 +195,7 @@ def test_grouped_products(world):
     )
 
 
-@on_simcuda
+@simulated
 def test_float8_products(world):
     torch.manual_seed(world.seed)
     left, right = torch.randn(2, 16, 16).to(torch.float8_e4m3fn)

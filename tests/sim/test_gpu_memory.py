@@ -12,7 +12,7 @@ import harness
 from harness._util import sizes
 
 KIB, MIB = 2**10, 2**20
-small_gpu = pytest.mark.ranks(2, device=["sim", "simcuda"], gpu_memory="32MiB")
+small_gpu = pytest.mark.ranks(2, device="simcuda", gpu_memory="32MiB")
 
 
 def take(nbytes):
@@ -52,7 +52,7 @@ def test_blocks_are_rounded_as_by_the_caching_allocator(world):
 
 
 # On warm ranks, a block that an earlier test has kept would not be rounded.
-@pytest.mark.ranks(2, device=["sim", "simcuda"], gpu_memory="32MiB", fresh=True)
+@pytest.mark.ranks(2, device="simcuda", gpu_memory="32MiB", fresh=True)
 def test_the_last_block_fits_and_the_next_does_not(world):
     held = [take(8 * MIB) for _ in range(3)]
     held += [take(free() - 512), take(1), take(0)]

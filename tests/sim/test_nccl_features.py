@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import harness
 
-on_both = pytest.mark.ranks(3, device=["sim", "simcuda"], verify=True)
+verified = pytest.mark.ranks(3, device="simcuda", verify=True)
 gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -41,7 +41,7 @@ def lists(tensors):
     return [tensor.tolist() for tensor in tensors]
 
 
-@on_both
+@verified
 def test_uneven_lists(world):
     rank = world.rank
     for wait in WAITS:
@@ -60,7 +60,7 @@ def test_uneven_lists(world):
         assert lists(received) == [[10 * peer + rank] * (rank * peer + 1) for peer in range(3)]
 
 
-@on_both
+@verified
 @pytest.mark.filterwarnings("ignore::harness.CollectiveWarning")
 def test_only_the_number_of_elements_must_agree(world):
     everyone = [torch.empty(shape, device=world.device) for shape in ((2,), (1, 2), (2, 1))]
@@ -68,7 +68,7 @@ def test_only_the_number_of_elements_must_agree(world):
     assert lists(everyone) == [[0, 0], [[1, 1]], [[2], [2]]]
 
 
-@on_both
+@verified
 def test_premul_sum(world):
     for dtype in (torch.float64, torch.float16, torch.bfloat16):
         for factor in (0.5 + world.rank, full(world, 1, 0.5 + world.rank, dtype)):
@@ -86,7 +86,7 @@ def test_premul_sum(world):
         dist.all_reduce(full(world, 1, 1), dist._make_nccl_premul_sum(torch.ones(1)))
 
 
-@on_both
+@verified
 def test_means_truncate_integers_and_do_not_overflow_halves(world):
     for wait in WAITS:
         x = full(world, 3, -2 * (world.rank == 0) - 1, torch.int32)
@@ -96,7 +96,7 @@ def test_means_truncate_integers_and_do_not_overflow_halves(world):
     assert large.item() == 49152
 
 
-@pytest.mark.ranks(3, device=["sim", "simcuda"], verify=True, allow_hazards=["nan-min-max"])
+@pytest.mark.ranks(3, device="simcuda", verify=True, allow_hazards=["nan-min-max"])
 def test_min_and_max_drop_nan(world):
     for op, extreme in ((ReduceOp.MIN, min), (ReduceOp.MAX, max)):
         values = [math.nan if place == world.rank else world.rank for place in range(3)]
@@ -105,7 +105,7 @@ def test_min_and_max_drop_nan(world):
         assert x[3].isnan()
 
 
-@on_both
+@verified
 def test_the_compression_hooks(world):
     for hook, dtype in (
         (default_hooks.bf16_compress_hook, torch.bfloat16),
@@ -118,7 +118,7 @@ def test_the_compression_hooks(world):
         assert model.module.weight.grad.item() == 3, dtype
 
 
-@on_both
+@verified
 def test_coalescing(world):
     for device in (None, world.device):
         for wait in WAITS:
@@ -136,7 +136,7 @@ def test_coalescing(world):
             assert lists(inputs) == [[3 * world.rank], [3 * world.rank] * 2]
 
 
-@on_both
+@verified
 def test_no_call_of_a_batch_blocks_before_its_end(world):
     own, shared, received = (full(world, 2, world.rank) for _ in range(3))
     with dist._coalescing_manager(device=world.device):
@@ -146,7 +146,7 @@ def test_no_call_of_a_batch_blocks_before_its_end(world):
     assert lists([received, shared]) == [[(world.rank - 1) % 3] * 2, [2, 2]]
 
 
-@on_both
+@verified
 def test_a_batch_may_send_to_its_own_rank(world):
     for wait in WAITS:
         received = [full(world, 1 + index // 3, -1) for index in range(6)]
@@ -154,7 +154,7 @@ def test_a_batch_may_send_to_its_own_rank(world):
         sent = [full(world, 1 + index // 3, 10 * world.rank + index) for index in range(6)]
         batch += [P2POp(dist.isend, each, index % 3) for index, each in enumerate(sent)]
         works = dist.batch_isend_irecv(batch)
-        assert len(works) == (1 if world.device.type == "cuda" else 12)
+        assert len(works) == 1
         for work in works:
             wait(work)
         first = [10 * peer + world.rank for peer in range(3)]
@@ -282,7 +282,7 @@ def test_the_copies_that_gloo_reduces_are_not_the_users(world):
     assert torch.cuda.memory_allocated() == before
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda"])
+@pytest.mark.ranks(2, device="simcuda")
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_rebuilt_collective_reports_its_timeout(world):
     groups = [dist.new_group(timeout=datetime.timedelta(seconds=30)) for _ in range(4)]

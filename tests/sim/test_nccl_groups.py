@@ -214,8 +214,7 @@ def test_each_way_to_start_and_to_start_again():
 
 
 @pytest.mark.filterwarnings("ignore:barrier")
-@pytest.mark.parametrize("device", ["sim", "simcuda"])
-def test_a_rank_may_use_any_device(device):
+def test_a_rank_may_use_any_device():
     def shifted(world):
         dist.init_process_group("nccl")
         dist.barrier()
@@ -226,7 +225,7 @@ def test_a_rank_may_use_any_device(device):
         dist.broadcast(x := torch.tensor([world.rank], device=world.device), 1)
         assert x.item() == 1
 
-    harness.run(shifted, world_size=3, device=device, init=False, verify=True)
+    harness.run(shifted, world_size=3, device="simcuda", init=False, verify=True)
 
 
 def gather_objects(world):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+pytestmark = pytest.mark.ranks(2, device=["simcuda", "cuda"])
 
 
 def twins(world):

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device=["sim", "simcuda"])
+pytestmark = pytest.mark.ranks(2, device="simcuda")
 
 
 class First(nn.Module):
@@ -210,7 +210,7 @@ def test_distributed_checkpoint_into_a_meta_model(world, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-@pytest.mark.ranks(1, device=["sim", "simcuda"])
+@pytest.mark.ranks(1, device="simcuda")
 @pytest.mark.thorough
 def test_a_transformers_model(world):
     from transformers import LlamaConfig, LlamaForCausalLM

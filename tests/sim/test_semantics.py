@@ -16,9 +16,8 @@ from torch import nn
 import harness
 from harness.sim import host_arguments
 
-pytestmark = pytest.mark.ranks(2, device="sim")
-on_both_names = pytest.mark.ranks(2, device=["sim", "simcuda"])
-on_gpus_too = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+pytestmark = pytest.mark.ranks(2, device="simcuda")
+on_gpus_too = pytest.mark.ranks(2, device=["simcuda", "cuda"])
 
 
 def other_device(world):
@@ -35,13 +34,13 @@ def in_thread(function):
 
 def test_a_rank_owns_its_device_and_tensors_are_plain(world):
     x = torch.arange(3.0, device=world.device) * 2
-    assert (type(x), str(x.device), x.tolist()) == (torch.Tensor, f"sim:{world.rank}", [0, 2, 4])
+    assert (type(x), str(x.device), x.tolist()) == (torch.Tensor, f"cuda:{world.rank}", [0, 2, 4])
     assert torch.accelerator.current_device_index() == world.rank
 
 
 @pytest.mark.ranks(2, device="cpu")
 def test_cpu_ranks_have_no_simulator():
-    assert not hasattr(torch, "sim")
+    assert torch._C._get_privateuse1_backend_name() == "privateuseone"
 
 
 MIXES = {
@@ -58,7 +57,7 @@ MIXES = {
     "index_select": lambda x, y: x.index_select(0, y.long()),
     "scalar index": lambda x, y: x.index_select(0, y[0].long()),
     "embedding": lambda x, y: nn.functional.embedding(y.long(), x[:, None]),
-    "indexed by sim": lambda x, y: y[x.long()],
+    "indexed by the device": lambda x, y: y[x.long()],
     "assigned values": lambda x, y: x.index_put_((x.long(),), y),
     "equal": torch.equal,
     "foreach": lambda x, y: torch._foreach_add([x], [y]),
@@ -67,7 +66,6 @@ MIXES = {
 
 
 @pytest.mark.parametrize("name", MIXES)
-@on_both_names
 def test_mixing_devices_raises_and_names_the_line(world, name):
     x = torch.ones(2, device=world.device)
     MIXES[name](x.clone(), x.clone())
@@ -95,9 +93,9 @@ def test_what_cuda_allows_is_allowed(world):
 def test_refusals(world):
     with pytest.raises(TypeError, match=r"Tensor.cpu\(\)"):
         torch.ones(1, device=world.device).numpy()
-    with pytest.raises(RuntimeError, match="there is no sim:99"):
-        torch.ones(1, device="sim:99")
-    with pytest.raises(NotImplementedError, match="cannot run on sim"):
+    with pytest.raises(RuntimeError, match="there is no cuda:99"):
+        torch.ones(1, device="cuda:99")
+    with pytest.raises(NotImplementedError, match="cannot run on simcuda"):
         torch.eye(2, device=world.device).to_sparse_csr()
 
 
@@ -114,7 +112,7 @@ def test_collectives_refuse_the_cpu_and_other_ranks_devices(world):
     assert on_cpu.item() == 2
 
 
-@pytest.mark.ranks(2, device="sim", backend="cpu:gloo,cuda:nccl")
+@pytest.mark.ranks(2, device="simcuda", backend="cpu:gloo,cuda:nccl")
 def test_a_cpu_part_in_the_backend_admits_cpu_tensors(world):
     for device in ("cpu", world.device):
         x = torch.ones(1, device=device)
@@ -143,8 +141,9 @@ def test_a_works_results_are_on_the_device(world):
     assert (result.device, result.item(), result.data_ptr()) == (world.device, 2, x.data_ptr())
 
 
-@pytest.mark.parametrize("name", ["sim", "cuda"])
-def test_a_bare_name_is_the_current_device_everywhere(world, name):
+def test_a_bare_name_is_the_current_device_everywhere(world):
+    name = "cuda"
+
     def devices():
         saved = io.BytesIO()
         torch.save(torch.ones(1), saved)
@@ -164,12 +163,12 @@ def test_a_bare_name_is_the_current_device_everywhere(world, name):
     leaf = torch.ones(1, device=name, requires_grad=True)
     leaf.register_hook(lambda gradient: in_hook.append(devices()))
     leaf.sum().backward()
-    assert devices() == in_thread(devices) == in_hook[0] == {world.device}
+    assert devices() == in_hook[0] == {world.device}
+    assert in_thread(devices) == {torch.device("cuda:0")}  # where CUDA starts every thread
     with torch.cuda.device(other_device(world)):
         assert devices() == {other_device(world)}
 
 
-@on_both_names
 def test_new_memory_holds_nan(world):
     x = torch.ones(2, device=world.device)
     freed = x.clone()
@@ -190,7 +189,6 @@ def test_new_memory_holds_nan(world):
     assert x.new_empty(1, dtype=torch.int64).item() == 2**63 - 1
 
 
-@on_both_names
 def test_views_alias_and_survive_a_resize(world):
     x = torch.zeros(2, 2, device=world.device)
     column = x[:, 1]
@@ -231,7 +229,7 @@ def test_copying_saving_and_loading(world):
     assert pickle.loads(pickle.dumps(x)).device == world.device
     renamed = torch.load(io.BytesIO(saved.getvalue()), map_location={f"cuda:{world.rank}": "cpu"})
     harness.assert_on_device(renamed, "cpu")
-    for place in ("cpu", "sim:0"):
+    for place in ("cpu", "cuda:0"):
         moved, _ = torch.load(io.BytesIO(saved.getvalue()), map_location=place)
         assert (str(moved.device), moved.tolist()) == (place, [0, 1, 2, 3])
 
@@ -296,14 +294,14 @@ def test_code_that_says_cuda(world):
     assert (
         torch.ones(1, device="cuda:0").device
         == torch.ones(1).cuda(0).device
-        == torch.device("sim:0")
+        == torch.device("cuda:0")
     )
     harness.assert_on_device(x, "cuda")
 
     side, (start, end) = torch.cuda.Stream(), (torch.cuda.Event(enable_timing=True) for _ in "ab")
     start.record()
     with torch.cuda.stream(side):
-        assert torch.cuda.current_stream() is side
+        assert torch.cuda.current_stream() == side
         x.record_stream(side)
     torch.cuda.current_stream().wait_stream(side)
     end.record()
@@ -338,7 +336,7 @@ def test_a_hard_coded_device_passes_on_rank_0_only(world):
     assert world.gather(passed) == [True, False]
 
 
-@pytest.mark.ranks(2, device="sim", init=False)
+@pytest.mark.ranks(2, device="simcuda", init=False)
 def test_a_script_written_for_nccl(world):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -357,7 +355,7 @@ def test_a_script_written_for_nccl(world):
     dist.destroy_process_group()
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
+@pytest.mark.ranks(2, device=["simcuda", "cuda"], verify=True)
 def test_tags_are_ignored_as_on_nccl(world):
     first, second = (torch.tensor([value], device=world.device) for value in (1, 2))
     if world.rank == 0:
@@ -367,7 +365,7 @@ def test_tags_are_ignored_as_on_nccl(world):
         assert (first.item(), second.item()) == (2, 1)
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"], verify=True)
+@pytest.mark.ranks(2, device=["simcuda", "cuda"], verify=True)
 def test_what_cuda_has_and_the_cpu_lacks(world):
     assert dist.is_nccl_available()
     experts = torch.tensor([0, 2, 2], device=world.device)
@@ -416,7 +414,7 @@ TAKE_CPU_SCALARS = {
 }
 
 
-@pytest.mark.ranks(1, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(1, device=["simcuda", "cuda"])
 def test_only_some_ops_take_a_cpu_scalar(world):
     def attempt(op, device, scalar_device):
         try:

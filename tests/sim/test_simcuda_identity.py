@@ -38,7 +38,6 @@ def test_everything_says_cuda(world):
     assert (x.type(), x.untyped_storage().is_cuda) == ("torch.cuda.FloatTensor", True)
     assert repr(x) == f"tensor([1., 1.], device='cuda:{world.rank}')"
     assert (world.backend, dist.get_backend(), world.mesh().device_type) == ("nccl", "nccl", "cuda")
-    assert not hasattr(torch, "sim")
     assert nn.LSTM(2, 2).cuda()(x[None])[0].is_cuda
 
 
@@ -185,14 +184,14 @@ def test_torch_still_lets_a_backend_take_the_name_cuda():
     attempt = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert attempt.returncode == 0, (
         f"torch {torch.__version__} has closed the loophole on which simcuda rests: its spare type "
-        "of device can no longer be renamed 'CUDA'. sim is not affected. harness/sim/naming.py "
+        "of device can no longer be renamed 'CUDA'. The simulator "
         f"needs another way to set the name, such as a few lines of C++.\n{attempt.stderr}"
     )
 
 
-@pytest.mark.ranks(2, device="sim")
-def test_where_the_name_cannot_be_taken_the_error_names_sim(world):
+@pytest.mark.ranks(2, device="simcuda")
+def test_where_the_name_cannot_be_taken_the_error_says_so(world):
     from harness.sim import naming
 
-    with pytest.raises(harness.HarnessError, match=r"simcuda cannot start.*use device='sim'"):
+    with pytest.raises(harness.HarnessError, match=r"simcuda cannot start.*take the name 'cuda'"):
         naming.take_the_name_cuda()  # torch allows one renaming, and this rank has had it

@@ -9,7 +9,7 @@ from torch import nn
 
 import harness
 
-pytestmark = pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+pytestmark = pytest.mark.ranks(2, device=["simcuda", "cuda"])
 convert = nn.SyncBatchNorm.convert_sync_batchnorm
 
 

@@ -189,7 +189,7 @@ def test_watch_devices_sees_a_thread_that_forgot_set_device(world, started):
         assert "return torch.ones(1).cuda().item()" in report(sets_device=False)
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_watch_devices_sees_a_cpu_tensor_that_a_new_thread_keeps(world):
     start = threading.Thread.start
     with (
@@ -203,7 +203,7 @@ def test_watch_devices_sees_a_cpu_tensor_that_a_new_thread_keeps(world):
 
 
 @forks
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_cuda_in_a_forked_worker_raises(world):
     def attempt(_):
         errors = []
@@ -223,7 +223,7 @@ def test_cuda_in_a_forked_worker_raises(world):
 
 
 @forks
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_a_loader_with_workers_and_pinned_memory(world):
     data = TensorDataset(torch.arange(4.0))
     loader = DataLoader(data, 2, num_workers=1, pin_memory=True, multiprocessing_context="fork")

@@ -362,25 +362,6 @@ def test_it_works(world, name):
     run_probe(world, name)
 
 
-@pytest.mark.ranks(2, device="sim")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "choosing_a_device",
-        "streams",
-        "events",
-        "random_numbers",
-        "memory_counters",
-        "memory_limit",
-        "raw_memory",
-        "tools",
-        "legacy_tensor_types",
-    ],
-)
-def test_it_works_under_the_name_sim_too(world, name):
-    run_probe(world, name)
-
-
 @pytest.mark.ranks(2, device="simcuda")
 def test_what_nvml_would_report_of_this_process(world):
     held = take(MIB)

@@ -52,7 +52,8 @@ def test_gradients_rare_dtypes_and_ops_travel():
     sent = weight, torch.ones(2).to(torch.float8_e4m3fn), torch.ops.aten.add.Tensor
     weight, small, op = harness.run(lambda world, *values: values, *sent)[1]
     assert (weight.grad.tolist(), small.float().tolist(), op) == ([3, 3], [1, 1], sent[2])
-    assert harness.run(lambda world: world.device, device="sim") == ["sim:0", "sim:1"]
+    devices = harness.run(lambda world: world.device, device="simcuda")
+    assert devices == [torch.device("cuda:0"), torch.device("cuda:1")]
 
 
 def test_a_closure_may_use_torchs_special_modules():
@@ -220,7 +221,7 @@ def test_gather_and_meshes():
         ({"world_size": 257}, "from 1 to 256, not 257"),
         ({"world_size": "2"}, "without the quotes"),
         ({"world_size": True}, "must be an int"),
-        ({"device": "tpu"}, "unknown device 'tpu': choose from cpu, sim, cuda"),
+        ({"device": "tpu"}, "unknown device 'tpu': choose from cpu, .*cuda, simcuda"),
         ({"device": "cuda:0"}, "Leave the index out"),
         ({"timeout": 0}, "above 0 seconds"),
         ({"timeout": "5"}, "number of seconds"),

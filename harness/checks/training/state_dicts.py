@@ -33,7 +33,7 @@ Config = fsdp.StateDictConfig | fsdp.OptimStateDictConfig
 _ADVICE = "FSDP.state_dict_type|Please use DTensor|offload_to_cpu=True and|`_get_pg_default_device`"
 _CPU_FAULT = (
     "On the CPU with use_orig_params, torch's FSDP.optim_state_dict itself mixes up the moments. "
-    "Try device='sim'."
+    "Try device='simcuda'."
 )
 
 

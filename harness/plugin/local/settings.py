@@ -55,7 +55,7 @@ _OPTIONS = {
 _FLAGS = {
     "verify": "recompute every collective, in tests that do not set verify",
     "same-line": "require that all ranks reach each collective from the same line",
-    "check-leaks": "fail a test on sim or cuda that leaves device memory allocated",
+    "check-leaks": "fail a test on simcuda or cuda that leaves device memory allocated",
 }
 
 
@@ -152,7 +152,7 @@ def _ini_name(name: str) -> str:
 
 
 def _read_ini(config: pytest.Config, name: str) -> str:
-    # pytest 9 holds TOML to one type per option, but "cpu,sim", ["cpu"] and 30 are all clear.
+    # pytest 9 holds TOML to one type per option, but "cpu,cuda", ["cpu"] and 30 are all clear.
     entry = getattr(config, "_inicfg", {}).get(name)
     value = config.getini(name) if entry is None else entry.value
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)

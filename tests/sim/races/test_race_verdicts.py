@@ -69,11 +69,11 @@ def test_a_race_fails_wherever_it_is(body):
 
 @pytest.mark.parametrize(
     "options",
-    [{"allow_hazards": ["stream-race"]}, {"verify": False}, {"device": "sim"}],
-    ids=["allowed", "unverified", "sim"],
+    [{"allow_hazards": ["stream-race"]}, {"verify": False}],
+    ids=["allowed", "unverified"],
 )
 def test_turning_it_off(options):
-    assert harness.run(race, world_size=1, **{"device": "simcuda", **options}) == [4]
+    assert harness.run(race, world_size=1, device="simcuda", **options) == [4]
 
 
 def test_allowing_one_rule_leaves_the_others():

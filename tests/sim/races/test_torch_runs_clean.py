@@ -122,7 +122,7 @@ def test_data_parallel(world, name):
     train(MODELS[name](), accumulate=2)
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda"], verify=False)
+@pytest.mark.ranks(2, device="simcuda", verify=False)
 def test_the_callbacks_of_a_hook_keep_their_order_with_no_checks(world):
     train(power_sgd(), steps=6)
 
