@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from trace_files import Trace
 
-from harness.simulate import command
+from harness.cli import command
 
 # Ranks are forked, so that torch is imported once.
 PREAMBLE = """\

@@ -7,11 +7,11 @@ import torch
 
 from harness import devices
 from harness._util.imports import once_imported
+from harness.cli.in_process import measures, seeding
+from harness.cli.in_process.process import Process
+from harness.cli.settings import Settings
 from harness.rank import dynamo
 from harness.sim import as_hardware
-from harness.simulate.in_process import measures, seeding
-from harness.simulate.in_process.process import Process
-from harness.simulate.settings import Settings
 
 # A rank of our own driver gets the GPUs too, but it has its own checks, and its driver reports.
 _OUR_RANKS = ("harness.rank.server", "harness.rank.main")

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Collection, Sequence
 
 from harness._util.text import name_ranks
-from harness.simulate.in_command.clients import Client
-from harness.simulate.messages import Fault
+from harness.cli.in_command.clients import Client
+from harness.cli.messages import Fault
 
 # The checks name their options as the marker has them.
 _AS_FLAGS = (

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 
 from harness import seeds
-from harness.simulate.settings import Settings
+from harness.cli.settings import Settings
 
 
 def first_seed(settings: Settings, device: object) -> int:

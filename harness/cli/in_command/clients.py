@@ -6,9 +6,9 @@ import signal
 import socket
 
 from harness import protocol
+from harness.cli.messages import DumpStacks, Fault
 from harness.driver import stacks
 from harness.driver.hosts import LocalHost
-from harness.simulate.messages import DumpStacks, Fault
 from harness.wire import messages
 from harness.wire.frames import Frame
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.simulate.in_command.environment import STARTUP
+from harness.cli.in_command.environment import STARTUP
 
 SECONDS_BETWEEN_LOOKS = 0.3  # torch takes longer to import
 _TORCH = b"/libtorch_python."

@@ -4,9 +4,9 @@ import contextlib
 import os
 import socket
 
+from harness.cli.messages import Hello, Join, Mismatch
 from harness.collectives.messages import Disagreed
 from harness.errors import HarnessError
-from harness.simulate.messages import Hello, Join, Mismatch
 from harness.wire import messages
 from harness.wire.link import Link
 

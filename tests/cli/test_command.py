@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.simulate import command
-from harness.simulate.in_command import unreached
+from harness.cli import command
+from harness.cli.in_command import unreached
 
 BANNER = (
     "harness-sim: 2 simulated GPUs, computed on the CPU. This is no GPU run. "

@@ -11,19 +11,19 @@ import torch.distributed as dist
 from harness import backends, devices
 from harness._compat import groups
 from harness._util.patching import wrap
+from harness.cli.in_process import orders
+from harness.cli.in_process.connection import Connection
+from harness.cli.in_process.exits import Exit
+from harness.cli.in_process.faults import ToldDoubts, current_test
+from harness.cli.in_process.tracking import JobTracker
+from harness.cli.messages import Join, Leave, ReadyToEnd
+from harness.cli.settings import Settings
 from harness.collectives import ledger
 from harness.collectives.in_rank.intercept import Interceptor
 from harness.errors import StreamRace
 from harness.rank import tracing
 from harness.sim import machine
 from harness.sim.races import findings
-from harness.simulate.in_process import orders
-from harness.simulate.in_process.connection import Connection
-from harness.simulate.in_process.exits import Exit
-from harness.simulate.in_process.faults import ToldDoubts, current_test
-from harness.simulate.in_process.tracking import JobTracker
-from harness.simulate.messages import Join, Leave, ReadyToEnd
-from harness.simulate.settings import Settings
 
 _STORE_KEY = "harness-sim"
 

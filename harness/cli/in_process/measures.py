@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from harness import devices
 from harness._compat import groups
+from harness.cli.figures import Figures
+from harness.cli.settings import Settings
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.tracker import Prepared
 from harness.rank import tracing
 from harness.sim import machine, usage
-from harness.simulate.figures import Figures
-from harness.simulate.settings import Settings
 
 
 def install(settings: Settings) -> None:

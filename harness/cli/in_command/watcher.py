@@ -5,11 +5,11 @@ import socket
 import time
 from collections.abc import Collection
 
-from harness.simulate import messages
-from harness.simulate.in_command import output, unreached
-from harness.simulate.in_command.clients import Client
-from harness.simulate.in_command.jobs import Job
-from harness.simulate.settings import Settings
+from harness.cli import messages
+from harness.cli.in_command import output, unreached
+from harness.cli.in_command.clients import Client
+from harness.cli.in_command.jobs import Job
+from harness.cli.settings import Settings
 from harness.tracing.records import Fault, now
 
 _TICK = 0.02

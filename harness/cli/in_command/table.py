@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness._util import sizes
 from harness._util.text import name_ranks, spans
-from harness.simulate.figures import Figures
+from harness.cli.figures import Figures
 
 _HEADINGS = ("rank", "GPU", "peak memory", "collectives", "their bytes")
 _MOST_UNMERGED = 16

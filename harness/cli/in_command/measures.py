@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.simulate import figures
-from harness.simulate.in_command import output, table
-from harness.simulate.settings import Settings
+from harness.cli import figures
+from harness.cli.in_command import output, table
+from harness.cli.settings import Settings
 from harness.tracing import chrome
 from harness.tracing.events import START
 from harness.tracing.records import Fault

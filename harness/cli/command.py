@@ -12,12 +12,12 @@ from typing import NoReturn
 
 from harness import options
 from harness._util import scratch, sizes
+from harness.cli.in_command import environment, measures, output
+from harness.cli.in_command.child import Child, exit_like
+from harness.cli.in_command.watcher import Watcher
+from harness.cli.settings import EXPECTED_TIMEOUTS, Settings
 from harness.errors import HarnessError
 from harness.sim.as_hardware import visible_slots
-from harness.simulate.in_command import environment, measures, output
-from harness.simulate.in_command.child import Child, exit_like
-from harness.simulate.in_command.watcher import Watcher
-from harness.simulate.settings import EXPECTED_TIMEOUTS, Settings
 
 _FAULT_STATUS = 1
 _CANNOT_START, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127  # as env and timeout have them

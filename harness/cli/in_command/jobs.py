@@ -7,6 +7,9 @@ import time
 from collections.abc import Callable, Collection
 from typing import cast
 
+from harness.cli.in_command.clients import Client, Member
+from harness.cli.messages import Dismiss, Join, Leave, PrepareToEnd
+from harness.cli.settings import Settings
 from harness.collectives import deadlocks, ledger
 from harness.collectives.calls import NEW_GROUP
 from harness.collectives.in_driver import reports
@@ -14,9 +17,6 @@ from harness.collectives.in_driver.monitor import Monitor, Situation
 from harness.collectives.messages import Disagreed, Traffic
 from harness.driver import probes
 from harness.driver.process import RankProcess
-from harness.simulate.in_command.clients import Client, Member
-from harness.simulate.messages import Dismiss, Join, Leave, PrepareToEnd
-from harness.simulate.settings import Settings
 
 _FLUSH_SECONDS = 5.0  # for a rank to get ready for its end. Then it is killed.
 

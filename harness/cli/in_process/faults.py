@@ -4,9 +4,9 @@ import os
 from typing import cast
 
 from harness._util import callers
+from harness.cli.messages import Doubt, Fault, Faults
 from harness.collectives.in_rank.doubts import Doubts, Line
 from harness.errors import CollectiveHazard, StreamRace
-from harness.simulate.messages import Doubt, Fault, Faults
 from harness.wire.link import Link
 
 _MOST_TOLD = 20

@@ -12,7 +12,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from harness.simulate.messages import Dismiss, DumpStacks, PrepareToEnd
+from harness.cli.messages import Dismiss, DumpStacks, PrepareToEnd
 from harness.wire import messages
 
 _ENDED_STATUS = 1

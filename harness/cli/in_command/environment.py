@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from harness import devices
+from harness.cli.settings import Settings
 from harness.sim.as_hardware import gpu_names
-from harness.simulate.settings import Settings
 
 STARTUP = Path(__file__).parent.with_name("startup")
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")

@@ -1,7 +1,7 @@
 """The layout of the closing table. tests/tracing has it from real runs."""
 
-from harness.simulate.figures import Figures
-from harness.simulate.in_command import table
+from harness.cli.figures import Figures
+from harness.cli.in_command import table
 
 MIB = 2**20
 

@@ -4,9 +4,9 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 
+from harness.cli.messages import LostPeer
 from harness.collectives import ledger
 from harness.collectives.in_rank.tracker import Posting, Result, Tracker
-from harness.simulate.messages import LostPeer
 from harness.wire.link import Link
 
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed")

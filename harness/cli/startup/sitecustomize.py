@@ -8,7 +8,7 @@ import os
 import sys
 
 _VARIABLE = "HARNESS_SIM"
-_OWN_FOLDER = os.path.join("harness", "simulate", "startup")
+_OWN_FOLDER = os.path.join("harness", "cli", "startup")
 
 
 class _AfterTorch:
@@ -79,12 +79,12 @@ def _install(settings: str) -> None:
     if not settings:  # a rank of our own driver, on a kind of device that is not cuda
         return
     try:
-        from harness.simulate.in_process import setup
+        from harness.cli.in_process import setup
     except ImportError as error:
         other = getattr(sys.modules.get("harness"), "__file__", None)
         problem = "cannot import sharding-harness (" + str(error) + ")."
         fix = "Install it there: " + sys.executable + " -m pip install sharding-harness"
-        if other and error.name == "harness.simulate":
+        if other and error.name == "harness.cli":
             fix = "Its module 'harness' is " + other + ". Upgrade that if it is ours, or rename it."
         sys.exit(" ".join(["harness-sim: error:", sys.executable, problem, fix]))
     setup.install(settings)

@@ -1,3 +1,0 @@
-from harness.simulate.command import main
-
-main()
