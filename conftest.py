@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness.cuda import gpus
-from harness.plugin.local import marker
 from harness.plugin.local import settings as harness_settings
+from harness.plugin.local.collection import marker
 
 # The clock-based checks measure the machine's load, and ranks outnumber its cores.
 _UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}

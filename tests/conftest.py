@@ -20,7 +20,7 @@ SHARED = (
     "harness.checks.training.state_dicts",
     "harness.checks.values",
     "harness.conformance",
-    "harness.plugin.local.hypothesis_bridge",
+    "harness.plugin.local.integrations.hypothesis_bridge",
     "harness.rank.preload",
     "harness.strategies",
 )

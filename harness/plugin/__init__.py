@@ -6,14 +6,21 @@ from typing import Any
 import pytest
 
 from harness.driver.hosts import Machines
-from harness.plugin.local import fixtures, head_start, settings, torchrun
-from harness.plugin.local.clocks import Clocks
-from harness.plugin.local.debugging import Debugging
-from harness.plugin.local.hardware import Hardware
+from harness.plugin.local import settings
+from harness.plugin.local.collection import head_start
+from harness.plugin.local.collection.testcases import (  # noqa: F401
+    TestCases,
+    _harness_test_case,
+    _harness_test_class,
+)
+from harness.plugin.local.fixtures import placement
 from harness.plugin.local.hooks import Plugin
-from harness.plugin.local.replay import ReplayCommands
-from harness.plugin.local.snapshots import SnapshotWriter
-from harness.plugin.local.testcases import TestCases, _harness_test_case, _harness_test_class  # noqa: F401
+from harness.plugin.local.integrations import torchrun
+from harness.plugin.local.integrations.debugging import Debugging
+from harness.plugin.local.integrations.snapshots import SnapshotWriter
+from harness.plugin.local.integrations.timeouts import Clocks
+from harness.plugin.local.reporting.hardware import Hardware
+from harness.plugin.local.reporting.replay import ReplayCommands
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -68,7 +75,7 @@ def pytest_configure(config: pytest.Config) -> None:
     }.items():
         config.pluginmanager.register(plugin, f"harness-{name}")
     if chosen.trace is not None:
-        from harness.plugin.local.traces import Traces
+        from harness.plugin.local.reporting.traces import Traces
 
         config.pluginmanager.register(Traces(chosen.trace, hooks.stage.fleet), "harness-traces")
 
@@ -76,4 +83,4 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def world() -> object:
     """This rank's ``harness.World``, in a test marked with ``@pytest.mark.ranks``."""
-    return fixtures.WORLD
+    return placement.WORLD

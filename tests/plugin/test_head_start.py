@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.plugin.local import scanning
+from harness.plugin.local.collection import scanning
 
 MARKED = """
 import pytest

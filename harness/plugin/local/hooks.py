@@ -18,16 +18,18 @@ from harness.plugin.common import messages
 from harness.plugin.common.finalizers import raise_all
 from harness.plugin.common.plans import STATE_MACHINE_REFUSAL
 from harness.plugin.common.verdicts import is_early_exit
-from harness.plugin.local import fixtures, line_coverage, marker
-from harness.plugin.local.capture import Capture
-from harness.plugin.local.copies import warn_of_lost_changes
-from harness.plugin.local.execution import RankTest, seed_of
-from harness.plugin.local.lending import Lender
-from harness.plugin.local.session import SessionMirror
+from harness.plugin.local.arguments.copies import warn_of_lost_changes
+from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.collection import marker
+from harness.plugin.local.collection.testcases import RankTestCase
+from harness.plugin.local.fixtures import placement
+from harness.plugin.local.integrations.snapshots import SnapshotWriter
+from harness.plugin.local.running import line_coverage
+from harness.plugin.local.running.capture import Capture
+from harness.plugin.local.running.execution import RankTest, seed_of
+from harness.plugin.local.running.session import SessionMirror
+from harness.plugin.local.running.stage import Stage
 from harness.plugin.local.settings import Settings
-from harness.plugin.local.snapshots import SnapshotWriter
-from harness.plugin.local.stage import Stage
-from harness.plugin.local.testcases import RankTestCase
 
 
 class Plugin:
@@ -43,7 +45,7 @@ class Plugin:
         # Wide fixtures that run in ranks for marked tests and in the driver for the others.
         self._in_both_processes: dict[pytest.FixtureDef[Any], tuple[Any, bool]] = {}
         self._has_marked = False
-        self._placeholders: dict[pytest.FixtureDef[Any], fixtures.RankFixture] = {}
+        self._placeholders: dict[pytest.FixtureDef[Any], placement.RankFixture] = {}
         self._driver_is_seeded = False
         self.stage = stage = Stage(fleet.Fleet(settings.fleet), Lender(), Capture(config))
         self._mirror = SessionMirror(config, stage.lender)
@@ -98,7 +100,7 @@ class Plugin:
         marked = [item for item in session.items if item.get_closest_marker("ranks")]
         self._has_marked = bool(marked)
         for item in marked:
-            for chain in fixtures.definitions(item).values():
+            for chain in placement.definitions(item).values():
                 self._used_by_marked.update(chain)
         is_running = marked and not self._config.getoption("collectonly")
         if is_running and os.environ.get("EXPECTTEST_ACCEPT"):
@@ -115,13 +117,13 @@ class Plugin:
         ):
             _refuse(STATE_MACHINE_REFUSAL)
         for definition, (request, was_marked) in list(self._in_both_processes.items()):
-            if was_marked != is_marked and definition.argname in fixtures.definitions(item):
+            if was_marked != is_marked and definition.argname in placement.definitions(item):
                 del self._in_both_processes[definition]
                 definition.finish(request)
         if is_marked:
             self.stage.test = self._prepare(item)
             self._driver_is_seeded = False
-        elif fixtures.needs_world(item):
+        elif placement.needs_world(item):
             _refuse(
                 "the fixture 'world' exists only inside ranks, and this test has none. "
                 "Add @pytest.mark.ranks(2) to the test, its class or its module."
@@ -146,8 +148,8 @@ class Plugin:
             sharing.require_gpus(options.world, self.stage.fleet.machines)
         except DeviceUnavailable as shortage:
             raise pytest.skip.Exception(str(shortage), _use_item_location=True) from None
-        placement = fixtures.FixturePlacement(item, self._plugin_packages)
-        return RankTest(item, options, seed_of(item, self._settings.seed), self.stage, placement)
+        places = placement.FixturePlacement(item, self._plugin_packages)
+        return RankTest(item, options, seed_of(item, self._settings.seed), self.stage, places)
 
     @functools.cached_property
     def _plugin_packages(self) -> frozenset[str]:
@@ -161,7 +163,7 @@ class Plugin:
     ) -> Generator[None, object, object]:
         test = self.stage.test
         is_wide = request.scope != "function"
-        if is_wide and fixtures.prefers_ranks(fixturedef):
+        if is_wide and placement.prefers_ranks(fixturedef):
             self._in_both_processes[fixturedef] = request, test is not None
         if test is not None and (fixture := test.placement.place(fixturedef, request)) is not None:
             request.addfinalizer(functools.partial(self.stage.tear_down, fixture, test.options))
@@ -172,7 +174,7 @@ class Plugin:
         # A wide fixture that an unmarked test sets up may later serve a marked one.
         if test is None and not (is_wide and self._has_marked):
             return (yield)
-        is_plugins = fixtures.is_plugins_autouse(fixturedef, self._plugin_packages)
+        is_plugins = placement.is_plugins_autouse(fixturedef, self._plugin_packages)
         return (yield from self.stage.driver_fixtures.watch(fixturedef, request, is_plugins))
 
     @pytest.hookimpl(tryfirst=True)
@@ -190,7 +192,7 @@ class Plugin:
         if definition._autouse or definition.func.__module__.startswith(("_pytest.", "harness.")):
             return
         if scope != "function" and definition in self._used_by_marked:
-            seeds.seed_all(fixtures.seed_for(definition))
+            seeds.seed_all(placement.seed_for(definition))
         elif scope == "function" and self.stage.test and not self._driver_is_seeded:
             self._driver_is_seeded = True
             seeds.seed_all(self.stage.test.seed)
@@ -218,7 +220,7 @@ class Plugin:
             return None
         try:
             if hasattr(pyfuncitem.function, "hypothesis"):
-                from harness.plugin.local import hypothesis_bridge
+                from harness.plugin.local.integrations import hypothesis_bridge
 
                 hypothesis_bridge.run(test, self._settings)
             else:

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from harness.driver import fleet
-from harness.plugin.local import marker, scanning
+from harness.plugin.local.collection import marker, scanning
 from harness.plugin.local.settings import Settings
 
 REMOTE = "harness.plugin.remote.tasks"  # which ranks import, and the pytest process does not

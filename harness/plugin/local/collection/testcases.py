@@ -13,7 +13,7 @@ from _pytest.unittest import TestCaseFunction
 
 from harness.errors import HarnessWarning
 from harness.plugin.common.finalizers import run_finalizers
-from harness.plugin.local import marker
+from harness.plugin.local.collection import marker
 from harness.plugin.local.settings import Settings
 
 _CallSpec: Any = vars(python).get("CallSpec") or vars(python)["CallSpec2"]  # its older name

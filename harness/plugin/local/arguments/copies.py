@@ -16,11 +16,11 @@ from harness.plugin.common import plans
 from harness.plugin.common.contents import is_mutable, mutable_parts
 from harness.plugin.common.messages import CopiesChanged
 from harness.plugin.common.reach import Attribute, Origin, Reach, origin_of_namespace
-from harness.plugin.local import losses
-from harness.plugin.local.delivery import Packer
-from harness.plugin.local.driver_fixtures import DriverFixture, owners_of
-from harness.plugin.local.fixtures import RankFixture
-from harness.plugin.local.marker import PARAMETER
+from harness.plugin.local.arguments import losses
+from harness.plugin.local.arguments.packing import Packer
+from harness.plugin.local.collection.marker import PARAMETER
+from harness.plugin.local.fixtures.driver_fixtures import DriverFixture, owners_of
+from harness.plugin.local.fixtures.placement import RankFixture
 from harness.wire.sentinels import holders_of
 
 _holders: dict[int, tuple[object, list[Attribute]]] = {}  # the search takes milliseconds

@@ -11,8 +11,8 @@ from _pytest import debugging
 
 from harness.driver import console
 from harness.errors import HarnessError
-from harness.plugin.local.execution import RankTest
-from harness.plugin.local.stage import Stage
+from harness.plugin.local.running.execution import RankTest
+from harness.plugin.local.running.stage import Stage
 from harness.protocol import PostMortem, Prompt
 
 

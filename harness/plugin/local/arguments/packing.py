@@ -8,9 +8,9 @@ import pytest
 from harness.driver.crew import Crew
 from harness.errors import PicklingError
 from harness.plugin.common import plans
-from harness.plugin.local.fixtures import NO_PARAM, WORLD, RankFixture
-from harness.plugin.local.lending import Lender
-from harness.plugin.local.losses import LossFinder
+from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.arguments.losses import LossFinder
+from harness.plugin.local.fixtures.placement import NO_PARAM, WORLD, RankFixture
 from harness.wire.parcels import pack, pack_for_all_ranks
 
 # pytest's own fixtures that report to, or read from, the session.

@@ -9,7 +9,7 @@ import pytest
 
 from harness import devices
 from harness.driver.hosts import Machines
-from harness.plugin.local import marker, scanning
+from harness.plugin.local.collection import marker, scanning
 from harness.plugin.local.settings import Settings
 
 _SHORTAGE = re.compile(r"needs \d+ GPUs?, \d+ present.*")

@@ -23,7 +23,7 @@ from harness.errors import DrawMismatch, NodeLost, PicklingError, RankTimeout, a
 from harness.plugin.common import messages, plans
 from harness.plugin.common.draws import RankData
 from harness.plugin.common.verdicts import is_early_exit
-from harness.plugin.local.execution import EXAMPLES, RankTest
+from harness.plugin.local.running.execution import EXAMPLES, RankTest
 from harness.plugin.local.settings import Settings
 from harness.wire.parcels import Parcel, pack
 

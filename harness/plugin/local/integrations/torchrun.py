@@ -10,7 +10,8 @@ import pytest
 from harness import devices
 from harness.driver.hosts import Machines
 from harness.errors import HarnessError, NodeLost
-from harness.plugin.local import scanning, settings
+from harness.plugin.local import settings
+from harness.plugin.local.collection import scanning
 
 if TYPE_CHECKING:
     pass

@@ -6,8 +6,9 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
-from harness.plugin.local import marker, settings
-from harness.plugin.local.execution import EXAMPLES, plain_id, seed_of
+from harness.plugin.local import settings
+from harness.plugin.local.collection import marker
+from harness.plugin.local.running.execution import EXAMPLES, plain_id, seed_of
 
 
 class ReplayCommands:

@@ -13,14 +13,14 @@ from harness.driver.listener import Handler, Handlers, Listener
 from harness.options import Options
 from harness.plugin.common import messages, plans, verdicts
 from harness.plugin.common.finalizers import raise_all
-from harness.plugin.local.capture import Capture
-from harness.plugin.local.driver_fixtures import DriverFixtures
-from harness.plugin.local.fixtures import NO_PARAM, RankFixture
-from harness.plugin.local.lending import Lender
+from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.fixtures.driver_fixtures import DriverFixtures
+from harness.plugin.local.fixtures.placement import NO_PARAM, RankFixture
+from harness.plugin.local.running.capture import Capture
 from harness.protocol import Task
 
 if TYPE_CHECKING:
-    from harness.plugin.local.execution import RankTest
+    from harness.plugin.local.running.execution import RankTest
 
 __tracebackhide__ = True
 

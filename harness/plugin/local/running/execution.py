@@ -17,11 +17,11 @@ from harness.options import Options
 from harness.plugin.common import messages, plans
 from harness.plugin.common.finalizers import run_finalizers
 from harness.plugin.common.reach import Attribute
-from harness.plugin.local.copies import CopyWatch
-from harness.plugin.local.delivery import Packer
-from harness.plugin.local.driver_fixtures import missed_effects
-from harness.plugin.local.fixtures import FixturePlacement, RankFixture
-from harness.plugin.local.stage import Stage
+from harness.plugin.local.arguments.copies import CopyWatch
+from harness.plugin.local.arguments.packing import Packer
+from harness.plugin.local.fixtures.driver_fixtures import missed_effects
+from harness.plugin.local.fixtures.placement import FixturePlacement, RankFixture
+from harness.plugin.local.running.stage import Stage
 from harness.protocol import Order, Task
 from harness.spawn import Booking
 from harness.wire import frames

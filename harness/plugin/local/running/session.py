@@ -10,8 +10,8 @@ from _pytest.assertion.rewrite import _rewrite_test, assertstate_key
 from _pytest.logging import get_log_level_for_setting
 
 from harness.plugin.common import messages, plans, sources
-from harness.plugin.local import line_coverage
-from harness.plugin.local.lending import Lender
+from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.running import line_coverage
 from harness.wire import parcels
 
 

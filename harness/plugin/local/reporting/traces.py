@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.driver.fleet import Fleet
-from harness.plugin.local.execution import plain_id
+from harness.plugin.local.running.execution import plain_id
 from harness.tracing import chrome
 from harness.tracing.records import Fault, now
 

@@ -1,0 +1,1 @@
+"""Finding the marked tests, and the worlds that each runs in."""

@@ -1,0 +1,1 @@
+"""Working with other tools: pdb, pytest-timeout, Hypothesis, expecttest and torchrun."""

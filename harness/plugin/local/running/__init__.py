@@ -1,0 +1,1 @@
+"""Running a marked test on its ranks."""
