@@ -21,8 +21,8 @@ def between_streams(buffer: Buffer, earlier: Access, later: Access) -> Report:
     if first.is_collective:
         return _report(
             "missing-wait",
-            f"{later.launch.name} {later.verb} a buffer of {earlier.launch.name}, which may still be "
-            "running.",
+            f"{later.launch.name} {later.verb} a buffer of {earlier.launch.name}, which may "
+            "still be running.",
             accesses,
             buffer,
             f"Call wait() first, on the collective's work, future or result, with {second.name} "
@@ -68,8 +68,9 @@ def _host_race(buffer: Buffer, copy: Access, verb: str, hosts_use: str) -> Repor
         f"{'filling' if copy.verb == 'writes' else 'reading'}.",
         [_describe(copy), hosts_use],
         buffer,
-        f"Make the host wait first: call synchronize() on {copy.launch.stream.name}, or on an event "
-        "recorded there after the copy. Or drop non_blocking=True." + _about_threads(copy.launch),
+        f"Make the host wait first: call synchronize() on {copy.launch.stream.name}, or on an "
+        "event recorded there after the copy. Or drop non_blocking=True."
+        + _about_threads(copy.launch),
     )
 
 
