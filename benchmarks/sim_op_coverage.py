@@ -3,7 +3,7 @@
 Run it with: python benchmarks/sim_op_coverage.py [dtypes | values | table] [--only NAME,NAME]
   dtypes  counts the pairs of op and dtype on which simcuda and CUDA disagree
   values  counts the ops that give the CPU's values on their float32 samples
-  table   writes harness/sim/op_rules/dtypes.json
+  table   writes harness/sim/ops/rules/dtypes.json
 It is outside the package because it imports torch.testing._internal.
 """
 
@@ -20,8 +20,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from harness import devices
+from harness.sim.machine import machine
 from harness.sim.ops import generators
-from harness.sim.ops.rules import asserts, dtypes
+from harness.sim.ops.rules import dtypes
 
 SAMPLES = 40  # of each pair. A disagreement is confirmed if they all show it.
 DTYPES = [
@@ -66,7 +67,7 @@ def is_trusted(op):
 
 def samples_of(op, dtype):
     wants_grad = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
-    asserts.clear()
+    machine.late_errors.clear()
     torch.manual_seed(0)
     try:
         made = op.sample_inputs("cuda", dtype, wants_grad, set_seed=False)
@@ -80,7 +81,7 @@ def samples_of(op, dtype):
 
 def attempt(op, sample):
     """Whether forward ran, and whether backward did, which is None if there is nothing to run."""
-    asserts.clear()
+    machine.late_errors.clear()
     try:
         result = op(sample.input, *sample.args, **sample.kwargs)
     except Exception:
@@ -206,7 +207,7 @@ def snapshot(value):
 
 
 def call(op, args, kwargs):
-    asserts.clear()
+    machine.late_errors.clear()
     torch.manual_seed(0)
     return op(*args, **kwargs)
 

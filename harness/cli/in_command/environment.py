@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from harness import devices
+from harness.cli.settings import Settings
 from harness.sim.kind import gpu_names
 
 STARTUP = Path(__file__).parent.with_name("startup")
