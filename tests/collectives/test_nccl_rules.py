@@ -31,13 +31,13 @@ def miscount_sums():
     interceptor = runtime.current().interceptor
     check_and_launch = interceptor._check_and_launch
 
-    def corrupt(known, inputs, outputs, launch, args):
+    def corrupt(known, reader, inputs, outputs, launch, args):
         def launch_wrongly(*arguments):
             if known.prepared.call.name in ("all_reduce", "send"):
                 inputs[0].data.add_(1)
             return launch(*arguments)
 
-        return check_and_launch(known, inputs, outputs, launch_wrongly, args)
+        return check_and_launch(known, reader, inputs, outputs, launch_wrongly, args)
 
     interceptor._check_and_launch = corrupt
 

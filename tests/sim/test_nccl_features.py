@@ -209,13 +209,13 @@ def test_the_checks_see_into_a_batch(bug, error, message):
 def test_a_message_to_oneself_is_verified():
     def lose_the_message(world):
         communicator = dist.group.WORLD._get_backend(world.device).communicator
-        launch = communicator.messages.launch
+        launch = communicator._messages.launch
 
         def into_a_copy(call, device):
             call.convert_tensors(torch.clone)
             return launch(call, device)
 
-        communicator.messages.launch = into_a_copy
+        communicator._messages.launch = into_a_copy
         batch = [P2POp(dist.isend, full(world, 1, 1), 0), P2POp(dist.irecv, full(world, 1, 0), 0)]
         dist.batch_isend_irecv(batch)[0].wait()
 

@@ -54,7 +54,7 @@ class _Thread:
         self.runs_callbacks = runs_callbacks
         self.host: Clock = {}
         self.issued: dict[_Queue, int] = {}  # the place of its latest launch in each
-        self.streams: dict[tuple[int, int], Clock] = collections.defaultdict(dict)
+        self.streams: dict[object, Clock] = collections.defaultdict(dict)
         self.events = weakref.WeakKeyDictionary[object, Clock]()
 
 
@@ -288,8 +288,9 @@ class Order:
         return launch
 
 
-def _key(stream: Any) -> tuple[int, int]:
-    return stream.device_index, stream.stream_id
+def _key(stream: Any) -> object:
+    """Equal for torch's object for a stream and the simulator's. A CPU's stream has no id."""
+    return (stream.device_index, stream.stream_id) if hasattr(stream, "stream_id") else stream
 
 
 def _advance(clock: Clock, other: Clock) -> None:

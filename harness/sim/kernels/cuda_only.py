@@ -131,6 +131,8 @@ def install() -> None:
             "_fused_dropout": _fused_dropout,
             "_masked_scale": _masked_scale,
             "_fused_rms_norm_backward": _rms_norm_backward,
+            "_fused_rms_norm": _rms_norm,
+            "_scaled_mm": _scaled_mm,
             "nansum": _nansum,
             "nansum.out": _nansum,
         }
@@ -143,6 +145,3 @@ def install() -> None:
                 backward: functools.partial(_softmax_backward, getattr(torch, backward)),
             }
         )
-    # sim keeps the CPU's versions of these, which accept more layouts and trace to other ops.
-    if "cuda" == "cuda":
-        registration.supply({"_scaled_mm": _scaled_mm, "_fused_rms_norm": _rms_norm})

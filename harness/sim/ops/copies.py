@@ -1,5 +1,6 @@
 """Launching a copy between the host and a device, or between two devices, as CUDA does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,21 @@ def crosses_devices(call: Call) -> bool:
     return isinstance(source, Tensor) and source.device != call.device
 
 
-def launch(call: Call) -> Launch | None:
+def run(call: Call, execute: Callable[[Call], Any]) -> Any:
+    __tracebackhide__ = True
+    call.launch, on_host, source = _launch(call), _on_host(call), _source(call)
+    with machine.acting_as(None):  # it is the GPU that uses pinned memory here, and not the host
+        result = execute(call)
+    result = call.wrap(result)
+    is_with_host = call.launch is not None and (source.is_cpu or result.is_cpu)
+    if is_with_host and _is_non_blocking(call) and _is_direct(call, on_host):
+        on_host = pinning.label(result) if on_host is None else on_host
+        if on_host.layout is torch.strided:
+            machine.observers.tell("copied", call.launch, on_host, not source.is_cpu)
+    return result
+
+
+def _launch(call: Call) -> Launch | None:
     __tracebackhide__ = True
     source, name = _source(call), call.op.short
     assert call.device is not None
@@ -43,16 +58,6 @@ def launch(call: Call) -> Launch | None:
         machine.observers.tell("host_used", name, on_host, True)
     machine.raise_late_error()
     return launched
-
-
-def finish(call: Call, result: Tensor) -> Tensor:
-    if call.launch is not None and _is_non_blocking(call):
-        source, on_host = _source(call), _on_host(call)
-        if (source.is_cpu or result.is_cpu) and _is_direct(call, on_host):
-            on_host = pinning.label(result) if on_host is None else on_host
-            if on_host.layout is torch.strided:
-                machine.observers.tell("copied", call.launch, on_host, not source.is_cpu)
-    return result
 
 
 def _between_devices(call: Call, source: int, target: int) -> Launch | None:

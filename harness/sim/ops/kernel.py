@@ -35,10 +35,10 @@ class Kernel:
             return _run_on_mixed_devices(call)
         if usage.capacity is not None:  # only then can the results be too large for the device
             call.planned = planning.allocate(call, planning.plan(call))
-        is_copy_across = call.op.copies_from is not None and copies.crosses_devices(call)
-        call.launch = copies.launch(call) if is_copy_across else _launch(call)
-        result = call.wrap(self._execute(call))
-        return copies.finish(call, result) if is_copy_across else result
+        if call.op.copies_from is not None and copies.crosses_devices(call):
+            return copies.run(call, self._execute)  # the same steps, between two devices' streams
+        call.launch = _launch(call)
+        return call.wrap(self._execute(call))
 
     @functools.cached_property
     def _op(self) -> schemas.Op:
