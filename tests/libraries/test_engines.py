@@ -16,7 +16,7 @@ pytestmark = [ranks, only_our_warnings]
 
 def needs(library):
     is_missing = not importlib.util.find_spec(library)
-    return pytest.mark.skipif(is_missing, reason=f"needs {library}: see docs/compatibility.md")
+    return pytest.mark.skipif(is_missing, reason=f"needs {library}: see docs/simcuda.md")
 
 
 def build():
