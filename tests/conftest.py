@@ -3,10 +3,12 @@ import gc
 import importlib.metadata
 import sys
 import textwrap
+import time
 
 import pytest
 
-from harness.driver import fleet
+from harness.collectives.in_driver import monitor
+from harness.driver import fleet, supervisor
 
 # Imported here, since pytester forgets the modules that an inner run imports and torch cannot be
 # imported twice. And by the fork server, or each new rank would import them with this file.
@@ -69,6 +71,47 @@ def pytester(pytester, monkeypatch, installed_packages_read_once):
     """Inner runs keep their order, though pytest-randomly is installed."""
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly")
     return pytester
+
+
+@pytest.fixture
+def searched(monkeypatch, tmp_path):
+    """A file that appears once the driver has had every chance to accuse waiting ranks.
+
+    That takes ten searches for a deadlock, and the driver's own delay, in which no rank makes a
+    call and two of them wait, or the last one. After a fixed sleep, a busy driver may not have
+    looked at all.
+    """
+    check, times = monitor.Monitor.check, []
+
+    def counting(self, situation, probe):
+        before, finding = self._progress, check(self, situation, probe)
+        waiting = sum(map(self.may_be_waiting, situation.running))
+        if before != self._progress or waiting < min(2, len(situation.running)):
+            times.clear()
+        times.append(time.monotonic())
+        if len(times) > 10 and times[-2] - times[0] > monitor._STILL_SECONDS:
+            (tmp_path / "searched").touch()
+        return finding
+
+    monkeypatch.setattr(monitor.Monitor, "check", counting)
+    return tmp_path / "searched"
+
+
+@pytest.fixture
+def time_is_up(monkeypatch, tmp_path):
+    """A file that a rank makes when the running task's timeout is to expire."""
+    flag = tmp_path / "time is up"
+
+    class LeapingClock(supervisor.Clock):
+        def __init__(self):
+            super().__init__()
+            flag.unlink(missing_ok=True)
+
+        def now(self):
+            return super().now() + 3600 * flag.exists()
+
+    monkeypatch.setattr(supervisor, "Clock", LeapingClock)
+    return flag
 
 
 @pytest.fixture

@@ -160,30 +160,45 @@ def spin(seconds):
         torch.ones(64, 64).mm(torch.ones(64, 64))
 
 
-@pytest.mark.ranks(2, device="cpu")
 @pytest.mark.parametrize(
     "delay", [time.sleep, spin, lambda s: threading.Event().wait(s)], ids=["sleep", "spin", "event"]
 )
-def test_a_slow_rank_with_work_pending_is_not_accused(world, delay):
-    first, second = dist.new_group(), dist.new_group()
-    x, y = one(world), one(world)
-    if world.rank:
-        work = dist.all_reduce(x, group=first, async_op=True)
-        delay(0.6)
-        dist.all_reduce(y, group=second)
-        work.wait()
-    else:
-        dist.all_reduce(y, group=second)
-        dist.all_reduce(x, group=first)
-    assert x.item() == y.item() == 2
+def test_a_slow_rank_with_work_pending_is_not_accused(delay, searched):
+    def reduce_twice(world):
+        first, second = dist.new_group(), dist.new_group()
+        x, y = one(world), one(world)
+        if world.rank:
+            work = dist.all_reduce(x, group=first, async_op=True)
+            while not searched.exists():
+                delay(0.6)
+            dist.all_reduce(y, group=second)
+            work.wait()
+        else:
+            dist.all_reduce(y, group=second)
+            dist.all_reduce(x, group=first)
+        assert x.item() == y.item() == 2
+
+    harness.run(reduce_twice)
 
 
-@pytest.mark.ranks(2, device="cpu")
-def test_another_thread_may_yet_make_the_call(world):
-    sender = threading.Timer(0.6, dist.send, (one(world), 1 - world.rank))
-    sender.start()
-    assert dist.recv(one(world), 1 - world.rank) == 1 - world.rank
-    sender.join()
+def test_another_thread_may_yet_make_the_call(searched):
+    def exchange(world):
+        def send_or_put_off():
+            if searched.exists():
+                dist.send(one(world), 1 - world.rank)
+            else:
+                put_off()
+
+        def put_off():
+            timers.append(threading.Timer(0.6, send_or_put_off))
+            timers[-1].start()
+
+        timers = []
+        put_off()
+        assert dist.recv(one(world), 1 - world.rank) == 1 - world.rank
+        timers[-1].join()
+
+    harness.run(exchange)
 
 
 @pytest.mark.ranks(2, device="cpu")

@@ -491,10 +491,11 @@ def test_on_hardware_a_cycle_is_reported_while_the_ranks_hang():
     assert "would wait" in report and "(its later calls)" in report
 
 
-def test_an_expected_timeout_is_no_cycle():
+def test_an_expected_timeout_is_no_cycle(searched):
     def expect_timeout(world):
         work = dist.irecv(one(world), 1 - world.rank)
-        time.sleep(0.7)
+        while not searched.exists():
+            time.sleep(0.05)
         with pytest.raises(RuntimeError):
             work.wait(datetime.timedelta(seconds=0.1))
 

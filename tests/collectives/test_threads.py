@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import harness
 
-DELAY = 0.6  # a deadlock is proved well within it
+DELAY = 0.6  # one nap. A slow thread takes as many as the driver needs to search for a deadlock.
 
 
 def start(target, *args):
@@ -97,7 +97,6 @@ def be_woken_by_a_child():
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-@pytest.mark.ranks(2, device="cpu")
 @pytest.mark.parametrize(
     "delay",
     [
@@ -109,25 +108,37 @@ def be_woken_by_a_child():
         be_woken_by_a_child,
     ],
 )
-def test_a_thread_that_will_wake_up_is_not_accused(world, delay):
-    sender = start(lambda: (delay(), dist.send(torch.ones(1), 1 - world.rank)))
-    receive(world)
-    sender.join()
+def test_a_thread_that_will_wake_up_is_not_accused(delay, searched):
+    def send_late(world):
+        while not searched.exists():
+            delay()
+        dist.send(torch.ones(1), 1 - world.rank)
 
-
-@pytest.mark.ranks(3, device="cpu")
-def test_a_thread_that_a_future_will_wake_is_not_accused(world):
-    group, x = world.group([0, 2]), torch.ones(1)
-    if world.rank == 0:
-        reduced = threading.Event()
-        dist.all_reduce(x, group=group, async_op=True).get_future().then(lambda _: reduced.set())
-        sender = start(lambda: (reduced.wait(), dist.send(x, 1)))
+    def exchange(world):
+        sender = start(send_late, world)
         receive(world)
         sender.join()
-    elif world.rank == 1:
-        dist.recv(x, 0)
-        dist.send(x, 0)
-    else:
-        time.sleep(2 * DELAY)
-        dist.all_reduce(x, group=group)
-    assert x.item() == 2
+
+    harness.run(exchange)
+
+
+def test_a_thread_that_a_future_will_wake_is_not_accused(searched):
+    def relay(world):
+        group, x = world.group([0, 2]), torch.ones(1)
+        if world.rank == 0:
+            reduced = threading.Event()
+            future = dist.all_reduce(x, group=group, async_op=True).get_future()
+            future.then(lambda _: reduced.set())
+            sender = start(lambda: (reduced.wait(), dist.send(x, 1)))
+            receive(world)
+            sender.join()
+        elif world.rank == 1:
+            dist.recv(x, 0)
+            dist.send(x, 0)
+        else:
+            while not searched.exists():
+                time.sleep(DELAY)
+            dist.all_reduce(x, group=group)
+        assert x.item() == 2
+
+    harness.run(relay, world_size=3)

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import harness
 
-SHORT = datetime.timedelta(seconds=0.6)  # a deadlock is proved well within it
+SHORT = datetime.timedelta(seconds=1)
 
 
 def timing_out():
@@ -24,44 +24,44 @@ def one(world):
     return torch.ones(1, device=world.device)
 
 
-def both_receive(world):
+def both_receive(world, timeout):
     works = [dist.irecv(one(world), 1 - world.rank, tag=tag) for tag in range(2)]
     with timing_out():
-        works[0].wait(SHORT)
+        works[0].wait(timeout)
 
 
-def one_reduces(world):
+def one_reduces(world, timeout):
     if world.rank == 0:
         with timing_out():
-            dist.all_reduce(one(world), async_op=True).wait(timeout=SHORT)
+            dist.all_reduce(one(world), async_op=True).wait(timeout=timeout)
 
 
-def monitored_barrier(world):
+def monitored_barrier(world, timeout):
     if world.rank == 0:
         with timing_out():
-            dist.monitored_barrier(timeout=SHORT)
+            dist.monitored_barrier(timeout=timeout)
 
 
-def by_the_groups_timeout(world):
+def by_the_groups_timeout(world, timeout):
     dist.barrier()  # so that a rank's slow start cannot make new_group itself time out
-    group = dist.new_group(timeout=3 * SHORT)
+    group = dist.new_group(timeout=2 * timeout)
     with timing_out():
         dist.recv(one(world), 1 - world.rank, group)
 
 
-def inside_torch(world):
+def inside_torch(world, timeout):
     group = dist.new_group()
     dist.barrier(group)
-    c10d._set_pg_timeout(SHORT, group)
+    c10d._set_pg_timeout(timeout, group)
     if world.rank == 0:
         with timing_out():
             funcol.all_reduce(one(world), "sum", group).wait()
 
 
-def in_new_group(world):
+def in_new_group(world, timeout):
     if world.rank == 0:
         with timing_out():
-            dist.new_group(timeout=SHORT)
+            dist.new_group(timeout=timeout)
 
 
 def reduce(world):
@@ -83,15 +83,18 @@ def reduce(world):
         (in_new_group, {}),
     ],
 )
-def test_an_expected_timeout_passes_and_so_does_the_next_test(program, options):
-    harness.run(program, timeout=30, **options)
+def test_an_expected_timeout_passes_and_so_does_the_next_test(program, options, searched):
+    timeout = SHORT
+    while not searched.exists():  # a wait that ends before the driver has looked shows nothing
+        harness.run(program, timeout, timeout=30, **options)
+        timeout *= 2
     assert harness.run(reduce, **options) == [2, 2]
 
 
 def test_a_timeout_excuses_no_other_call():
     def also_forget_a_call(world):
         other = dist.new_group()
-        both_receive(world)
+        both_receive(world, SHORT)
         if world.rank:
             dist.all_reduce(one(world), group=other, async_op=True).get_future()
 

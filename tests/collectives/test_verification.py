@@ -132,16 +132,18 @@ def test_a_strided_scatter_that_was_allowed_is_caught_by_its_values():
         harness.run(scatter_columns, verify=True, allow_hazards="strided")
 
 
-@pytest.mark.parametrize("delay", [0, 0.2], ids=["at once", "after it has ended"])
+@pytest.mark.parametrize("has_ended", [False, True], ids=["at once", "after it has ended"])
 @pytest.mark.parametrize("buffer", ["in place", "input"])
-def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
+def test_a_buffer_changed_in_flight_is_caught(buffer, has_ended):
     def tamper(world, is_too_early):
         x = torch.ones(2)
         if buffer == "input":
-            work = dist.all_gather([torch.empty(2), torch.empty(2)], x, async_op=True)
+            outputs = [torch.zeros(2), torch.zeros(2)]
+            work = dist.all_gather(outputs, x, async_op=True)
         else:
-            work = dist.all_reduce(x, async_op=True)
-        time.sleep(delay)
+            outputs, work = [x], dist.all_reduce(x, async_op=True)
+        while has_ended and sum(outputs).tolist() != [2, 2]:  # asking the work counts as a wait
+            time.sleep(0.001)
         if not is_too_early:
             work.wait()
         x += world.rank
@@ -225,7 +227,8 @@ def test_the_option_applies_to_tests_that_do_not_choose(suite):
         def tamper():
             x = torch.ones(1)
             work = dist.all_reduce(x, async_op=True)
-            time.sleep(0.2); x += 1
+            while x.item() != 2: time.sleep(0.001)
+            x += 1
             work.wait()
         @pytest.mark.ranks(2)
         def test_default(): tamper()

@@ -186,16 +186,25 @@ def test_a_busy_pool_gives_way_after_its_turn(monkeypatch):
 
 @pytest.mark.thorough
 def test_waiting_counts_against_no_timeout(suite, pytester):
-    pytester.makeconftest(f"patch = setattr{LEASE_CPU_RANKS}")
+    release = """
+import pytest
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.originalname == "test_waits":
+        item.module.holder.stdin.close()  # from now on, it holds for longer than the timeouts
+"""
+    pytester.makeconftest(f"patch = setattr{LEASE_CPU_RANKS}{release}")
     source = f"""
-        import subprocess
+        from subprocess import PIPE, Popen
 
         @pytest.mark.ranks(1)
         def test_starts_the_holder(): pass
 
         def test_holds_every_gpu_for_a_while():
-            code = {HOLDER.replace("sys.stdin.read()", "import time; time.sleep(7)")!r}
-            holder = subprocess.Popen([sys.executable, "-c", code, "4"], stdout=subprocess.PIPE)
+            global holder
+            code = {HOLDER.replace(".read()", ".read(); import time; time.sleep(6)")!r}
+            holder = Popen([sys.executable, "-c", code, "4"], stdin=PIPE, stdout=PIPE)
             while not holder.stdout.readline().startswith(b"GPU"):
                 pass
 

@@ -112,13 +112,15 @@ def test_shrinking_goes_through_crashes_and_rebuilds_fixtures(suite):
     result.stdout.fnmatch_lines(["E*RankCrash*SIGABRT", "E*n=10,"])
 
 
-def test_shrinking_goes_through_timeouts(suite):
+def test_shrinking_goes_through_timeouts(suite, time_is_up):
     result = suite(
-        """
-        @pytest.mark.ranks(2, timeout=0.5)
+        f"""
+        @pytest.mark.ranks(2)
         @given(st.integers(0, 7))
         def test_a(world, n):
-            if n >= 3 and world.rank: time.sleep(600)
+            if n >= 3 and world.rank:
+                open({str(time_is_up)!r}, "w").close()
+                time.sleep(600)
         """
     )
     result.stdout.fnmatch_lines(["E*RankTimeout*", "E*n=3,"])

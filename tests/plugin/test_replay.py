@@ -75,8 +75,8 @@ def test_each_bug_has_its_own(suite):
 @pytest.mark.parametrize(
     ("deadline", "body", "error"),
     [
-        (None, "data.draw(st.just(world.rank))", "DrawMismatch"),
-        (500, "time.sleep(0.7)", "DeadlineExceeded"),
+        (None, "if n: data.draw(st.just(world.rank))", "DrawMismatch"),
+        (50, "time.sleep(0.1)", "DeadlineExceeded"),  # a busy machine keeps no deadline
     ],
 )
 def test_failures_that_no_rank_raises_have_their_example(suite, deadline, body, error):
@@ -85,7 +85,7 @@ def test_failures_that_no_rank_raises_have_their_example(suite, deadline, body, 
         @settings(database=None, deadline={deadline}, phases=["generate"])
         @given(n=st.integers(0, 3), data=st.data())
         def test_a(world, n, data):
-            if n: {body}
+            {body}
     """
     arguments = replay_arguments(suite(source))
     assert any(word.startswith("--harness-example=") for word in arguments)

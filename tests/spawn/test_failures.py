@@ -132,14 +132,16 @@ def test_a_timeout_shows_every_stack(stall):
     assert "Already ended, rank 2: returned" in report
 
 
-def test_a_timeout_shows_the_exception_that_a_stuck_rank_had_raised():
+def test_a_timeout_shows_the_exception_that_a_stuck_rank_had_raised(time_is_up):
     def hang_in_clean_up(world):
         try:
             raise KeyError("the cause")
         finally:
+            world.gather(None)
+            time_is_up.touch()
             time.sleep(600)
 
-    report = report_of(harness.RankTimeout, hang_in_clean_up, timeout=0.5)
+    report = report_of(harness.RankTimeout, hang_in_clean_up)
     assert "ranks 0-1 had raised KeyError: 'the cause'" in report
 
 

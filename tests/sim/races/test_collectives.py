@@ -15,6 +15,12 @@ PROGRAMS = []
 started = []  # works that a program leaves behind when it fails
 
 
+def until_done(future):
+    """Let the call end on the host. Unlike a wait, that orders no stream."""
+    while not future.done():
+        time.sleep(0.001)
+
+
 def races(rule):
     def add(program):
         PROGRAMS.append(pytest.param(program, rule, id=program.__name__))
@@ -72,7 +78,7 @@ def download_read_after_a_blocking_wait(fixed):
 def flag_read_long_after_the_launch(fixed):
     """pytorch 115710."""
     flag, work = start_sum()
-    time.sleep(0.3)
+    until_done(work.get_future())
     if fixed:
         work.wait()
     assert flag.cpu().tolist() == [2] * 4
@@ -173,8 +179,8 @@ def functional_result(fixed):
 def future_value(fixed):
     _, work = start_sum()
     future = work.get_future()
-    while not future.done() and not fixed:
-        time.sleep(0.001)
+    if not fixed:
+        until_done(future)
     (future.wait() if fixed else future.value())[0].sum()
 
 
@@ -256,10 +262,13 @@ def test_a_callbacks_collective_comes_before_the_next_one(world):
 
     summed, gathered, later = (torch.ones(size, device="cuda") for size in (2, 4, 3))
     dist.barrier()
-    time.sleep(0.1 * world.rank)  # so that only rank 1 finds its future done
-    work = dist.all_reduce(summed, async_op=True)
-    time.sleep(0.1 * world.rank)
-    future = work.get_future().then(gather)
+    if world.rank == 0:  # its callback has to wait, and rank 1's runs at once
+        future = dist.all_reduce(summed, async_op=True).get_future().then(gather)
+    world.gather(None)
+    if world.rank == 1:
+        time.sleep(0.1)  # late, so that rank 0 comes to its next call meanwhile
+        until_done(reduced := dist.all_reduce(summed, async_op=True).get_future())
+        future = reduced.then(gather)
     dist.all_reduce(later)
     future.wait()
     assert gathered.tolist() + later.tolist() == [2] * 7
