@@ -1,20 +1,36 @@
-import os
-
 import pytest
 import torch.nn.functional as F
+from _pytest.runner import runtestprotocol
 
-_have_run = set()
+_HAS_RUN = pytest.StashKey[bool]()  # in the driver
+_have_run = set()  # in a rank
 
 
-@pytest.fixture(params=["first", "again"])
-def twice(request, world):
+def pytest_runtest_protocol(item):
+    """Make the first run of a test that uses ``twice``. pytest then makes the second.
+
+    As two tests, the runs could be parted by xdist or by a selection.
+    """
+    if "twice" in item.fixturenames:
+        for report in runtestprotocol(item, log=False, nextitem=item.parent):
+            if report.failed:
+                item.ihook.pytest_runtest_logreport(report=report)
+                return True
+        item.stash[_HAS_RUN] = True
+    return None
+
+
+@pytest.fixture
+def is_second_run(request):
+    return _HAS_RUN in request.node.stash
+
+
+@pytest.fixture
+def twice(request, world, is_second_run):
     """Run a test twice on the same ranks, where its library finds what it cached the first time."""
-    test = request.node.name.replace("first", "again")
-    # Not by the option --dist, which xdist turns off inside its workers.
-    is_whole_run = not (request.config.getoption("keyword") or "PYTEST_XDIST_WORKER" in os.environ)
-    if request.param == "again" and is_whole_run:
-        assert test in _have_run, "the ranks were replaced after the first run"
-    _have_run.add(test)
+    if is_second_run:
+        assert request.node.nodeid in _have_run, "the ranks were replaced after the first run"
+    _have_run.add(request.node.nodeid)
 
 
 @pytest.fixture
