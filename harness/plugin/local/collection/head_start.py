@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -23,13 +22,15 @@ _NARROWING = (*_DRY_RUNS, "keyword", "markexpr", "deselect", "lf")
 def before_conftests(config: pytest.Config) -> None:
     """Where the command names a marked test, or a file that has one."""
     options = config.known_args_namespace
-    worker = _worker_number()
-    leaves_tests_to_workers = getattr(options, "numprocesses", None) and worker is None
+    workers = _worker_count()
+    leaves_tests_to_workers = getattr(options, "numprocesses", None) and not workers
     if leaves_tests_to_workers or "TORCHELASTIC_RUN_ID" in os.environ or _is_narrowed(options):
         return
     if getattr(options, "help", False) or getattr(options, "version", False):
         return
-    for argument in options.file_or_dir[worker or 0 :]:  # with fewer, this worker may get no test
+    if len(options.file_or_dir) < workers:  # this worker may get no test
+        return
+    for argument in options.file_or_dir:
         name, *selection = argument.partition("[")[0].split("::")
         path = Path(config.invocation_params.dir, name)
         if path.suffix == ".py" and scanning.selects_marked(path, selection):
@@ -41,9 +42,10 @@ def _is_narrowed(options: object) -> bool:
     return any(getattr(options, name, None) for name in _NARROWING)
 
 
-def _worker_number() -> int | None:
-    number = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
-    return int(number) if number.isdecimal() else None
+def _worker_count() -> int:
+    """Return how many xdist workers there are, or 0 if this process is not one of them."""
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    return int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) if is_worker else 0
 
 
 class HeadStart:
@@ -83,19 +85,10 @@ class HeadStart:
         files = {item.path for item in items} | {
             Path(name) for name in conftests if str(name).endswith("conftest.py")
         }
-        if hasattr(config, "workerinput") and len(items) <= (_worker_number() or 0):
-            self._fleet.expect(self._looks_light(files))  # this worker should get no test
+        if len(items) < _worker_count():
+            self._fleet.expect(self._looks_light(files))  # this worker may get no test
         else:
             self._warm_up(files)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        """Too few tests go to the workers that started first, which no worker could foresee."""
-        scheduler = getattr(self._config.pluginmanager.get_plugin("dsession"), "sched", None)
-        queues: dict[Any, Any] = getattr(scheduler, "node2pending", {})
-        if len(ids) < len(queues):
-            for node in sorted(queues, key=lambda each: (len(each.gateway.id), each.gateway.id)):
-                queues[node] = queues.pop(node)
 
     def _looks_light(self, files: Iterable[Path]) -> bool:
         self._is_light = (
