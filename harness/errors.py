@@ -39,7 +39,7 @@ class CollectiveWarning(HarnessWarning):
     """A collective works here, or its error was dropped, but it is likely a mistake."""
 
 
-class ToleranceWarning(HarnessWarning, RuntimeWarning):
+class ToleranceWarning(HarnessWarning):
     """A comparison's tolerance is as large as its values, so that an error in them would pass."""
 
 

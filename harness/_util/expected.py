@@ -24,8 +24,6 @@ def watch(watcher: Callable[[BaseException | None], None]) -> None:
     if "pytest" not in _watched and (pytest := sys.modules.get("pytest")):
         _watched.add("pytest")
         wrap(pytest.ExceptionInfo, "fill_unfilled")(_fill_exception_info)
-        # Before pytest 8.4, raises(error, function) makes a full one instead.
-        wrap(pytest.ExceptionInfo, "__init__")(_fill_exception_info)
 
 
 def messages_in(error: BaseException | None) -> Iterator[str]:
@@ -42,8 +40,7 @@ def is_early_exit(error: BaseException) -> bool:
 
 def _fill_exception_info(original: Any, info: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(info, *args, **kwargs)
-    if info._excinfo is not None:
-        _tell(info.value)
+    _tell(info.value)
     return result
 
 

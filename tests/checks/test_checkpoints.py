@@ -184,11 +184,16 @@ def check_encoder(check, wrap, factor, **options):
 
 
 def assert_drowned_gradients_are_checked(check):
-    assert not check(1).drowned
+    assert not check(1).unchecked_gradients
     with pytest.raises(harness.TrainingMismatch, match=r"moves more weights, .* in gradient"):
         check(2)
-    with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass") as seen:
-        assert "linear1.weight" in check(2, loss=lambda y: y.float().square().mean()).drowned
+    with pytest.warns(
+        ToleranceWarning, match=r"linear1\.weight.* errors in them would pass"
+    ) as seen:
+        assert (
+            "linear1.weight"
+            in check(2, loss=lambda y: y.float().square().mean()).unchecked_gradients
+        )
     assert [each.filename for each in seen if each.category is ToleranceWarning] == [__file__]
 
 

@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import harness
 from harness import strategies as hs
+from harness.errors import ToleranceWarning
 
 pytestmark = [
     pytest.mark.ranks(4),
@@ -260,7 +261,7 @@ EVERYDAY = {
 def test_everyday_models(world, case):
     build, parallelize, shape, options = EVERYDAY[case]
     report = harness.check_training(world, build, parallelize, torch.rand(shape), **options)
-    assert report.compared["gradient"] and not report.drowned
+    assert report.compared["gradient"] and not report.unchecked_gradients
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -273,10 +274,10 @@ def test_gradients_that_the_loss_drowns_in_noise(world):
         batch = torch.randn(4, 3, 8).bfloat16()
         return harness.check_training(world, in_bf16(models.encoder), parallelize, batch, **options)
 
-    assert not check(1).drowned
+    assert not check(1).unchecked_gradients
     with pytest.raises(harness.TrainingMismatch, match=r"gradient linear1\.weight"):
         check(2)
-    with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass"):
+    with pytest.warns(ToleranceWarning, match=r"linear1\.weight.* errors in them would pass"):
         check(2, loss=lambda output: output.float().square().mean())
 
 

@@ -1,13 +1,11 @@
 """Parts of the checks and strategies that need no ranks."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
 from hypothesis import find
 
-import harness
 from harness import devices
 from harness import strategies as hs
 from harness.checks import vacuous
@@ -38,12 +36,6 @@ def third_party_kinds(monkeypatch):
 def test_sharding_specs_place_shards_on_the_kind_of_device(third_party_kinds, device, expected):
     spec = find(hs.sharding_specs([4], 2, device=device), lambda spec: True)
     assert f"rank:1/{expected}" in map(str, spec.placements)
-
-
-def test_a_report_names_its_unchecked_gradients_in_both_ways():
-    report = harness.TrainingReport({}, torch.float32, drowned=("weight",), uncompared=())
-    assert report.unchecked_gradients == report.drowned == ("weight",)
-    assert dataclasses.replace(report, drowned=()).unchecked_gradients == ()
 
 
 @pytest.mark.parametrize(

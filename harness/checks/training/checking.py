@@ -98,7 +98,9 @@ class Check:
         second = again._report()
         return dataclasses.replace(
             report,
-            drowned=tuple(name for name in report.drowned if name in second.drowned),
+            unchecked_gradients=tuple(
+                name for name in report.unchecked_gradients if name in second.unchecked_gradients
+            ),
             sharpness_by_gradient={
                 name: min(figure, second.sharpness_by_gradient.get(name, figure))
                 for name, figure in report.sharpness_by_gradient.items()
@@ -118,7 +120,9 @@ class Check:
                 sharpness_by_gradient=dict.fromkeys(report.sharpness_by_gradient, math.inf),
             )
         return dataclasses.replace(
-            report, drowned=second.drowned, sharpness_by_gradient=second.sharpness_by_gradient
+            report,
+            unchecked_gradients=second.unchecked_gradients,
+            sharpness_by_gradient=second.sharpness_by_gradient,
         )
 
     def _train_shrunk(self, clipping: Clipping) -> TrainingReport | None:

@@ -40,19 +40,14 @@ class TrainingReport:
     """The number of comparisons, by phase."""
     precision: torch.dtype
     """The coarsest dtype in the computation, from which the tolerances follow."""
-    drowned: tuple[str, ...]
-    """The same as ``unchecked_gradients``."""
+    unchecked_gradients: tuple[str, ...]
+    """The parameters whose gradients are no larger than their rounding noise."""
     uncompared: tuple[str, ...]
     """What had nothing to be compared with, such as a share's mean, or what an engine hides."""
     sharpness_by_gradient: dict[str, float] = dataclasses.field(default_factory=dict)
     """For each parameter, the smallest relative error in its gradient's scale that would fail."""
     skipped_steps: tuple[int, ...] = ()
     """Those in which neither side changed a weight, as after an overflow."""
-
-    @property
-    def unchecked_gradients(self) -> tuple[str, ...]:
-        """The parameters whose gradients are no larger than their rounding noise."""
-        return self.drowned
 
     @property
     def sharpness(self) -> float:
@@ -62,19 +57,24 @@ class TrainingReport:
         out ``unchecked_gradients`` and ``uncompared``, and is infinite if that leaves none.
         """
         figures = self.sharpness_by_gradient
-        return max((v for n, v in figures.items() if n not in self.drowned), default=float("inf"))
+        return max(
+            (v for n, v in figures.items() if n not in self.unchecked_gradients),
+            default=float("inf"),
+        )
 
     def __str__(self) -> str:
         counts = ", ".join(f"{phase} {count}" for phase, count in self.compared.items())
         lines = [f"comparisons in {self.precision}: {counts}"]
-        figures = {v: n for n, v in self.sharpness_by_gradient.items() if n not in self.drowned}
+        figures = {
+            v: n for n, v in self.sharpness_by_gradient.items() if n not in self.unchecked_gradients
+        }
         if figures and math.isfinite(self.sharpness):
             lines.append(
                 f"a gradient that is off by {_percent(self.sharpness)} would have been caught "
                 f"(the least sharp is {figures[self.sharpness]})"
             )
         for heading, names in {
-            "unchecked gradients": self.drowned,
+            "unchecked gradients": self.unchecked_gradients,
             "uncompared": self.uncompared,
             "skipped steps": self.skipped_steps,
         }.items():
@@ -143,4 +143,4 @@ def warn_of_unchecked(report: TrainingReport, also: Sequence[str] = ()) -> Train
             HarnessWarning,
             stacklevel=3,
         )
-    return dataclasses.replace(report, drowned=unchecked)
+    return dataclasses.replace(report, unchecked_gradients=unchecked)
