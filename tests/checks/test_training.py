@@ -167,6 +167,43 @@ def test_fsdp2_with_offloading(world):
     harness.check_training(world, models.Tied, offloaded, models.tokens(), optimizer=models.adam)
 
 
+class Scaled(nn.Linear):
+    """bfloat16 makes its constant 0.36% larger, and the gradient has that to the sixth power."""
+
+    def __init__(self, holder):
+        super().__init__(6, 16, bias=False)
+        constant = torch.full((16,), 1.0042)
+        if holder == "buffer":
+            self.register_buffer("constant", constant)
+        else:
+            self.constant = nn.Parameter(constant)
+
+    def forward(self, x):
+        return super().forward(x) * self.constant.to(x.dtype) ** 3
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("holder", ["buffer", "parameter"])
+def test_a_constant_that_rounds_up_is_no_wrong_scale(world, holder):
+    def check(factor):
+        def parallelize(model, world):
+            def scale_gradient(module, inputs, output):
+                output.register_hook(lambda gradient: gradient * factor)
+
+            policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
+            models.fsdp2(model, world, mp_policy=policy).register_forward_hook(scale_gradient)
+            return model
+
+        return harness.check_training(world, lambda: Scaled(holder), parallelize, rows, steps=1)
+
+    rows = models.rows()
+    sharpness = check(1).sharpness
+    assert sharpness < 0.05
+    for factor in (1 - sharpness, 1 + sharpness):
+        with pytest.raises(harness.TrainingMismatch, match="in gradient"):
+            check(factor)
+
+
 @pytest.mark.ranks(2, device="cpu")
 def test_a_precision_that_only_the_user_knows_of(world):
     def compressed(model, world):

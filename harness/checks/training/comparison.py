@@ -294,7 +294,9 @@ class TrainingComparison:
             # A step that cannot be called once more has still passed. Its figures stay infinite.
             with contextlib.suppress(Exception):
                 for key, fit in fits.items():
-                    figure = scale.smallest_caught(fit, noise.fits(key), noise.precision)
+                    figure = scale.smallest_caught(
+                        fit, noise.fits(key), noise.precision, noise.bias(key)
+                    )
                     self.tally.sharpness[key.name] = min(figure, self.tally.sharpness[key.name])
 
     def _merged(self, by_rank: Iterable[NamedPieces]) -> NamedPieces:

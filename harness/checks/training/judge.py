@@ -148,7 +148,11 @@ class Judge:
             if abs(fit.error) <= scale.floor(noise.precision):
                 continue
             allowed = scale.tolerance(fit, noise.fits(key), noise.precision)
-            if abs(fit.error) > allowed:
+            if abs(fit.error) <= allowed:
+                continue
+            bias = noise.bias(key)
+            if scale.beyond_bias(fit.error, bias) > allowed:
+                allowed += abs(bias) if bias * fit.error > 0 else 0
                 digits = 3 - math.floor(math.log10(min(abs(fit.error), 1)))
                 problem = (
                     f"as a whole it is {1 + fit.error:.{digits}g} times the reference, and "

@@ -85,11 +85,12 @@ class Noise:
         self._declared, self.precision = declared, precision
         self._moved: dict[Key, _Moved] = {}
         self._fits: dict[Key, list[scale.Fit]] = collections.defaultdict(list)
+        self._biases: dict[Key, float] | None = None
         self._runs = 0
         self._is_dry = False
 
     def keep_only_gradients(self) -> None:
-        """Once the step is compared. From then on only ``fits`` works, and takes less time."""
+        """Once the step is compared. From then on only ``fits`` and ``bias`` work, and take less time."""
         self._expected = {k: v for k, v in self._expected.items() if k.phase == GRADIENT}
         self._moved.clear()
         if self._updates < 2:  # a later update's gradients depend on the first
@@ -114,18 +115,56 @@ class Noise:
             self._run()
         return self._fits[key][:needed]
 
-    def _run(self) -> None:
-        step = self._given.step
-        run = self._copies.ready_for(step, self._start, self._declared)
+    def bias(self, key: Key) -> float:
+        """Return the error in a gradient's scale that comes of casting the model's constants.
+
+        Jitter gives each element an error of its own, so it misses one that they share. A gradient
+        multiplies that by the power in which it depends on the constant.
+        """
+        if self._biases is None:
+            self._biases = self._measure_biases()
+        return self._biases.get(key, 0)
+
+    def _measure_biases(self) -> dict[Key, float]:
+        cast = {
+            name: rounded
+            for name, tensor in self._start.tensors.items()
+            if (rounded := scale.biased_cast(tensor, self.precision)) is not None
+        }
+        if not cast:
+            return {}
+        run = self._new_run()
+        run.adopt(cast)
+        try:
+            result = run.train(self._given, None, self._is_dry)
+        finally:
+            run.adopt(self._start.tensors)  # other models may have the very same buffer
+        self._copies.put_away(run)
+        return {
+            key: fit.error
+            for key, value, expected in self._pairs(result)
+            if key.phase == GRADIENT and (fit := scale.fit(value, expected))
+        }
+
+    def _new_run(self) -> ReferenceRun:
+        run = self._copies.ready_for(self._given.step, self._start, self._declared)
         run.restore(self._start, with_optimizer_state=not self._is_dry)
-        jitter = Jitter(differences.rounding_error(self.precision), seeds.derive(step, self._runs))
-        result = run.train(self._given, jitter, self._is_dry)
-        self._runs += 1
+        return run
+
+    def _pairs(self, result: StepResult) -> Iterator[tuple[Key, Tensor, Tensor]]:
+        """Yield each tensor of a repeated step with its key and the reference's tensor."""
         # One that overflowed, where the reference did not, says nothing about rounding.
         for key, value in result.tensors().items() if result.updates == self._updates else ():
             expected = self._expected.get(key)
-            if expected is None or expected.shape != value.shape:
-                continue
+            if expected is not None and expected.shape == value.shape:
+                yield key, value, expected
+
+    def _run(self) -> None:
+        step, run = self._given.step, self._new_run()
+        jitter = Jitter(differences.rounding_error(self.precision), seeds.derive(step, self._runs))
+        result = run.train(self._given, jitter, self._is_dry)
+        self._runs += 1
+        for key, value, expected in self._pairs(result):
             if key.phase == GRADIENT and (fit := scale.fit(value, expected)):
                 self._fits[key].append(fit)
             if differences.is_inexact(expected) and not self._is_dry:

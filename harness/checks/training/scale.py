@@ -40,6 +40,21 @@ def fit(actual: Tensor, expected: Tensor) -> Fit | None:
     return Fit(error, math.sqrt(max(0, apart / own - error * error)), own / fourth * own)
 
 
+def biased_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Return ``tensor`` as rounded to ``dtype``, if that changes its scale. Otherwise None.
+
+    Equal elements round the same way, so the errors of a tensor that is filled with 0.3 do not
+    cancel as those of a random one do.
+    """
+    if not (tensor.is_floating_point() and tensor.layout is torch.strided):
+        return None
+    rounded = tensor.to(dtype).to(tensor.dtype)
+    if (found := fit(rounded, tensor)) is None:
+        return None
+    by_chance = 3 * found.rest / math.sqrt(found.elements)
+    return rounded if by_chance < abs(found.error) <= torch.finfo(dtype).eps else None
+
+
 def runs_needed(dtype: torch.dtype) -> int:
     """In float32, jitter is so much larger than true rounding that a rough measure will do."""
     return 16 if _is_half(dtype) else 4
@@ -67,14 +82,23 @@ def tolerance(found: Fit, noisy: Sequence[Fit], dtype: torch.dtype) -> float:
     return floor(dtype) + max(noise, unforeseen)
 
 
-def smallest_caught(found: Fit, noisy: Sequence[Fit], dtype: torch.dtype) -> float:
+def beyond_bias(error: float, bias: float) -> float:
+    """Return how far ``error`` lies outside the range from 0 to ``bias``.
+
+    The sharded run may cast all, some or none of the tensors that cause the bias.
+    """
+    return max(0, error - max(0, bias), min(0, bias) - error)
+
+
+def smallest_caught(found: Fit, noisy: Sequence[Fit], dtype: torch.dtype, bias: float) -> float:
     """The relative error, up or down, from which this gradient would have been out of tolerance."""
     # Scaling the gradient would round each element once more.
     once = torch.finfo(dtype).eps / 4
     scaled = found._replace(rest=math.hypot(found.rest, once))
     # Some of that never averages out: a shift of a few ulps rounds like mantissas the same way.
     lost = once * (0.5 + 1.5 / math.sqrt(found.elements))
-    needed = tolerance(scaled, noisy, dtype) + abs(found.error) + lost
+    to_far_end = max(abs(found.error), abs(found.error - bias))
+    needed = tolerance(scaled, noisy, dtype) + to_far_end + lost
     return needed / (1 + found.error) if found.error > -1 else math.inf
 
 
