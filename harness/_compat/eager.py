@@ -25,14 +25,16 @@ def premul_factor(boxed: object) -> float | torch.Tensor | None:
 
 
 def _op_of_caller() -> object:
-    """An older torch shows it only in the options that its own function has just made."""
+    """Find it where an older torch shows it: in the options that the group's method was given."""
     frame: FrameType | None = sys._getframe()
+    given: list[Any] = []
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
+        given += frame.f_locals.get("args", ())  # of a wrapper around that method
         frame = frame.f_back
-    if frame is None or frame.f_code.co_filename != dist.distributed_c10d.__file__:
-        return None
-    options = (value for name, value in frame.f_locals.items() if name.endswith("opts"))
-    return next((each.reduceOp for each in options if hasattr(each, "reduceOp")), None)
+    if frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__:
+        given += (value for name, value in frame.f_locals.items() if name.endswith("opts"))
+    ops = (getattr(each, "reduceOp", each) for each in given)
+    return next((each for each in ops if type(each) is dist.ReduceOp), None)
 
 
 def coalescing(

@@ -22,7 +22,6 @@ from harness.sim.nccl import (
     launcher,
     membership,
     profiling,
-    reductions,
     works,
 )
 from harness.sim.ops import generators, registration
@@ -53,7 +52,7 @@ _PARTS = (
     *(attention, batch_norm, composites, cuda_only, cudnn_rules, custom_ops, gpu_code, half_fft),
     *(placement, storage_methods, dlpack, streams, backward, backward_pass, autocast),
     *(bindings, legacy_types, comm, refusals, ipc, identity),
-    *(groups, membership, communicators, reductions, works, futures, launcher, profiling),
+    *(groups, membership, communicators, works, futures, launcher, profiling),
     *(threads, locks, pinned, arrays, exemptions, compiling),
 )
 

@@ -33,29 +33,6 @@ def _stats(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return mean, _inverse_deviation(variance, eps)
 
 
-def _gather_stats_with_counts(
-    batch: Tensor,
-    means: Tensor,
-    inverse_deviations: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float,
-    eps: float,
-    counts: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Pool the ranks' statistics, which come one rank to a row, and update the running ones."""
-    total = counts.double().sum()
-    shares = counts.double().unsqueeze(1) / total
-    mean = (shares * means).sum(0)
-    spreads = inverse_deviations.double() ** -2 - eps + (means - mean) ** 2
-    variance = (shares * spreads).sum(0)
-    for running, new in ((running_mean, mean), (running_var, variance * total / (total - 1))):
-        if running is not None:
-            running.copy_((1 - momentum) * running.double() + momentum * new)
-    dtype = torch.promote_types(batch.dtype, torch.float32)
-    return mean.to(dtype), (variance + eps).rsqrt().to(dtype)
-
-
 def _gather_stats(
     batch: Tensor,
     means: Tensor,
@@ -64,12 +41,20 @@ def _gather_stats(
     running_var: Tensor | None,
     momentum: float,
     eps: float,
-    count: int,
+    counts: Tensor | int,
 ) -> tuple[Tensor, Tensor]:
-    counts = torch.full((len(means),), count, device=CPU)
-    return _gather_stats_with_counts(
-        batch, means, inverse_deviations, running_mean, running_var, momentum, eps, counts
-    )
+    """Pool the ranks' statistics, which come one rank to a row, and update the running ones."""
+    counts = torch.as_tensor(counts, dtype=torch.double, device=CPU).expand(len(means))
+    total = counts.sum()
+    shares = counts.unsqueeze(1) / total
+    mean = (shares * means).sum(0)
+    spreads = inverse_deviations.double() ** -2 - eps + (means - mean) ** 2
+    variance = (shares * spreads).sum(0)
+    for running, new in ((running_mean, mean), (running_var, variance * total / (total - 1))):
+        if running is not None:
+            running.copy_((1 - momentum) * running.double() + momentum * new)
+    dtype = torch.promote_types(batch.dtype, torch.float32)
+    return mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 
 def _normalize(
@@ -135,7 +120,7 @@ def install() -> None:
         {
             "batch_norm_stats": _stats,
             "batch_norm_gather_stats": _gather_stats,
-            "batch_norm_gather_stats_with_counts": _gather_stats_with_counts,
+            "batch_norm_gather_stats_with_counts": _gather_stats,
             "batch_norm_elemt": _normalize,
             "batch_norm_elemt.out": _normalize,
             "batch_norm_backward_reduce": _backward_reduce,

@@ -23,7 +23,7 @@ class Observer(WaitObserver, Protocol):
 
     def computed(self, launch: Launch) -> None: ...
 
-    def copying(self, on_host: Tensor) -> None:
+    def copying(self, on_host: Tensor, is_written: bool) -> None:
         """Bytes are about to move between a device and that pinned tensor."""
 
     def copied(self, launch: Launch, on_host: Tensor, is_written: bool) -> None:

@@ -28,25 +28,35 @@ def rounded(nbytes: int) -> int:
     return size
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True)
+class Counter:
+    """One figure of ``memory_stats()``, under its names there."""
+
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def exchange(self, old: int, new: int) -> None:
+        self.freed += old
+        self.allocated += new
+        self.current = current = self.current + new - old
+        if current > self.peak:
+            self.peak = current
+
+
 class Usage:
     """What this process has on one device, in bytes and in blocks. A block is one storage."""
 
-    index: int | None = None  # None for memory that is counted elsewhere
-    limit: int | None = None
-    allocated: int = 0
-    peak: int = 0
-    ever_allocated: int = 0
-    ever_freed: int = 0
-    requested: int = 0  # before rounding
-    peak_requested: int = 0
-    ever_requested: int = 0
-    ever_returned: int = 0
-    blocks: int = 0
-    peak_blocks: int = 0
-    allocations: int = 0
-    frees: int = 0
-    refusals: int = 0
+    def __init__(self, index: int | None = None) -> None:
+        self.index = index  # None for memory that is counted elsewhere
+        self.limit = None if index is None else capacity
+        self.sizes, self.requested, self.blocks = Counter(), Counter(), Counter()
+        self.refusals = 0
+
+    @property
+    def allocated(self) -> int:
+        return self.sizes.current
 
     def admit(self, nbytes: int) -> None:
         """Raise ``torch.OutOfMemoryError`` unless a new block of that size fits."""
@@ -57,12 +67,13 @@ class Usage:
             raise _told(out_of_memory.error(self, size, capacity, Block))
 
     def reset_peaks(self) -> None:
-        self.peak, self.peak_requested = self.allocated, self.requested
-        self.peak_blocks = self.blocks
+        for counter in (self.sizes, self.requested, self.blocks):
+            counter.peak = counter.current
 
     def reset_totals(self) -> None:
-        self.ever_allocated = self.ever_freed = self.ever_requested = self.ever_returned = 0
-        self.allocations = self.frees = self.refusals = 0
+        self.refusals = 0
+        for counter in (self.sizes, self.requested, self.blocks):
+            counter.allocated = counter.freed = 0
 
 
 def _told(error: Exception) -> Exception:
@@ -73,7 +84,7 @@ def _told(error: Exception) -> Exception:
 
 class _ByDevice(dict[int, Usage]):
     def __missing__(self, index: int) -> Usage:
-        return self.setdefault(index, Usage(index, capacity))
+        return self.setdefault(index, Usage(index))
 
 
 by_device = _ByDevice()
@@ -105,29 +116,11 @@ class Block:
         self.count(nbytes)
 
     def count(self, nbytes: int) -> None:
-        usage = self.usage
+        usage, size = self.usage, rounded(nbytes) if is_rounded else nbytes
         with _counting:
-            if self.nbytes:
-                usage.allocated -= self.size
-                usage.ever_freed += self.size
-                usage.requested -= self.nbytes
-                usage.ever_returned += self.nbytes
-                usage.blocks -= 1
-                usage.frees += 1
-            self.nbytes = nbytes
-            self.size = size = rounded(nbytes) if is_rounded else nbytes
-            if nbytes:
-                usage.allocated += size
-                usage.ever_allocated += size
-                usage.requested += nbytes
-                usage.ever_requested += nbytes
-                usage.blocks += 1
-                usage.allocations += 1
-                if usage.allocated > usage.peak:
-                    usage.peak = usage.allocated
-                if usage.requested > usage.peak_requested:
-                    usage.peak_requested = usage.requested
-                if usage.blocks > usage.peak_blocks:
-                    usage.peak_blocks = usage.blocks
+            usage.sizes.exchange(self.size, size)
+            usage.requested.exchange(self.nbytes, nbytes)
+            usage.blocks.exchange(self.nbytes > 0, nbytes > 0)
+            self.nbytes, self.size = nbytes, size
             for tell in _observers.memory_changed if usage.index is not None else ():
                 tell(usage)

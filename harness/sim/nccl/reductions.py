@@ -5,16 +5,14 @@ works have no future, and they take no uneven list.
 """
 
 import math
-import threading
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from harness import backends
+from harness._compat.eager import premul_factor
 from harness._util.callers import where
-from harness._util.patching import wrap
 from harness.sim.machine import CPU
 from harness.sim.nccl import transfers
 from harness.sim.nccl.operations import Operation
@@ -22,16 +20,6 @@ from harness.sim.nccl.operations import Operation
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 REDUCIBLE = {getattr(torch, name) for name in backends.NCCL.reducible_dtypes or ()}
 _SUMS = ("AVG", "PREMUL_SUM")
-_CAN_UNBOX = hasattr(dist.ReduceOp, "unbox")
-
-
-class _Caller(threading.local):
-    """The ``ReduceOp`` that this thread has passed to a group, for the length of that call."""
-
-    op: dist.ReduceOp | None = None
-
-
-_caller = _Caller()
 
 
 def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
@@ -103,29 +91,9 @@ def _conclude(total: Tensor, dtype: torch.dtype, op: str, size: int) -> Tensor:
 
 def factor_of(call: Operation) -> float | Tensor:
     """The factor of a ``PREMUL_SUM``. If it is a tensor, that is the caller's own."""
-    op = vars(dist.ReduceOp)["unbox"](call.get("reduce_op")) if _CAN_UNBOX else _caller.op
-    if op is None:
+    if (factor := premul_factor(call.get("reduce_op"))) is None:
         raise ValueError(
             "PREMUL_SUM needs its factor: pass op=torch.distributed._make_nccl_premul_sum(factor) "
             f"to a function of torch.distributed. Called at {where()}."
         )
-    factor: float | Tensor = op.__getstate__()[1]  # type: ignore[index]
     return factor
-
-
-def _noting_op(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    for argument in (*args, *kwargs.values()):
-        if isinstance(op := getattr(argument, "reduceOp", argument), dist.ReduceOp):
-            _caller.op = op
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _caller.op = None
-
-
-def install() -> None:
-    """An op gets its ``ReduceOp`` boxed, and an older torch cannot read the factor from that."""
-    if not _CAN_UNBOX:
-        for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name]:
-            wrap(dist.ProcessGroup, name)(_noting_op)

@@ -43,7 +43,7 @@ def _launch(call: Call) -> Launch | None:
     is_upload, on_host = source.is_cpu, _on_host(call)
     stream = machine.current_stream(source.device.index if call.index is None else call.index)
     if on_host is not None and on_host.is_pinned():
-        machine.observers.tell("copying", on_host)
+        machine.observers.tell("copying", on_host, not is_upload)
     is_direct = _is_direct(call, on_host)
     if on_host is not None and is_direct:
         call.touches.append((pinning.block_of(on_host), storages.view_of(on_host), not is_upload))

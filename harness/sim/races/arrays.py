@@ -1,76 +1,105 @@
-"""The host's use of pinned memory through a NumPy array, which no op shows.
+"""A NumPy array over pinned memory, which tells the model when the host reads it."""
 
-``numpy()`` gives an array that tells of its reads. For writes, the bytes that a ``non_blocking``
-copy reads get a checksum, which must still hold when the host waits for that copy.
-"""
+import functools
+from collections.abc import Callable
+from typing import Any
 
-import zlib
-from typing import Any, NamedTuple
-
+import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness._util import callers
 from harness._util.patching import wrap
 from harness.sim.machine import machine
-from harness.sim.machine.clocks import NOTHING, Clock, Launch, lock
-from harness.sim.memory import pinning, regions, storages
-from harness.sim.memory.regions import View
-from harness.sim.races import findings, landing, pinned, reports, watched_arrays
-from harness.sim.races.buffers import Access, Buffer
+from harness.sim.memory import pinning
+from harness.sim.races import findings, host_copies, pinned
 
-_MOST_UPLOADS = 256  # each keeps its memory alive, in a loop that never waits
-
-
-class _Upload(NamedTuple):
-    launch: Launch
-    storage: Any
-    checksum: int
-
-
-_uploads: dict[tuple[Buffer, View], _Upload] = {}
+_READING_METHODS = """
+    __bool__ __complex__ __deepcopy__ __float__ __index__ __int__ __reduce__ __reduce_ex__ __repr__
+    __str__ argmax argmin argsort astype copy dot flatten item nonzero ravel reshape take tobytes
+    tofile tolist
+"""
+_READS_NO_VALUES = """
+    shape ndim size empty_like zeros_like ones_like full_like may_share_memory shares_memory
+    result_type iscomplexobj isrealobj
+"""
 
 
-def note_upload(buffer: Buffer, source: Tensor, launch: Launch) -> None:
-    if buffer.has_array:
-        _watch(buffer, source.untyped_storage(), storages.view_of(source), launch)
+class _Array(np.ndarray):
+    """What NumPy computes from it is a plain array. Its views are watched too."""
+
+    tensor: Tensor | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        if isinstance(source, _Array) and np.may_share_memory(_plain(self), _plain(source)):
+            self.tensor = source.tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        __tracebackhide__ = True
+        parts = key if isinstance(key, tuple) else (key,)
+        if all(isinstance(part, int | np.integer) for part in parts) and len(parts) == self.ndim:
+            _read("indexing", super().__getitem__((*parts, ...)))  # the view of that one element
+            return _plain(self)[key]
+        return _call("indexing", np.ndarray.__getitem__, self, key)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _call(ufunc.__name__, getattr(ufunc, method), *args, reads=True, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _call(function.__name__, function, *args, **kwargs)
 
 
-def note_download(buffer: Buffer, target: Tensor) -> None:
-    """A GPU has changed those bytes, and the model of streams judges that."""
-    with lock:
-        for key in tuple(_uploads) if buffer.has_array else ():
-            if key[0] is buffer and regions.overlap(key[1], storages.view_of(target)):
-                del _uploads[key]
+def _over(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    watched = array.view(_Array)
+    watched.tensor = tensor
+    return watched
 
 
-def _watch(buffer: Buffer, storage: Any, view: View, launch: Launch) -> None:
-    with lock:
-        if (buffer, view) in _uploads:
-            _judge(buffer, view)
-        if len(_uploads) >= _MOST_UPLOADS:
-            _judge(*next(iter(_uploads)))
-        _uploads[buffer, view] = _Upload(launch, storage, _checksum(storage, view))
+def _plain(array: np.ndarray) -> np.ndarray:
+    return np.ndarray.view(array, np.ndarray)
 
 
-def _checksum(storage: Any, view: View) -> int:
-    if not regions.fits(view, storage.nbytes()):  # it has been resized
-        return -1
-    return zlib.crc32(regions.as_array(view, storage.data_ptr()).tobytes())
+def _call(
+    name: str, function: Callable[..., Any], /, *args: Any, reads: bool = False, **kwargs: Any
+) -> Any:
+    """Run it on plain arrays. It has read them, unless it has only made views."""
+    __tracebackhide__ = True
+    watched = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Array)]
+    args, kwargs = tree_map_only(_Array, _plain, (args, kwargs))
+    result = function(*args, **kwargs)
+    arrays = [each for each in tree_leaves(result) if isinstance(each, np.ndarray)]
+    for source in watched:
+        is_view = any(np.may_share_memory(each, _plain(source)) for each in arrays)
+        if is_view and not reads and source.tensor is not None:
+            return tree_map_only(np.ndarray, functools.partial(_over, tensor=source.tensor), result)
+        if name not in _READS_NO_VALUES.split() and all(each.size for each in arrays):
+            _read(name, source)
+    return result
 
 
-def _judge(buffer: Buffer, view: View) -> None:
-    launch, storage, checksum = _uploads.pop((buffer, view))
-    if not launch.is_before(NOTHING) and _checksum(storage, view) != checksum:
-        copy = Access(launch, "reads")
-        findings.add(reports.through_an_array(buffer, copy, callers.user_site()))
+def _read(name: str, array: Any) -> None:
+    __tracebackhide__ = True
+    if array.tensor is not None and array.size:
+        plain, start = _plain(array), array.tensor.untyped_storage().data_ptr()
+        steps = zip(plain.shape, plain.strides, strict=True)
+        first = plain.ctypes.data - start + sum((n - 1) * step for n, step in steps if step < 0)
+        part = (*plain.shape, plain.itemsize), (*map(abs, plain.strides), 1), first, np.dtype("u1")
+        pinned.access(f"NumPy's {name}", array.tensor, False, part)
 
 
-def judge_before(event: Clock) -> None:
-    if _uploads:
-        with lock:
-            for key, upload in tuple(_uploads.items()):
-                if key in _uploads and upload.launch.is_before(event):
-                    _judge(*key)
+def _reading(name: str) -> Callable[..., Any]:
+    def method(array: _Array, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _call(name.strip("_"), getattr(np.ndarray, name), array, *args, **kwargs)
+
+    return method
+
+
+for _name in _READING_METHODS.split():
+    setattr(_Array, _name, _reading(_name))
+# Libraries know an array by these, as torch's default_collate does.
+_Array.__name__, _Array.__module__ = "ndarray", "numpy"
 
 
 def _give_array(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,15 +107,14 @@ def _give_array(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> 
     array = original(tensor, *args, **kwargs)
     if not (findings.is_on and pinned.is_watched(tensor)):
         return array
-    buffer = pinning.block_of(tensor).history
-    if not buffer.has_array:
+    if not (buffer := pinning.block_of(tensor).history).has_array:
         buffer.has_array = True
         for view, launch in buffer.unfinished_reads():
-            _watch(buffer, tensor.untyped_storage(), view, launch)
+            host_copies.note_upload(tensor, view, launch)
     if machine.host is None:
-        landing.land_in(tensor)
+        host_copies.before_use(tensor)
         return array
-    return watched_arrays.over(array, tensor)
+    return _over(array, tensor)
 
 
 def install() -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from harness._util import callers
 from harness.sim.machine import machine
-from harness.sim.machine.clocks import NOTHING, Event, Launch, Stream, join, lock
+from harness.sim.machine.clocks import Event, Launch, Stream, join, lock
 from harness.sim.machine.observers import Touch
 from harness.sim.memory import pinning, storages
 from harness.sim.memory.regions import Region
-from harness.sim.races import arrays, exemptions, findings, landing, pinned, reports, threads
+from harness.sim.races import exemptions, findings, host_copies, pinned, reports, threads
 from harness.sim.races.buffers import Access, Buffer, buffer_of
 from harness.sim.races.frees import Frees
 
@@ -85,31 +85,28 @@ class Checker:
     def pinned(self, tensor: Tensor) -> None:
         pinned.watch(tensor)
 
-    def copying(self, on_host: Tensor) -> None:
+    def copying(self, on_host: Tensor, is_written: bool) -> None:
         pinned.watch(on_host)  # memory that cudaHostRegister has pinned gets known only here
-        landing.land_in(on_host)
+        host_copies.before_use(on_host, is_written)
 
     def copied(self, launch: Launch, on_host: Tensor, is_written: bool) -> None:
-        buffer = pinning.block_of(on_host).history
+        view = storages.view_of(on_host)
         if is_written:
-            buffer.add(storages.view_of(on_host), True, launch)  # which is news if it is new
-            arrays.note_download(buffer, on_host)
-            landing.hold_back(on_host, launch)
+            pinning.block_of(on_host).history.add(view, True, launch)  # which may be a new tensor
+            host_copies.note_download(on_host, launch)
         else:
-            arrays.note_upload(buffer, on_host, launch)
+            host_copies.note_upload(on_host, view, launch)
 
     def host_used(self, name: str, on_host: Tensor, is_write: bool) -> None:
         __tracebackhide__ = True
         pinned.access(name, on_host, is_write)
 
     def host_waiting(self, event: Event) -> None:
-        landing.land_before(event.clock)
-        arrays.judge_before(event.clock)
+        host_copies.finish(lambda copy: copy.launch.is_before(event.clock))
 
     def settled(self) -> None:
         self._frees.early.clear()
-        landing.land_before(NOTHING)
-        arrays.judge_before(NOTHING)
+        host_copies.finish(lambda copy: True)
 
 
 def _touch(buffer: Buffer, region: Region, is_write: bool, launch: Launch) -> None:

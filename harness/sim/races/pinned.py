@@ -25,7 +25,7 @@ from harness.sim.machine import machine
 from harness.sim.machine.clocks import Stream, lock
 from harness.sim.memory import pinning, pointers, regions, storages
 from harness.sim.ops import schemas
-from harness.sim.races import findings, landing, reports
+from harness.sim.races import findings, host_copies, reports
 from harness.sim.races.buffers import buffer_of
 
 # It must come after Python's key: DTensor runs its local op with all that come before turned off.
@@ -57,7 +57,7 @@ def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None 
         return
     block = vars(tensor.untyped_storage()).get("block")
     if (host := machine.host) is None or not findings.is_on:
-        landing.land_in(tensor)
+        host_copies.before_use(tensor)
     elif block is not None and (buffer := block.history) is not None:
         with lock:
             if copy := buffer.conflict(part or storages.view_of(tensor), is_write, host.clock):

@@ -4,13 +4,14 @@ Nothing is cached, so reserved is the same as allocated. Each storage is a segme
 the large pool.
 """
 
+import dataclasses
 from typing import Any
 
 from harness.sim.machine import machine
 from harness.sim.memory import usage
 from harness.sim.torch_api import properties
 
-_ZERO = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
+_ZERO = dataclasses.asdict(usage.Counter())
 _EVENTS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
 _fractions: dict[int, float] = {}
 
@@ -25,24 +26,9 @@ def _by_pool(counts: dict[str, int]) -> dict[str, dict[str, int]]:
 
 def nested(device: Any = None) -> dict[str, Any]:
     usage = _usage(device)
-    nbytes = {
-        "current": usage.allocated,
-        "peak": usage.peak,
-        "allocated": usage.ever_allocated,
-        "freed": usage.ever_freed,
-    }
-    blocks = {
-        "current": usage.blocks,
-        "peak": usage.peak_blocks,
-        "allocated": usage.allocations,
-        "freed": usage.frees,
-    }
-    requested = {
-        "current": usage.requested,
-        "peak": usage.peak_requested,
-        "allocated": usage.ever_requested,
-        "freed": usage.ever_returned,
-    }
+    nbytes, blocks, requested = map(
+        dataclasses.asdict, (usage.sizes, usage.blocks, usage.requested)
+    )
     sizes = ("allocated_bytes", "reserved_bytes", "active_bytes")
     return {
         "requested_bytes": _by_pool(requested),
@@ -52,8 +38,8 @@ def nested(device: Any = None) -> dict[str, Any]:
         **{name: dict(_ZERO) for name in ("oversize_allocations", "oversize_segments")},
         **dict.fromkeys(_EVENTS, 0),
         "num_ooms": usage.refusals,
-        "num_device_alloc": usage.allocations,
-        "num_device_free": usage.frees,
+        "num_device_alloc": usage.blocks.allocated,
+        "num_device_free": usage.blocks.freed,
         "max_split_size": -1,
     }
 

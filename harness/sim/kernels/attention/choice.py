@@ -19,19 +19,13 @@ _SDPA = aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    request = Request(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-    if query.device.type != "cuda" or not _is_valid(request):
+def _request(*args: Any, scale: float | None = None, **kwargs: Any) -> Request:
+    return Request(*args, **{name.removesuffix("_p"): value for name, value in kwargs.items()})
+
+
+def _attention(*args: Any, scale: float | None = None, **kwargs: Any) -> Tensor:
+    request = _request(*args, **kwargs)
+    if request.query.device.type != "cuda" or not _is_valid(request):
         return _by_torch(request, scale)
     batched = _batched(request)
     backend = _choose(batched)
@@ -103,19 +97,8 @@ def _fused(backend: SDPBackend, request: Request, scale: float | None) -> Tensor
     return cast(Tensor, op(query, key, value, bias, wants_lse, dropout, is_causal, scale=scale)[0])
 
 
-def _choice_op(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> int:
-    request = Request(query, key, value, mask, dropout, is_causal, enable_gqa)
-    return int(_choose(_batched(request)).value)
+def _choice_op(*args: Any, **kwargs: Any) -> int:
+    return int(_choose(_batched(_request(*args, **kwargs))).value)
 
 
 def _can_use(backend: SDPBackend, params: Any, debug: bool) -> bool:

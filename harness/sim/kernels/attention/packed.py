@@ -12,6 +12,7 @@ from torch import Tensor
 
 from harness._util.callers import where
 from harness.sim.kernels.attention import compute
+from harness.sim.kernels.attention.arguments import Arguments
 from harness.sim.kernels.attention.compute import Options
 from harness.sim.memory import storages
 
@@ -36,13 +37,13 @@ def spans(bounds: Tensor, longest: int, tokens: int, side: str) -> list[slice]:
     )
 
 
-def sequences(
-    query: Tensor, key: Tensor, bounds_q: Tensor, bounds_k: Tensor | None, max_q: int, max_k: int
-) -> list[tuple[Span, Span]]:
-    """The queries and the keys of each sequence."""
-    if bounds_k is None or len(bounds_k) != len(bounds_q):
+def sequences(a: Arguments, is_batch_of_one: bool = False) -> list[tuple[Span, Span]]:
+    """The queries and the keys of each sequence. In a batch of one, ``max_k`` limits nothing."""
+    if a.cum_seq_k is None or len(a.cum_seq_k) != len(a.cum_seq_q):
         raise RuntimeError("cu_seqlens_q and cu_seqlens_k must both have shape (batch_size + 1)")
-    queries, keys = spans(bounds_q, max_q, len(query), "q"), spans(bounds_k, max_k, len(key), "k")
+    tokens_q, tokens_k = a.query.shape[is_batch_of_one], a.key.shape[is_batch_of_one]
+    queries = spans(a.cum_seq_q, a.max_q, tokens_q, "q")
+    keys = spans(a.cum_seq_k, tokens_k if is_batch_of_one else a.max_k, tokens_k, "k")
     return list(zip(queries, keys, strict=True))
 
 
@@ -71,15 +72,10 @@ def backward(
 ) -> tuple[Tensor, ...]:
     grads = tuple(storages.poison(torch.empty_like(each)) for each in (query, key, value))
     for queries, keys, own in _with_seeds(sequences, options):
+        of_queries = [_as_batch(each[queries]) for each in (grad, query, out)]
+        of_keys = _as_batch(key[keys]), _as_batch(value[keys])
         parts = compute.backward(
-            _as_batch(grad[queries]),
-            _as_batch(query[queries]),
-            _as_batch(key[keys]),
-            _as_batch(value[keys]),
-            None,
-            _as_batch(out[queries]),
-            lse[None, :, queries],
-            own,
+            of_queries[0], of_queries[1], *of_keys, None, of_queries[2], lse[None, :, queries], own
         )
         for whole, span, part in zip(grads, (queries, keys, keys), parts, strict=True):
             whole[span] = part[0].transpose(0, 1)

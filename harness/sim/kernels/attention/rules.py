@@ -20,10 +20,10 @@ class Request(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    attn_mask: Tensor | None
-    dropout: float
-    is_causal: bool
-    enable_gqa: bool
+    attn_mask: Tensor | None = None
+    dropout: float = 0.0
+    is_causal: bool = False
+    enable_gqa: bool = False
 
 
 def _general_objection(
