@@ -1,4 +1,4 @@
-"""A training step on a CPU rank, a sim rank and a simcuda rank, and what finding races adds to it.
+"""A training step on a CPU rank and a simcuda rank, and what finding races adds to it.
 
 Run it with: python benchmarks/sim_step.py
 """
@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
-from harness.sim.races import tracking
+from harness.sim.races import checker
 
 CASES = [(256, 8, 64, 1.5), (16, 2, 5, 5)]  # width, batch, tokens, target
 TINY = CASES[1][:3]
@@ -57,12 +57,12 @@ def best_step(world, *sizes):
     return best_of(20 if sizes[0] > 100 else 100, one_stream(world, *sizes))
 
 
-def with_and_without_the_model(world, make, *sizes):
+def with_and_without_the_checker(world, make, *sizes):
     """In turns, and with all other checks on, which verify=False would turn off too."""
     step, best = make(world, *sizes), {False: float("inf"), True: float("inf")}
     for is_on in list(best) * 15:
         torch.cuda.synchronize()
-        tracking.is_on = is_on
+        checker.configure(verify=is_on, allow_hazards=())
         best[is_on] = min(best[is_on], best_of(10, step))
     return best[False], best[True]
 
@@ -80,16 +80,15 @@ def memory_over_a_long_run(world, steps):
 def against_the_cpu():
     rows = []
     for *sizes, target in CASES:
-        best = dict.fromkeys(("cpu", "sim", "simcuda"), float("inf"))
+        best = dict.fromkeys(("cpu", "simcuda"), float("inf"))
         for device in list(best) * 4:
             (seconds,) = harness.run(best_step, *sizes, world_size=1, device=device)
             best[device] = min(best[device], seconds)
         times = (f"{seconds * 1000:.2f} ms" for seconds in best.values())
-        ratios = [best[device] / best["cpu"] for device in ("sim", "simcuda")]
+        ratio = best["simcuda"] / best["cpu"]
         label = "width {}, {} x {} tokens".format(*sizes)
-        judged = (f"{ratio:.2f}x: {verdict(ratio <= target)}" for ratio in ratios)
-        rows.append((label, *times, *judged, f"{target}x"))
-    print_table(("Step", "CPU", "Sim", "Simcuda", "Sim / CPU", "Simcuda / CPU", "Target"), rows)
+        rows.append((label, *times, f"{ratio:.2f}x: {verdict(ratio <= target)}", f"{target}x"))
+    print_table(("Step", "CPU", "Simcuda", "Simcuda / CPU", "Target"), rows)
 
 
 def cost_of_finding_races():
@@ -100,11 +99,11 @@ def cost_of_finding_races():
         ("tiny FSDP2, 2 ranks", 2, (fsdp2,), 0.3),
     ]:
         off, on = harness.run(
-            with_and_without_the_model, *arguments, world_size=size, device="simcuda"
+            with_and_without_the_checker, *arguments, world_size=size, device="simcuda"
         )[0]
         added, times = on / off - 1, (f"{seconds * 1000:.2f} ms" for seconds in (off, on))
         rows.append((label, *times, f"{added:.1%}", f"{target:.0%}: {verdict(added < target)}"))
-    print_table(("Step on simcuda", "Without the model", "With it", "Added", "Target"), rows)
+    print_table(("Step on simcuda", "Without the checker", "With it", "Added", "Target"), rows)
 
 
 def long_run():

@@ -127,10 +127,6 @@ class DeviceKind:
 
         return torch.device(self.device_type, index)
 
-    def resolve(self, device: "torch.device") -> "torch.device":
-        """Translate another name that this kind answers to."""
-        return device
-
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
         """For ``init_process_group``."""
         return {"backend": backend}

@@ -1,7 +1,6 @@
 """Replacing a function or a method of torch by one that wraps it."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -23,22 +22,9 @@ def wrap(
             __tracebackhide__ = True
             return wrapper(original, *args, **kwargs)
 
+        vars(replacement)["wrapper"] = wrapper  # so that a test can find what is patched twice
         if not traceable:
             vars(replacement)["_torchdynamo_disable"] = True
         setattr(owner, name, replacement)
 
     return install
-
-
-def convert_argument(
-    owner: object, name: str, parameter: str, convert: Callable[[Any], Any]
-) -> None:
-    """Make ``owner.name`` pass one of its arguments, given or default, through ``convert``."""
-    signature = inspect.signature(getattr(owner, name))
-
-    @wrap(owner, name)
-    def converting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        bound.arguments[parameter] = convert(bound.arguments[parameter])
-        return original(*bound.args, **bound.kwargs)

@@ -56,7 +56,8 @@ def resolve_device(device: Device) -> torch.device:
     if not isinstance(device, Device):
         raise TypeError(f"expected a device such as world.device or 'cpu', not {device!r}.")
     try:
-        resolved = torch.device(device)
+        # By its name, since one made before the simulator took that name means a real GPU.
+        resolved = torch.device(str(torch.device(device)))
     except RuntimeError:
         if (name := str(device).partition(":")[0]) not in devices.names():
             raise

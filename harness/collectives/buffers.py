@@ -7,6 +7,8 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from harness._util import regions
+
 Span = tuple[int, int]  # the first address, and the one after the last
 Use = tuple[Span, bool]  # and whether the call writes there
 _FIRST_PRUNING = 64
@@ -23,10 +25,7 @@ def _has_span(tensor: Tensor) -> bool:
 
 def _span(tensor: Tensor) -> Span:
     start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return start, start + regions.span((tensor.shape, tensor.stride(), 0, tensor.dtype))[1]
 
 
 class _Call(Protocol):

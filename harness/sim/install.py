@@ -1,60 +1,32 @@
 """Putting the simulator's parts in place, and resetting them between tests."""
 
+import importlib
+import sys
 import warnings
 
 from harness._compat import autograd
-from harness.sim.kernels import (
-    attention,
-    batch_norm,
-    composites,
-    cuda_only,
-    cudnn_rules,
-    custom_ops,
-    gpu_code,
-    half_fft,
-)
 from harness.sim.machine import machine
-from harness.sim.memory import pinning
-from harness.sim.nccl import (
-    communicators,
-    futures,
-    groups,
-    launcher,
-    membership,
-    profiling,
-    works,
-)
-from harness.sim.ops import generators, registration
-from harness.sim.races import arrays, checker, exemptions, findings, locks, pinned, threads
-from harness.sim.torch_api import (
-    autocast,
-    backward,
-    backward_pass,
-    bindings,
-    comm,
-    compiling,
-    dlpack,
-    identity,
-    ipc,
-    legacy_types,
-    naming,
-    placement,
-    refusals,
-    statistics,
-    storage_methods,
-    stream_history,
-    streams,
-)
+from harness.sim.nccl import futures
+from harness.sim.races import checker, findings
+from harness.sim.torch_api import identity, statistics, stream_history
 
-# The first two must come first: the rest need the name, and register kernels over the general ones.
-_PARTS = (
-    *(naming, registration, pinning, generators),
-    *(attention, batch_norm, composites, cuda_only, cudnn_rules, custom_ops, gpu_code, half_fft),
-    *(placement, storage_methods, dlpack, streams, backward, backward_pass, autocast),
-    *(bindings, legacy_types, comm, refusals, ipc, identity),
-    *(groups, membership, communicators, works, futures, launcher, profiling),
-    *(threads, locks, pinned, arrays, exemptions, compiling),
-)
+# The modules with an install(), by folder. The general kernels of ops come before all others.
+_NAMES = {
+    "ops": "registration generators",
+    "memory": "pinning",
+    "kernels": "attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft",
+    "nccl": "groups membership communicators works futures launcher profiling",
+    "races": "threads locks pinned arrays exemptions",
+    "torch_api": """
+        placement storage_methods dlpack streams backward backward_pass autocast bindings
+        legacy_types comm refusals ipc identity compiling
+    """,
+}
+_PARTS = [
+    importlib.import_module(f"harness.sim.{folder}.{name}")
+    for folder, names in _NAMES.items()
+    for name in names.split()
+]
 
 
 def install(count: int) -> None:
@@ -62,8 +34,12 @@ def install(count: int) -> None:
     machine.driver.slots = range(count)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
+        identity.register_backend()
         for part in _PARTS:
             part.install()
+    for name, module in tuple(sys.modules.items()):
+        if name.startswith("harness.sim."):  # an error's traceback ends at the user's line
+            vars(module)["__tracebackhide__"] = True
     autograd.hide_from(lambda: machine.acting_as(None))
     checker.configure(verify=True, allow_hazards=())
 

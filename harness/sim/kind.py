@@ -115,10 +115,6 @@ class SimCuda(_Simulated):
 
         usage.configure(nbytes, round_up=nbytes is not None)
 
-    def resolve(self, device: "torch.device") -> "torch.device":
-        """Convert one that was made before the simulator took the name, and so is a real GPU."""
-        return type(device)(str(device))
-
     def is_uninitialised(self, tensor: "torch.Tensor") -> bool:
         from harness.sim.memory import storages
 

@@ -191,7 +191,7 @@ def test_torch_still_lets_a_backend_take_the_name_cuda():
 
 @pytest.mark.ranks(2, device="simcuda")
 def test_where_the_name_cannot_be_taken_the_error_says_so(world):
-    from harness.sim.torch_api import naming
+    from harness.sim.torch_api import identity
 
     with pytest.raises(harness.HarnessError, match=r"simcuda cannot start.*take the name 'cuda'"):
-        naming.take_the_name_cuda()  # torch allows one renaming, and this rank has had it
+        identity.take_the_name_cuda()  # torch allows one renaming, and this rank has had it

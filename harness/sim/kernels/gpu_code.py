@@ -12,7 +12,6 @@ from harness.sim.machine import limits
 
 def _guard_triton(runtime: Any) -> None:
     def run(original: Callable[..., Any], launched: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         kernel = launched
         while not isinstance(kernel, runtime.JITFunction) and hasattr(kernel, "fn"):
             kernel = kernel.fn  # through autotune and heuristics
@@ -34,7 +33,6 @@ def _guard_extensions(builder: Any) -> None:
 
     @wrap(builder, "_jit_compile")  # under both load and load_inline
     def build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         given = signature.bind(*args, **kwargs).arguments
         has_cuda_source = any(builder._is_cuda_file(os.fspath(each)) for each in given["sources"])
         if has_cuda_source or (given.get("with_cuda") and builder.CUDA_HOME is None):

@@ -97,7 +97,6 @@ class Observers:
 
     def tell(self, event: str, /, *args: object) -> None:
         """Hot paths loop over the attribute themselves."""
-        __tracebackhide__ = True
         for method in getattr(self, event):
             method(*args)
 

@@ -191,12 +191,10 @@ class Machine:
 
     def synchronize(self, event: Event) -> None:
         """A wait that the program asks for, in which an error of earlier work comes out."""
-        __tracebackhide__ = True
         self.wait_on_host(event)
         self.raise_late_error()
 
     def raise_late_error(self) -> None:
-        __tracebackhide__ = True
         if self.late_errors and self.host is not None:
             self.late_errors[0]()
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from harness._compat.dispatcher import native
+from harness._compat.pointers import point_at, repoint
 from harness._util import callers
+from harness._util.regions import View, bytes_up_to
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Launch, Stream
 from harness.sim.machine.observers import Touch
-from harness.sim.memory.pointers import point_at, repoint
-from harness.sim.memory.regions import View, bytes_up_to
 from harness.sim.memory.usage import Block, Usage, by_device
 
 _alias = native("aten::alias")
@@ -184,7 +184,6 @@ def holds_poison(tensor: Tensor) -> bool:
 
 
 def _follow_host_storage(storage: Any, kept: int) -> None:
-    __tracebackhide__ = True
     backing = backing_of(storage)
     host = backing.host
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):

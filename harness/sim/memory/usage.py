@@ -60,7 +60,6 @@ class Usage:
 
     def admit(self, nbytes: int) -> None:
         """Raise ``torch.OutOfMemoryError`` unless a new block of that size fits."""
-        __tracebackhide__ = True
         size = rounded(nbytes) if is_rounded else nbytes
         if size and self.limit is not None and self.allocated + size > self.limit:
             self.refusals += 1
@@ -106,7 +105,6 @@ class Block:
     """One storage's share of a device's memory. Its owner calls ``count`` when its size changes."""
 
     def __init__(self, usage: Usage, nbytes: int, made_at: callers.Site, base: Tensor) -> None:
-        __tracebackhide__ = True
         self.usage = usage
         self.made_at = made_at
         self.base = base  # the tensor that it was made for

@@ -118,7 +118,6 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return membership.device if membership.is_bound else None
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
-        __tracebackhide__ = True
         if device is not None:
             # As in torch's C++, torch.cuda stays uninitialised, or a mesh would set no device.
             index = machine.current_index() if device.index is None else device.index
@@ -183,7 +182,6 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 def _through_a_group(name: str) -> Any:
     def method(backend: ProcessGroupNCCL, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if name == "recv" and args and args[0][0].is_cpu:  # how the harness hangs up on its peers
             return getattr(ProcessGroupGloo, name)(backend, *args, **kwargs)
         return getattr(backend.as_group(), name)(*args, **kwargs)

@@ -53,7 +53,6 @@ class Communicator:
 
     def check(self, call: Operation) -> torch.device:
         """Refuse what NCCL would, and find the device that the call is on."""
-        __tracebackhide__ = True
         if self.is_closed:
             raise dist.DistBackendError(
                 f"NCCL communicator was aborted on rank {call.group.rank()}: its group has been "
@@ -68,7 +67,6 @@ class Communicator:
         return device
 
     def launch(self, call: Operation) -> dist.Work:
-        __tracebackhide__ = True
         device, request = self.check(call), Request.of(call)
         if call.is_message and self.batch is None:
             self._messages.check_unbatched(call)
@@ -82,7 +80,6 @@ class Communicator:
         return transfers.finished()  # so that a call which waits for its work goes on
 
     def end_batch(self) -> dist.Work | None:
-        __tracebackhide__ = True
         batch, self.batch = self.batch, None
         if batch is None:
             raise RuntimeError("_end_coalescing was called without _start_coalescing.")
@@ -97,7 +94,6 @@ class Communicator:
         self, calls: Sequence[Operation], request: Request, device: torch.device, is_batch: bool
     ) -> dist.Work:
         """Start the calls on gloo, launch them on a stream, and give them one work."""
-        __tracebackhide__ = True
         first, peers = calls[0], [call.peer for call in calls if call.is_message]
         outputs, is_stacked = first.outputs, first.gathers_even_list()
         order = self._rules = self._rules or OrderRules.of(first.group, device)
@@ -121,7 +117,6 @@ class Communicator:
 
     def flush(self, group: dist.ProcessGroup) -> None:
         """NCCL ends a group's calls before it shuts down, where gloo would cancel its messages."""
-        __tracebackhide__ = True
         # Behind an exception, a call may never be answered, and the hang would hide the cause.
         is_failing = not isinstance(sys.exc_info()[1], SystemExit | None)
         if not (self.is_closed or is_failing or is_unobserved()):
@@ -146,7 +141,6 @@ class Communicator:
 
         Returns its work, the memory that it has yet to use, and what ends the earlier calls.
         """
-        __tracebackhide__ = True
         outputs, uses, end_earlier = call.outputs, uses_of(*call.read_and_written()), None
         gloo: Any = call.group._get_backend(device)
         is_moving = not call.is_message and self.membership.begin_collective(gloo, call, device)
@@ -166,7 +160,6 @@ class Communicator:
         return work, uses, end_earlier
 
     def _launch_on_gloo(self, call: Operation, gloo: Any, device: torch.device) -> dist.Work:
-        __tracebackhide__ = True
         if self._checks_nan:
             rules.check_nan(call)
         if call.is_message:
@@ -174,7 +167,6 @@ class Communicator:
         return (reductions.launch if call.reduce_op else exchanges.launch)(call, gloo)
 
     def _device_of(self, call: Operation) -> torch.device:
-        __tracebackhide__ = True
         first, *others = dict.fromkeys(tensor.device for tensor in call.tensors)
         for device in (first, *others):
             self.membership.check_bound(call, device)
@@ -187,7 +179,6 @@ class Communicator:
 
     def _device_for_barrier(self, call: Operation) -> torch.device:
         """The device named, or else the one in use, or else NCCL's guess from the global rank."""
-        __tracebackhide__ = True
         if named := call.get("device_ids"):
             device = torch.device("cuda", machine.index_of(named[0]))
             self.membership.check_bound(call, device)
@@ -217,7 +208,6 @@ def of(group: dist.ProcessGroup, device: torch.device | None = None) -> Communic
 def _install_batches() -> None:
     @wrap(dist.ProcessGroup, "_start_coalescing")
     def start(original: Any, group: dist.ProcessGroup, device_type: torch.device) -> None:
-        __tracebackhide__ = True
         if (communicator := of(group, device_type)) is None:
             original(group, device_type)
         else:
@@ -228,7 +218,6 @@ def _install_batches() -> None:
         original: Any, group: Any = None, device: Any = None, async_ops: bool = False
     ) -> Iterator[Any]:
         """After an error torch leaves the batch open, and it would swallow later calls."""
-        __tracebackhide__ = True
         try:
             with original(group, device, async_ops) as opened:
                 yield opened
@@ -248,7 +237,6 @@ def _install_batches() -> None:
 def _install_closing() -> None:
     @wrap(dist.ProcessGroup, "shutdown")
     def shutdown(original: Any, group: dist.ProcessGroup) -> None:
-        __tracebackhide__ = True
         if communicator := of(group):
             communicator.flush(group)
         original(group)

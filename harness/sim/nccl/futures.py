@@ -134,7 +134,6 @@ def _run(
     turn: int,
     done: Any,
 ) -> Any:
-    __tracebackhide__ = True
     promises[done], tensors = source, _tensors_in(_value_of(done))
     place = machine.using(tensors[0].device.index if tensors else attached_on)
     if source.index is not None:
@@ -197,7 +196,6 @@ def install() -> None:
 
     @wrap(torch._C.Future, "wait")
     def wait(original: Any, future: Any) -> Any:
-        __tracebackhide__ = True
         value = original(future)
         if machine.host is not None:
             _take(_promise_of(future, value), value)
@@ -218,7 +216,6 @@ def install() -> None:
     def register_hook(original: Any, reducer: Any, state: Any, hook: Any) -> None:
         @functools.wraps(hook)
         def awaited(state: Any, bucket: Any) -> Any:
-            __tracebackhide__ = True
             _running.hooks += 1
             try:
                 future = hook(state, bucket)

@@ -71,7 +71,6 @@ def _split(
     **rest: Any,
 ) -> dist.ProcessGroup | None:
     """C++ would split gloo, and know nothing of the communicator."""
-    __tracebackhide__ = True
     if communicators.of(parent) is None:
         return original(parent, ranks, timeout, opts, group_name, group_desc, **rest)  # type: ignore[no-any-return]
     source: Any = parent._get_backend(torch.device("cuda"))
@@ -93,8 +92,9 @@ def _split(
         own_store = dist.PrefixStore(device.type, store)
         if device.type == "cuda":
             backend = ProcessGroupNCCL(own_store, rank, size, options)
-            if (bound := source.bound_device_id) is not None:
-                backend.communicator.membership.assume(bound, is_bound=True)
+            if (bound := source.bound_device_id) is not None:  # so the members' devices differ
+                membership = backend.communicator.membership
+                membership.device, membership.is_bound = bound, True
             group._register_backend(device, _NCCL, backend)
         else:
             gloo = dist.ProcessGroupGloo(own_store, rank, size, timeout=options._timeout)
@@ -106,7 +106,6 @@ def _split(
 
 def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Warn where torch would have only some ranks enter ``ncclCommSplit``."""
-    __tracebackhide__ = True
     _, _, members, backend = args[:4]
     default = dist.group.WORLD
     is_split = default is not None and default.bound_device_id and communicators.of(default)

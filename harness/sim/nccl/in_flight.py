@@ -55,7 +55,6 @@ class InFlight:
 
     def end_all(self, device_index: int | None = None) -> None:
         """Those on one device, whose errors come out here, or else all of them."""
-        __tracebackhide__ = True
         for transfer in self._all():
             if device_index not in (None, transfer.device_index) or transfer.has_ended():
                 continue
@@ -108,6 +107,5 @@ _groups = weakref.WeakSet[InFlight]()
 
 
 def end_on(device_index: int) -> None:
-    __tracebackhide__ = True
     for group in list(_groups):
         group.end_all(device_index)

@@ -24,7 +24,6 @@ class Launcher:
     """Every collective of a simulated rank comes through here, as a call of a ``c10d::`` op."""
 
     def __call__(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
-        __tracebackhide__ = True
         call = Operation(name, functools.partial(redispatch, keys), args)
         if not _is_simulated(name, keys):
             _refuse_cpu(call, keys)
@@ -36,7 +35,6 @@ class Launcher:
 
     def check(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> None:
         """Raise what the call would for its arguments, and launch nothing."""
-        __tracebackhide__ = True
         call = Operation(name, redispatch, args)
         if not _is_simulated(name, keys):
             _refuse_cpu(call, keys)
@@ -50,7 +48,6 @@ def _is_simulated(name: str, keys: Any) -> bool:
 
 
 def _refuse_cpu(call: Operation, keys: Any) -> None:
-    __tracebackhide__ = True
     if keys.has(torch._C.DispatchKey.CPU) and CPU not in call.group._device_types:
         raise RuntimeError(
             f"No backend type associated with device type cpu: {call.name} got a CPU tensor, and "
@@ -62,7 +59,6 @@ def _refuse_cpu(call: Operation, keys: Any) -> None:
 
 def _on_other_backend(call: Operation) -> dist.Work:
     """Such as gloo under its own name, which takes tensors on any GPU through host copies."""
-    __tracebackhide__ = True
     tensors, device, request = call.outputs, call.tensors[0].device, streams.Request.of(call)
     if call.is_message and call.group._get_backend(tensors[0].device).name() == "gloo":
         raise RuntimeError(
@@ -84,7 +80,6 @@ def _on_other_backend(call: Operation) -> dist.Work:
 
 def _reduce_sparse(call: Operation, tensor: Tensor) -> dist.Work:
     """A sparse tensor has no host view, so a copy is reduced before the call returns."""
-    __tracebackhide__ = True
     options, copy = call.with_timeout(dist.AllreduceOptions()), tensor.detach().cpu()
     options.reduceOp = getattr(dist.ReduceOp, call.reduce_op)
     backend: Any = call.group._get_backend(tensor.device)
@@ -96,7 +91,6 @@ def _reduce_sparse(call: Operation, tensor: Tensor) -> dist.Work:
 
 def _from_python(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of a group's methods that launch. Its caller gets the work, and will wait for it."""
-    __tracebackhide__ = True
     if futures.unfinished:
         futures.finish_callbacks(streams.by_owner.get(communicators.of(group) or group, ()))
     with works.collecting(is_python=True) as launched:
@@ -109,7 +103,6 @@ def _from_python(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwarg
 
 
 def _collective(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     work = _from_python(original, *args, **kwargs)
     if (
         machine.late_errors
@@ -125,7 +118,6 @@ def _collective(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _barrier(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     """Name a device, or C++ would make an NCCL barrier's tensor on a real GPU."""
-    __tracebackhide__ = True
     if communicators.of(group) is None:
         return _collective(original, group, *args, **kwargs)
     given = next(iter((*args, *kwargs.values())), None)
@@ -138,7 +130,6 @@ def _barrier(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: A
 
 def _end_batch(original: Any, group: dist.ProcessGroup, device_type: torch.device) -> Any:
     """It raises no late error, which the collective checks would take for a refusal to launch."""
-    __tracebackhide__ = True
     if (communicator := communicators.of(group, device_type)) is None:
         return original(group, device_type)
     return _from_python(lambda _: communicator.end_batch(), group)
@@ -146,7 +137,6 @@ def _end_batch(original: Any, group: dist.ProcessGroup, device_type: torch.devic
 
 def _check_hook(original: Any, model: DistributedDataParallel, hook: Any) -> None:
     """Admit the bf16 hooks. torch knows them by name, and asks whether it was built for CUDA."""
-    __tracebackhide__ = True
     if getattr(hook, "__name__", "").startswith("bf16_compress"):
         hook = functools.update_wrapper(functools.partial(hook), hook)
         hook.__name__ = "compress_hook"

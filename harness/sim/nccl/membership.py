@@ -40,13 +40,8 @@ class Membership:
         self._message_device: torch.device | None = None
         self._unchecked_peers: set[int] = set()
 
-    def assume(self, device: torch.device, *, is_bound: bool) -> None:
-        """Where it is known that the members' devices differ."""
-        self.device, self.is_bound = device, is_bound
-
     def connect(self, gloo: dist.ProcessGroupGloo, device: torch.device) -> None:
-        """Blocks until every member has come, as NCCL does. All of them see a duplicate."""
-        __tracebackhide__ = True
+        """Compare devices. As on NCCL, this blocks until every member has come."""
         own = torch.tensor([_node, machine.slot_of(device.index)], device=CPU)
         rows = [torch.empty_like(own) for _ in range(self._size)]
         dist.ProcessGroupGloo.allgather(gloo, [rows], [own]).wait()  # type: ignore[attr-defined]
@@ -55,7 +50,6 @@ class Membership:
         self.device, self._places = device, places
 
     def check_bound(self, call: Operation, device: torch.device) -> None:
-        __tracebackhide__ = True
         if self.is_bound and device != self.device:
             raise dist.DistBackendError(
                 f"Tensor found on device {device} but backend constrained to {self.device}: "
@@ -68,7 +62,6 @@ class Membership:
         self, gloo: dist.ProcessGroupGloo, call: Operation, device: torch.device
     ) -> bool:
         """True if this rank changes its device, and must call ``confirm_move`` after the call."""
-        __tracebackhide__ = True
         self._collectives += 1
         if self.device is None:
             self.connect(gloo, device)
@@ -83,7 +76,6 @@ class Membership:
 
         That is proof only for the peers without which the call could not have ended.
         """
-        __tracebackhide__ = True
         root, everyone = call.get("root_rank"), range(self._size)
         heard = everyone if root is None else [(root + (root == self._rank)) % self._size]
         moved = {rank: self._published(f"move {self._collectives}", rank) for rank in everyone}
@@ -107,7 +99,6 @@ class Membership:
 
     def confirm_message(self, peer: int) -> None:
         """Once a message has ended, its peer has published all that it had to."""
-        __tracebackhide__ = True
         if peer in self._unchecked_peers and self._message_device is not None:
             if theirs := self._published("messages", peer) or self._places.get(peer):
                 ours = _Place(_node, machine.slot_of(self._message_device.index))
@@ -123,7 +114,6 @@ class Membership:
 
 
 def _refuse_duplicates(places: Mapping[int, _Place]) -> None:
-    __tracebackhide__ = True
     first_at: dict[_Place, int] = {}
     for rank, place in sorted(places.items()):
         if (first := first_at.setdefault(place, rank)) != rank:

@@ -35,14 +35,12 @@ class Messages:
 
     def check_unbatched(self, call: Operation) -> None:
         """Refuse a lone message to oneself. Only the stack tells it from one in C++'s batch."""
-        __tracebackhide__ = True
         if call.peer == self._rank:
             callers = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
             if callers & _SINGLE and _BATCH not in callers:
                 _refuse_unpaired()
 
     def check_batch(self, calls: Sequence[Operation]) -> None:
-        __tracebackhide__ = True
         own = [call for call in calls if call.peer == self._rank]
         sends = [call.outputs[0] for call in own if call.name == "send"]
         receives = [call.outputs[0] for call in own if call.name != "send"]
@@ -52,7 +50,6 @@ class Messages:
             _check_pair(*pair)
 
     def launch(self, call: Operation, device: torch.device) -> dist.Work:
-        __tracebackhide__ = True
         tensor = call.outputs[0]
         if not tensor.is_contiguous():  # but dense
             tensor = tensor.as_strided((tensor.numel(),), (1,))
@@ -67,7 +64,6 @@ class Messages:
 
     def confirm(self, peers: Sequence[int | None]) -> None:
         """After a wait for messages with those peers."""
-        __tracebackhide__ = True
         for peer in peers:
             if peer == self._rank and self._unpaired:
                 self._unpaired.clear()
@@ -76,7 +72,6 @@ class Messages:
                 self._membership.confirm_message(peer)
 
     def _to_itself(self, name: str, tensor: Tensor) -> dist.Work:
-        __tracebackhide__ = True
         done = Future[Any]()
         if not self._unpaired or self._unpaired[0][0] == name:
             self._unpaired.append((name, tensor, done))
@@ -92,7 +87,6 @@ class Messages:
 
 
 def _check_pair(sent: Tensor, received: Tensor) -> None:
-    __tracebackhide__ = True
     if (sent.dtype, sent.numel()) != (received.dtype, received.numel()):
         raise dist.DistBackendError(
             f"a rank sends itself {sent.numel()} elements of {sent.dtype}, and expects "
@@ -102,7 +96,6 @@ def _check_pair(sent: Tensor, received: Tensor) -> None:
 
 
 def _refuse_unpaired() -> NoReturn:
-    __tracebackhide__ = True
     raise dist.DistBackendError(
         "Trying to send to self without a matching recv, or the reverse. NCCL needs both in one "
         f"batch_isend_irecv. Add the other half, or copy the tensor. Called at {where()}."

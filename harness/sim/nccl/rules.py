@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness import backends
 from harness._util.callers import where
-from harness.sim.memory.regions import is_dense
+from harness._util.regions import is_dense
 from harness.sim.nccl import reductions
 from harness.sim.nccl.operations import MESSAGES, Operation
 from harness.sim.ops.rules import asserts
@@ -27,13 +27,11 @@ _CONTIGUOUS = "Pass y = x.contiguous(), and if the call writes to it, x.copy_(y)
 
 
 def _refuse(kind: type[Exception], problem: str, advice: str) -> NoReturn:
-    __tracebackhide__ = True
     raise kind(f"{problem}. {advice}. Called at {where()}.")
 
 
 def check_arguments(call: Operation) -> None:
     """Refuse what no backend could compute."""
-    __tracebackhide__ = True
     inputs, outputs = call.inputs, call.outputs
     for tensor in call.tensors:
         if tensor.layout is not torch.strided:
@@ -50,7 +48,6 @@ def check_arguments(call: Operation) -> None:
 
 
 def _check_sizes(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    __tracebackhide__ = True
     rank, size = call.group.rank(), call.group.size()
     if call.name in (*_GATHERS, *_SCATTERS):
         pairs = zip(outputs, inputs, strict=True)
@@ -74,7 +71,6 @@ def _check_sizes(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -
 
 
 def _check_shard(is_gather: bool, whole: Tensor, part: Tensor, size: int) -> None:
-    __tracebackhide__ = True
     if whole.dtype != part.dtype:
         problem = "output tensor must have the same type as input tensor"
         _refuse(TypeError, f"{problem}, not {whole.dtype} and {part.dtype}", "Convert one of them")
@@ -87,7 +83,6 @@ def _check_shard(is_gather: bool, whole: Tensor, part: Tensor, size: int) -> Non
 
 
 def _check_reduction(call: Operation, op: str, tensor: Tensor) -> None:
-    __tracebackhide__ = True
     if op == "AVG" and tensor.dtype is torch.bool:
         problem = "Cannot use ReduceOp.AVG with boolean inputs, as on NCCL"
         _refuse(TypeError, problem, "Convert them to a number's dtype")
@@ -110,7 +105,6 @@ def _check_reduction(call: Operation, op: str, tensor: Tensor) -> None:
 
 def check_support(call: Operation) -> None:
     """Refuse what gloo could do and NCCL cannot."""
-    __tracebackhide__ = True
     op = call.reduce_op
     if call.name == "recv_any_source_":
         problem = "ProcessGroupNCCL does not support recvAnysource"
@@ -142,7 +136,6 @@ def check_support(call: Operation) -> None:
 
 def check_nan(call: Operation) -> None:
     """Look for a NaN in what this rank contributes, as under ``TORCH_NCCL_NAN_CHECK``."""
-    __tracebackhide__ = True
     read, written = call.read_and_written()
     for tensor in read + written if call.is_in_place and call.reduce_op else read:
         if (tensor.is_floating_point() or tensor.is_complex()) and (tensor != tensor).any():
@@ -151,7 +144,6 @@ def check_nan(call: Operation) -> None:
 
 def _check_layouts(call: Operation, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """NCCL takes memory as it lies. Where torch lets that scramble the values, we refuse too."""
-    __tracebackhide__ = True
     if call.name in (*MESSAGES, "allreduce_coalesced_", "scatter_"):
         if not all(map(is_dense, call.tensors)):
             _refuse(ValueError, "Tensors must be non-overlapping and dense", _CONTIGUOUS)

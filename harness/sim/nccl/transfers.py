@@ -53,7 +53,6 @@ class Transfer:
         return self._is_over or (future is not None and future.done())
 
     def wait(self, timeout: datetime.timedelta = NO_TIMEOUT) -> None:
-        __tracebackhide__ = True
         if (future := self._future) is not None:
             _wait_for_future(future, timeout)
         elif not self.ends_by_itself:
@@ -91,7 +90,6 @@ class Transfer:
             future.set_result(None)
 
     def _finish(self, timeout: datetime.timedelta) -> None:
-        __tracebackhide__ = True
         with self._lock:
             parts = self._parts
             while parts:
@@ -104,7 +102,6 @@ class Transfer:
 
 def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
     """A work that was made from a future takes no timeout, and keeps its error to itself."""
-    __tracebackhide__ = True
     try:
         result = _gloo_wait(work, timeout)
     except RuntimeError as error:
@@ -122,7 +119,6 @@ def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> b
 
 
 def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
-    __tracebackhide__ = True
     if timeout:
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())

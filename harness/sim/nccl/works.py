@@ -130,7 +130,6 @@ def _results(call: Call, hosts: Any) -> Any:
 
 
 def _wait(_: Any, work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
-    __tracebackhide__ = True
     if (call := calls.get(work)) is None:
         return wait_on_gloo(work, timeout)
     with machine.acting_as(None):  # it may wait for futures, which is no wait of the program's
@@ -195,7 +194,6 @@ def leave_to_functional_wait(value: Any, launched: list[tuple[dist.Work, Call]])
 
 
 def _functional(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     with collecting() as launched:
         result = kernel(*args, **kwargs)
     leave_to_functional_wait(result, launched)
@@ -203,7 +201,6 @@ def _functional(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor]) -> Any:
-    __tracebackhide__ = True
     with machine.acting_as(None):
         result = wait(awaited)
     for notes in futures.notes_in(awaited):
@@ -226,7 +223,6 @@ def install() -> None:
 
         @wrap(dist.Work, name)
         def order_stream(original: Any, work: dist.Work) -> None:
-            __tracebackhide__ = True
             work.wait()
 
     for name in op_names("_c10d_functional"):

@@ -97,7 +97,6 @@ class Call:
 
     def wrap(self, result: Any) -> Any:
         """Turn what the host has computed into what the op returns."""
-        __tracebackhide__ = True
         for host, tensor in self.written.values():
             (storages if tensor.layout is strided else sparse).follow_host(
                 tensor, host, self.launch
@@ -107,7 +106,6 @@ class Call:
         return pinning.label(result) if self.kwargs.get("pin_memory") else result
 
     def _lift(self, value: Any) -> Any:
-        __tracebackhide__ = True
         device: Any = self.device
         if isinstance(value, Tensor):
             if self.written and (written := self.written.get(id(value))) is not None:

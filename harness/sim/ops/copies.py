@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._util.regions import is_dense
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import Event, Launch
 from harness.sim.memory import pinning, storages
-from harness.sim.memory.regions import is_dense
 from harness.sim.ops.call import Call
 
 
@@ -19,7 +19,6 @@ def crosses_devices(call: Call) -> bool:
 
 
 def run(call: Call, execute: Callable[[Call], Any]) -> Any:
-    __tracebackhide__ = True
     call.launch, on_host, source = _launch(call), _on_host(call), _source(call)
     with machine.acting_as(None):  # it is the GPU that uses pinned memory here, and not the host
         result = execute(call)
@@ -33,7 +32,6 @@ def run(call: Call, execute: Callable[[Call], Any]) -> Any:
 
 
 def _launch(call: Call) -> Launch | None:
-    __tracebackhide__ = True
     source, name = _source(call), call.op.short
     assert call.device is not None
     if {source.device.type, call.device.type} - {"cpu", "cuda"} or not call.args[0].numel():
@@ -62,7 +60,6 @@ def _launch(call: Call) -> Launch | None:
 
 def _between_devices(call: Call, source: int, target: int) -> Launch | None:
     """It runs on the source's stream, between two waits with the target's."""
-    __tracebackhide__ = True
     sender, receiver = machine.current_stream(source), machine.current_stream(target)
     machine.wait(sender, machine.record(receiver))
     machine.launch(sender, call.op.short, call.touches)

@@ -29,7 +29,6 @@ class Kernel:
         self._stand_in = compute
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         call = Call(self._op, args, kwargs)  # binds the arguments
         if call.conflict is not None and not call.op.may_mix_devices:
             return _run_on_mixed_devices(call)
@@ -70,7 +69,6 @@ class Kernel:
 
 def _launch(call: Call) -> Any:
     """Queue the op on the current stream, and make the host wait where CUDA does."""
-    __tracebackhide__ = True
     if call.index is None:
         return None
     op, stream = call.op, machine.current_stream(call.index)

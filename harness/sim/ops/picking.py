@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from harness._compat.autograd import unobserved
+from harness._util.regions import Picked
 from harness.sim.machine import machine
-from harness.sim.memory.regions import Picked
 from harness.sim.ops.call import Call
 from harness.sim.ops.schemas import map_tensors
 

@@ -42,7 +42,6 @@ def plan(call: Call) -> tuple[Tensor, ...]:
 
 
 def allocate(call: Call, results: tuple[Tensor, ...]) -> list[Backing]:
-    __tracebackhide__ = True
     if call.index is None or not results:
         return []
     usage, site = by_device[call.index], callers.user_site()

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from harness._util import regions
+from harness._util.regions import Region
 from harness.sim.machine.clocks import NOTHING, Launch, Stream
-from harness.sim.memory import regions
-from harness.sim.memory.regions import Region
 
 _ORIGIN_BITS = 20
 

@@ -34,7 +34,6 @@ class _Array(np.ndarray):
             self.tensor = source.tensor
 
     def __getitem__(self, key: Any) -> Any:
-        __tracebackhide__ = True
         parts = key if isinstance(key, tuple) else (key,)
         if all(isinstance(part, int | np.integer) for part in parts) and len(parts) == self.ndim:
             _read("indexing", super().__getitem__((*parts, ...)))  # the view of that one element
@@ -42,11 +41,9 @@ class _Array(np.ndarray):
         return _call("indexing", np.ndarray.__getitem__, self, key)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return _call(ufunc.__name__, getattr(ufunc, method), *args, reads=True, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return _call(function.__name__, function, *args, **kwargs)
 
 
@@ -64,7 +61,6 @@ def _call(
     name: str, function: Callable[..., Any], /, *args: Any, reads: bool = False, **kwargs: Any
 ) -> Any:
     """Run it on plain arrays. It has read them, unless it has only made views."""
-    __tracebackhide__ = True
     watched = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Array)]
     args, kwargs = tree_map_only(_Array, _plain, (args, kwargs))
     result = function(*args, **kwargs)
@@ -79,7 +75,6 @@ def _call(
 
 
 def _read(name: str, array: Any) -> None:
-    __tracebackhide__ = True
     if array.tensor is not None and array.size:
         plain, start = _plain(array), array.tensor.untyped_storage().data_ptr()
         steps = zip(plain.shape, plain.strides, strict=True)
@@ -90,7 +85,6 @@ def _read(name: str, array: Any) -> None:
 
 def _reading(name: str) -> Callable[..., Any]:
     def method(array: _Array, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return _call(name.strip("_"), getattr(np.ndarray, name), array, *args, **kwargs)
 
     return method
@@ -103,7 +97,6 @@ _Array.__name__, _Array.__module__ = "ndarray", "numpy"
 
 
 def _give_array(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     array = original(tensor, *args, **kwargs)
     if not (findings.is_on and pinned.is_watched(tensor)):
         return array

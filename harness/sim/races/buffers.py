@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from harness._util import regions
+from harness._util.regions import Picked, Region, View
 from harness.sim.machine.clocks import NOTHING, Clock, Launch, Stream, join
-from harness.sim.memory import regions
-from harness.sim.memory.regions import Picked, Region, View
 from harness.sim.races.archive import Archive
 
 Log = dict[Region, Launch]  # one stream's latest op on each region

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from harness._util import callers
+from harness._util.regions import Region
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import Event, Launch, Stream, join, lock
 from harness.sim.machine.observers import Touch
 from harness.sim.memory import pinning, storages
-from harness.sim.memory.regions import Region
 from harness.sim.races import exemptions, findings, host_copies, pinned, reports, threads
 from harness.sim.races.buffers import Access, Buffer, buffer_of
 from harness.sim.races.frees import Frees
@@ -40,7 +40,6 @@ class Checker:
                 _touch(buffer_of(block, stream), region, is_write, launch)
 
     def allocated(self, block: Any, launch: Launch | None, is_written: bool) -> None:
-        __tracebackhide__ = True
         old = block.history
         if launch is None:  # perhaps the result of a work that alone has kept it alive
             block.history = None if old else vars(block.host).get("history")
@@ -64,7 +63,6 @@ class Checker:
 
     def issued(self, call: Any, touches: Sequence[Touch]) -> None:
         """An async collective holds its tensors until its wait. Others use ``record_stream``."""
-        __tracebackhide__ = True
         blocks = {id(block): block for block, _, _ in touches}.values()
         for block in blocks:
             vars(block.host)["history"] = block.history
@@ -98,7 +96,6 @@ class Checker:
             host_copies.note_upload(on_host, view, launch)
 
     def host_used(self, name: str, on_host: Tensor, is_write: bool) -> None:
-        __tracebackhide__ = True
         pinned.access(name, on_host, is_write)
 
     def host_waiting(self, event: Event) -> None:
@@ -132,7 +129,6 @@ def configure(*, verify: bool, allow_hazards: Collection[str]) -> None:
 
 def check_ready(name: str, tensor: Tensor) -> None:
     """Judge a read that comes after the current stream's work, and at no known time after that."""
-    __tracebackhide__ = True
     stream = machine.current_stream(tensor.device.index)
     if findings.is_on and (launch := machine.launch(stream, name, (), ticks=0)) is not None:
         with lock:

@@ -37,7 +37,6 @@ def _record(tensors: Iterable[Tensor | None], stream: Any = None) -> None:
 
 def _cast_down(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
     """Add the waits that DDP's mixed precision lacks."""
-    __tracebackhide__ = True
     parameters = list(model.module.parameters())
     model._mp_stream.wait_stream(torch.cuda.current_stream())
     _record((each.grad for each in parameters), model._mp_stream)
@@ -46,7 +45,6 @@ def _cast_down(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _cast_up(original: Any, hook_state: Any, bucket: Any) -> Any:
-    __tracebackhide__ = True
     parameters = bucket.parameters()
     _record((each.grad for each in parameters), hook_state.upcast_stream)
     future = original(hook_state, bucket)
@@ -56,7 +54,6 @@ def _cast_up(original: Any, hook_state: Any, bucket: Any) -> Any:
 
 def _reshard(original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> None:
     """Add FSDP1's missing ``record_stream``. Under NO_SHARD it drops a copy that compute reads."""
-    __tracebackhide__ = True
     if handle._offload_params and not handle.uses_sharded_strategy:
         _record([handle.flat_param])
     original(handle, *args, **kwargs)

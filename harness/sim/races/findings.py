@@ -29,7 +29,6 @@ def add(race: Report) -> None:
 
 
 def raise_due() -> None:
-    __tracebackhide__ = True
     if _due:
         machine.late_errors.remove(raise_due)
         machine.settle()  # or the tensors that die with the error's frames would be reported too

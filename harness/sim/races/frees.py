@@ -46,7 +46,6 @@ class Frees:
 
     def reuse(self, launch: Launch) -> None:
         """Judge the early frees of the pool from which ``launch`` allocates."""
-        __tracebackhide__ = True
         with lock:
             for buffer, use, site in self.early.pop(launch.stream, ()):
                 if not use.launch.is_before(launch.seen):

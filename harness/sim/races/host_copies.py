@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness._util import callers
+from harness._util import callers, regions
 from harness.sim.machine.clocks import NOTHING, Launch, lock
-from harness.sim.memory import pinning, regions, storages
+from harness.sim.memory import pinning, storages
 from harness.sim.races import findings, reports
 from harness.sim.races.buffers import Access
 

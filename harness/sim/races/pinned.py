@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._compat import pointers
 from harness._compat.dispatcher import (
     has_kernel,
     library,
@@ -18,12 +19,12 @@ from harness._compat.dispatcher import (
     redispatcher,
     register,
 )
-from harness._util import callers
+from harness._util import callers, regions
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import Stream, lock
-from harness.sim.memory import pinning, pointers, regions, storages
+from harness.sim.memory import pinning, storages
 from harness.sim.ops import schemas
 from harness.sim.races import findings, host_copies, reports
 from harness.sim.races.buffers import buffer_of
@@ -52,7 +53,6 @@ def is_watched(tensor: Tensor) -> bool:
 
 def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None = None) -> None:
     """The host reads or writes a CPU tensor, or that ``part`` of its storage, now."""
-    __tracebackhide__ = True
     if tensor.layout is not torch.strided:
         return
     block = vars(tensor.untyped_storage()).get("block")
@@ -91,7 +91,6 @@ def _let_through(name: str) -> None:
 
 
 def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     op, args = op_named(name), schemas.with_tensors_for_numbers(name, args)
     slots = [] if schemas.reads_no_data(name) else schemas.slots_of(name)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -111,7 +110,6 @@ def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if is_watched(tensor):
         access(original.__name__, tensor, False)
     return original(tensor, *args, **kwargs)
@@ -119,7 +117,6 @@ def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> 
 
 def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """``tensor_split`` reads its indexes in C++, with no op."""
-    __tracebackhide__ = True
     for each in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
         if isinstance(each, Tensor) and not torch.compiler.is_compiling() and is_watched(each):
             access("tensor_split", each, False)
@@ -132,7 +129,6 @@ def _watch_safetensors(module: Any) -> None:
 
         @wrap(module, name)
         def save(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             for tensor in tensors.values() if isinstance(tensors, dict) else ():
                 if isinstance(tensor, Tensor) and tensor.is_cpu:
                     access("safetensors", tensor, False)

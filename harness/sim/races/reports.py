@@ -7,8 +7,6 @@ from harness._util import callers
 from harness.sim.machine.clocks import Launch
 from harness.sim.races.buffers import Access, Buffer
 
-RULES = ("stream-race", "host-race", "early-free", "missing-wait")
-
 
 class Report(NamedTuple):
     rule: str

@@ -64,7 +64,6 @@ def hear(channel: object) -> None:
 
 def note_issue(latest: MutableMapping[Stream, Issue], communicator: Stream, name: str) -> None:
     """Warn if only the timing has put this call after the communicator's last one."""
-    __tracebackhide__ = True
     if (host := machine.host) is None or host.runs_callback:
         return
     host.issues = host.issues | {host: host.issues.get(host, 0) + 1}
@@ -92,14 +91,12 @@ def _learning_nothing() -> Iterator[None]:
 
 
 def _tell_first(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     tell(channel)
     return original(channel, *args, **kwargs)
 
 
 def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
     """Unless the wait has failed, which these methods say by returning False."""
-    __tracebackhide__ = True
     if (result := original(channel, *args, **kwargs)) is not False:
         hear(channel)
     return result
@@ -109,7 +106,6 @@ def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) ->
 
 
 def _put(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
-    __tracebackhide__ = True
     with lock:
         carried = vars(channel).setdefault(_ITEMS, {}).setdefault(id(item), collections.deque())
         carried.append(known_here())
@@ -123,7 +119,6 @@ def _put(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _get(original: Any, channel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if getattr(channel, "maxsize", 0) > 0:
         tell(channel)
     item = original(channel, *args, **kwargs)
@@ -168,7 +163,6 @@ def _install_futures() -> None:
 
         @wrap(future_type, name)
         def wait(original: Any, future: Any, timeout: float | None = None) -> Any:
-            __tracebackhide__ = True
             try:
                 return original(future, timeout)
             finally:
@@ -239,7 +233,6 @@ def install() -> None:
         original(thread)
 
     def hear_if_ended(original: Any, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         result = original(thread, *args, **kwargs)
         if not is_alive(thread) and (host := vars(thread).get("_harness_host")) is not None:
             learn(News(host.clock, host.issues))

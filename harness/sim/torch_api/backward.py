@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._util import thread_locals
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim.machine import machine
-from harness.sim.torch_api import backward_pass, thread_locals
+from harness.sim.torch_api import backward_pass
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()
@@ -42,7 +43,6 @@ def _keep_rpc_off_device_threads(module: Any) -> None:
 
         @wrap(module, "backward")
         def backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             with torch.autograd.set_multithreading_enabled(False):
                 return original(*args, **kwargs)
 
@@ -52,7 +52,6 @@ def _is_on_device(gradient: object) -> bool:
 
 
 def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     with contextlib.ExitStack() as stack:
         if torch.autograd.is_multithreading_enabled() and any(map(_is_on_device, gradients)):
             stack.enter_context(thread_locals.as_on_autograds_thread())

@@ -28,7 +28,6 @@ def _nothing(*args: Any) -> None:
 
 
 def synchronize(device: Any = None) -> None:
-    __tracebackhide__ = True
     machine.driver.refuse_if_forked()
     index = machine.index_of(device)
     machine.observers.tell("device_synchronizing", index)  # first, so a hang shows in the ledger

@@ -23,7 +23,6 @@ def _stream_for(label: int) -> Any:
 
 class _OnStreams(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
-        __tracebackhide__ = True
         if node.op != "call_function":
             return super().run_node(node)
         label = _label_of(node)
@@ -44,7 +43,6 @@ def compile_part(graph: fx.GraphModule, inputs: list[Any]) -> Any:
         return boxed_nop(graph, inputs)
 
     def run(arguments: list[Any]) -> Any:
-        __tracebackhide__ = True
         interpreter = _OnStreams(graph)
         interpreter.extra_traceback = False  # which would rewrite a race's report
         return interpreter.boxed_run(arguments)

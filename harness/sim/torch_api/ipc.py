@@ -15,18 +15,17 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves
 
+from harness._compat.pointers import divert, point_at, repoint
 from harness._util.callers import where
 from harness._util.patching import wrap
 from harness.sim.machine import machine
 from harness.sim.memory import storages
-from harness.sim.memory.pointers import divert, point_at, repoint
 from harness.sim.races import checker
 from harness.sim.torch_api import streams
 
 
 def _share(storage: Any) -> tuple[object, ...]:
     """Returns what ``torch.multiprocessing`` expects. The counter's two fields carry our own."""
-    __tracebackhide__ = True
     if hasattr(storage, "sender"):
         raise RuntimeError(
             "Attempted to send CUDA tensor received from another process; this is not currently "
@@ -51,7 +50,6 @@ def _move_to_shared_memory(storage: Any) -> Any:
 
 def _put(original: Any, queue: object, obj: object, *args: Any, **kwargs: Any) -> Any:
     """A queue pickles in its own thread, where the move could lose the program's next write."""
-    __tracebackhide__ = True
     for leaf in tree_leaves(obj):
         if isinstance(leaf, Tensor) and leaf.is_cuda and torch._C._has_storage(leaf):
             storage = leaf.untyped_storage()
@@ -63,7 +61,6 @@ def _put(original: Any, queue: object, obj: object, *args: Any, **kwargs: Any) -
 
 
 def _reduce(original: Any, tensor: Tensor) -> Any:
-    __tracebackhide__ = True
     if tensor.is_cuda and threading.current_thread().name != "QueueFeederThread":
         _check_ready(tensor)
     return original(tensor)
@@ -71,7 +68,6 @@ def _reduce(original: Any, tensor: Tensor) -> Any:
 
 def _check_ready(tensor: Tensor) -> None:
     """The receiver waits only for the stream that is current where the tensor is pickled."""
-    __tracebackhide__ = True
     if type(tensor) in (Tensor, torch.nn.Parameter):
         checker.check_ready("the process that it is sent to", tensor)
 
@@ -79,7 +75,6 @@ def _check_ready(tensor: Tensor) -> None:
 def _open(
     index: int, name: bytes, nbytes: int, offset: int, place: Any, sender: int, *_: object
 ) -> UntypedStorage:
-    __tracebackhide__ = True
     device = torch.device("cuda", machine.index_of(index))
     host = _release(place)
     if sender == os.getpid():

@@ -66,7 +66,6 @@ def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
     real = getattr(owner, last)
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        __tracebackhide__ = True
         raise limits.refusal(f"{under.__name__}.{name}", lack.what, lack.advice)
 
     if isinstance(real, type):  # it stays a class, for isinstance and annotations

@@ -33,7 +33,6 @@ def install() -> None:
     @wrap(UntypedStorage, "_write_file")
     def write_file(original: Any, storage: UntypedStorage, /, *args: Any) -> Any:
         """Pickling. C++ would read through a bare address, which the model of streams misses."""
-        __tracebackhide__ = True
         is_ours = storage.device.type == "cuda"
         return original(storage.cpu() if is_ours else storage, *args)
 

@@ -80,7 +80,6 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return machine.query((own := _own(self)).poll, own.clock())
 
     def synchronize(self) -> None:
-        __tracebackhide__ = True
         machine.synchronize(machine.record(_own(self)))
 
     def is_capturing(self) -> bool:
@@ -185,7 +184,6 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         machine.wait(_own(stream), self._event)
 
     def synchronize(self) -> None:
-        __tracebackhide__ = True
         machine.synchronize(self._event)
 
     def query(self) -> bool:

@@ -39,7 +39,6 @@ _FAULTS = {
 
 def fail(culprit: str, words: str) -> NoReturn:
     """Raise the assert, now and from all later work."""
-    __tracebackhide__ = True
     text = (
         f"CUDA error: device-side assert triggered\nIt failed in {culprit}, called at {where()}: "
         f"{words}\nAs on a GPU, all later work on this process's devices fails too, even if the "
@@ -47,7 +46,6 @@ def fail(culprit: str, words: str) -> NoReturn:
     )
 
     def raise_it() -> NoReturn:
-        __tracebackhide__ = True
         raise torch.AcceleratorError(text)
 
     machine.late_errors.append(raise_it)
@@ -59,7 +57,6 @@ def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
         return compute
 
     def asserting(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         try:
             return compute(*args, **kwargs)
         except (IndexError, RuntimeError) as raised:

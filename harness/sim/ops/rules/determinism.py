@@ -56,7 +56,6 @@ _ONLY_IF: dict[str, Callable[..., bool]] = {
 
 
 def _alert(kernel: str) -> None:
-    __tracebackhide__ = True
     is_warning = torch.is_deterministic_algorithms_warn_only_enabled()
     message = (
         f"{kernel} does not have a deterministic implementation, but you set "
@@ -75,7 +74,6 @@ def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
         return compute
 
     def alerting(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         is_on = torch.are_deterministic_algorithms_enabled()
         if is_on and (op not in _ONLY_IF or _ONLY_IF[op](*args, **kwargs)):
             _alert(_KERNELS[op])

@@ -56,7 +56,6 @@ def case_of(op: str, args: tuple[Any, ...]) -> tuple[str, str] | None:
 
 
 def _refusing(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if (case := case_of(op, args)) and case[1] in _table["cuda lacks"].get(case[0], "").split():
         raise NotImplementedError(
             f"{_table['words'][op].format(case[1])}. The CPU may have this kernel, but CUDA does "
@@ -105,7 +104,6 @@ def widened(
 
 
 def _supplying(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     try:
         return compute(*args, **kwargs)
     except NotImplementedError as error:

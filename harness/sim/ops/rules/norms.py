@@ -27,7 +27,6 @@ _BATCH_NORMS = (
 
 
 def _in_one_dtype(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     dtype = args[0].dtype
     for weight in args[_WEIGHTS[op]]:
         if weight is not None and weight.dtype != dtype and args[0].numel():
@@ -65,7 +64,6 @@ def _batch_norm(compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def _batch_norm_backward(compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     grad, batch, weight, running, _, _, _, is_training, _, wanted = args
     if not _has_odd_statistics(batch, weight, running):
         return compute(*args, **kwargs)
