@@ -27,14 +27,18 @@ def premul_factor(boxed: object) -> float | torch.Tensor | None:
 def _op_of_caller() -> object:
     """Find it where an older torch shows it: in the options that the group's method was given."""
     frame: FrameType | None = sys._getframe()
-    given: list[Any] = []
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
-        given += frame.f_locals.get("args", ())  # of a wrapper around that method
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        given: Any = ()
+        if filename.startswith(PACKAGE_ROOT):  # as a wrapper around that method is
+            given = frame.f_locals.get("args", ())
+        elif filename == dist.distributed_c10d.__file__:
+            given = [value for name, value in frame.f_locals.items() if name.endswith("opts")]
+        for each in given:
+            if type(op := getattr(each, "reduceOp", each)) is dist.ReduceOp:
+                return op
         frame = frame.f_back
-    if frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__:
-        given += (value for name, value in frame.f_locals.items() if name.endswith("opts"))
-    ops = (getattr(each, "reduceOp", each) for each in given)
-    return next((each for each in ops if type(each) is dist.ReduceOp), None)
+    return None
 
 
 def coalescing(

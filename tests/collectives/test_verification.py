@@ -266,12 +266,11 @@ def test_a_premultiplied_sum_is_recomputed():
         harness.run(with_a_backend_that_is_wrong, device="simcuda", verify=True, fresh=True)
 
 
-@pytest.mark.skipif(hasattr(ReduceOp, "unbox"), reason="this torch always shows the factor")
-def test_a_factor_that_cannot_be_seen_gives_a_warning():
+@pytest.mark.filterwarnings("error")  # as the warning that it was not recomputed
+def test_a_factor_is_seen_in_a_call_on_the_group_too():
     def on_the_group(world):
         options = dist.AllreduceOptions()
         options.reduceOp = dist._make_nccl_premul_sum(2.0)
         dist.group.WORLD.allreduce([values(world, 2)], options).wait()
 
-    with pytest.warns(harness.HarnessWarning, match="did not recompute this call"):
-        harness.run(on_the_group, device="simcuda", verify=True)
+    harness.run(on_the_group, device="simcuda", verify=True)

@@ -15,7 +15,7 @@ from torch.library import Library
 
 from harness._compat.dispatcher import has_kernel, library, op_named
 from harness._util.patching import wrap
-from harness.sim.machine import limits
+from harness.sim.machine import limits, machine
 from harness.sim.ops import registration
 
 _AUTOCAST = torch._C._dispatch_key_parse("AutocastPrivateUse1")
@@ -85,6 +85,7 @@ def _impl(
     if key == "PrivateUse1":  # what torch makes of device_types="cuda"
         key = "CUDA"
     original(owner, op_name, fn, dispatch_key, **options)
+    machine.observers.tell("kernel_registered", name)
     if key not in _OUR_KEYS or (name.startswith("aten::") and _is_torchs_own(sys._getframe())):
         return
     if fn is torch.library.fallthrough_kernel:

@@ -5,6 +5,7 @@ its views inherit, and that key's kernel sees each op on it.
 """
 
 import functools
+import types
 from typing import Any
 
 import torch
@@ -75,12 +76,7 @@ def _register() -> None:
             register(name, _KEY, functools.partial(_watch, name), with_keys=True)
     for name in torch._C._dispatch_get_all_op_names():
         _let_through(name)
-
-    @wrap(torch.library.Library, "impl")
-    def implement(original: Any, owner: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> None:
-        original(owner, op_name, *args, **kwargs)
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        _let_through(name if "::" in name else f"{owner.ns}::{name}")
+    machine.observers.add(types.SimpleNamespace(kernel_registered=_let_through))
 
 
 def _let_through(name: str) -> None:

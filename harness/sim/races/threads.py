@@ -218,13 +218,17 @@ def install() -> None:
         (threading.Event, ["set"], ["wait", "is_set"]),
         (threading.Semaphore, ["release"], ["acquire", "__enter__"]),
         (threading.BoundedSemaphore, ["release"], []),
-        (threading.Barrier, ["wait"], ["wait"]),
         (threading.Thread, ["start"], []),
     ):
         for name in senders:
             wrap(kind, name)(_tell_first)
         for name in receivers:
             wrap(kind, name)(_hear_after)
+
+    @wrap(threading.Barrier, "wait")
+    def meet(original: Any, barrier: object, /, *args: Any, **kwargs: Any) -> Any:
+        tell(barrier)
+        return _hear_after(original, barrier, *args, **kwargs)
 
     @wrap(threading.Thread, "_bootstrap_inner")
     def run(original: Any, thread: threading.Thread) -> None:
