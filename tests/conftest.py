@@ -86,7 +86,8 @@ def searched(monkeypatch, tmp_path):
     def counting(self, situation, probe):
         before, finding = self._progress, check(self, situation, probe)
         waiting = sum(map(self.may_be_waiting, situation.running))
-        if before != self._progress or waiting < min(2, len(situation.running)):
+        is_still = self.is_on and before == self._progress  # it is off while ranks start
+        if not is_still or waiting < min(2, len(situation.running)):
             times.clear()
         times.append(time.monotonic())
         if len(times) > 10 and times[-2] - times[0] > monitor._STILL_SECONDS:

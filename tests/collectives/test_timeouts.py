@@ -84,10 +84,10 @@ def reduce(world):
     ],
 )
 def test_an_expected_timeout_passes_and_so_does_the_next_test(program, options, searched):
-    timeout = SHORT
-    while not searched.exists():  # a wait that ends before the driver has looked shows nothing
-        harness.run(program, timeout, timeout=30, **options)
-        timeout *= 2
+    harness.run(program, timeout := SHORT, timeout=30, **options)
+    # A wait that ends before the driver has looked shows nothing. With verify=False it never looks.
+    while options.get("verify", True) and not searched.exists():
+        harness.run(program, timeout := 2 * timeout, timeout=30, **options)
     assert harness.run(reduce, **options) == [2, 2]
 
 
