@@ -1,5 +1,7 @@
 """How hard the suite tries, and on how many GPUs. ``--hypothesis-profile`` picks a profile."""
 
+import argparse
+import re
 import signal
 
 import pytest
@@ -17,8 +19,21 @@ settings.register_profile("long", max_examples=2000, derandomize=False, **_UNTIM
 settings.load_profile("quick")
 
 
+def _parse_share(text):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no share. Write 1/3, 2/3 or 3/3, say.")
+    return int(match[1]), int(match[2])
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="add the slow sweeps")
+    parser.addoption(
+        "--thorough-share",
+        type=_parse_share,
+        metavar="I/N",
+        help="run only the Ith of N shares of what --thorough adds",
+    )
     parser.addoption(
         "--min-gpus",
         type=int,
@@ -34,11 +49,20 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--thorough"):
-        slow = {item for item in items if item.get_closest_marker("thorough")}
-        config.hook.pytest_deselected(items=list(slow))
-        items[:] = [item for item in items if item not in slow]
+    left_out = _left_out(config, items)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     _excuse_worlds_that_do_not_fit(config, items)
+
+
+def _left_out(config, items):
+    slow = {item for item in items if item.get_closest_marker("thorough")}
+    if share := config.getoption("--thorough-share"):
+        number, count = share
+        added = [item for item in items if item in slow or "seeds" in item.fixturenames]
+        # Dealt out in turn, since the cases of one test cost alike.
+        return set(items) - set(added[number - 1 :: count])
+    return set() if config.getoption("--thorough") else slow
 
 
 def _excuse_worlds_that_do_not_fit(config, items):
@@ -58,4 +82,5 @@ def _excuse_worlds_that_do_not_fit(config, items):
 
 @pytest.fixture
 def seeds(pytestconfig):
-    return range(20 if pytestconfig.getoption("--thorough") else 1)
+    is_thorough = any(map(pytestconfig.getoption, ("--thorough", "--thorough-share")))
+    return range(20 if is_thorough else 1)
