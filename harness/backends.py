@@ -62,7 +62,7 @@ SIMULATED_NCCL = dataclasses.replace(
 
 @functools.cache
 def named(name: str) -> Backend:
-    """By its prefix, since from torch 2.15 the NCCL backend calls itself ``nccl2``."""
+    """Look a backend up by its name's prefix, since from torch 2.15 NCCL's is ``nccl2``."""
     return next((each for each in (GLOO, NCCL) if name.startswith(each.name)), Backend(name))
 
 

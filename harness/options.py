@@ -59,7 +59,7 @@ class WorldSpec:
 
     @property
     def traits(self) -> list[backends.Backend]:
-        """Of each backend that its default group has."""
+        """The traits of each backend that its default group has."""
         return [*map(self.kind.traits, backends.names_in(self.backend).values())]
 
     @property

@@ -45,7 +45,7 @@ class Start(Task):
 
 @dataclasses.dataclass(frozen=True)
 class CallFunction(Task):
-    """For ``harness.run``."""
+    """Call a function, for ``harness.run``."""
 
     begins_test = True
     seed: int
@@ -55,7 +55,10 @@ class CallFunction(Task):
 
 
 class CheckDevice(Task):
-    """After a failure. It raises, or hangs, if the device or a communicator cannot go on."""
+    """Check the device after a failure.
+
+    It raises, or hangs, if that or a communicator cannot go on.
+    """
 
     may_leave_work = True
 
@@ -117,7 +120,7 @@ class Prompt(Question[str]):
 
 @dataclasses.dataclass(frozen=True)
 class Failing(Notice):
-    """Sent ahead of Done, because showing a frame's variables can hang or crash the rank."""
+    """A failure, sent ahead of Done: showing a frame's variables can hang or crash the rank."""
 
     failure: Failure
 

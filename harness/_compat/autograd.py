@@ -14,7 +14,7 @@ blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """No mode or subclass of the user's sees the block's ops."""
+    """Hide the block's ops from the user's modes and tensor subclasses."""
     with (
         torch._C._DisableTorchDispatch(),
         torch._C.DisableTorchFunction(),
@@ -35,7 +35,7 @@ def is_in_backward() -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It counts the writes to the tensor and its views. An inference tensor has none."""
+    """Return the count of writes to the tensor and its views. An inference tensor has none."""
     return tensor._version
 
 

@@ -17,7 +17,10 @@ def library(namespace: str) -> Any:
 
 
 def register(name: str, key: str, kernel: Callable[..., Any], *, with_keys: bool = False) -> None:
-    """``name`` is as in ``aten::add.Tensor``. This skips ``Library.impl``'s slow bookkeeping."""
+    """Register a kernel for ``name``, such as ``aten::add.Tensor``.
+
+    This skips ``Library.impl``'s slow bookkeeping.
+    """
     namespace, _, overload = name.partition("::")
     library(namespace).m.impl(overload, key, kernel, with_keys)
 
@@ -44,12 +47,15 @@ def composite(name: str) -> Callable[..., Any]:
 
 
 def arguments_of(op: Any) -> dict[str, str]:
-    """The type of each, by its name and in order."""
+    """Return the type of each of the op's arguments, by name and in order."""
     return {argument.name: str(argument.type) for argument in op._schema.arguments}
 
 
 def redispatcher(op: Any) -> Callable[..., Any]:
-    """It takes the dispatch keys and then the op's arguments, and releases the GIL."""
+    """Return a function that redispatches the op.
+
+    It takes the dispatch keys and then the op's arguments, and releases the GIL.
+    """
     launch: Callable[..., Any] = op._handle.redispatch_boxed
     return launch
 

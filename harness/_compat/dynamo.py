@@ -7,7 +7,7 @@ from torch._C._dynamo import eval_frame
 
 
 def preload() -> None:
-    """Import it, as the first optimizer would."""
+    """Import Dynamo, as the first optimizer would."""
     import torch._dynamo
 
     # init_process_group does this, and freeing the entries in a rank would copy their pages there.
@@ -20,6 +20,9 @@ def has_compiled() -> bool:
 
 
 def never_compile(code: CodeType) -> None:
-    """Nor what it calls. Unlike ``torch.compiler.disable``, this costs a call nothing."""
+    """Keep Dynamo from compiling ``code`` and what it calls.
+
+    Unlike ``torch.compiler.disable``, this costs a call nothing.
+    """
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

@@ -18,14 +18,17 @@ def premul_sum(factor: float) -> dist.ReduceOp:
 
 
 def premul_factor(boxed: object) -> float | torch.Tensor | None:
-    """Of a ``PREMUL_SUM`` that the dispatcher is passing on. None if this torch cannot tell."""
+    """Return the factor of a dispatched ``PREMUL_SUM``, or None if this torch cannot tell."""
     unbox = vars(dist.ReduceOp).get("unbox")
     op: Any = unbox(boxed) if unbox else _op_of_caller()
     return None if op is None else op.__getstate__()[1]
 
 
 def _op_of_caller() -> object:
-    """An older torch shows it only in the options that its own function has just made."""
+    """Find the ``ReduceOp`` in the calling frame of ``torch.distributed``.
+
+    An older torch shows it only in the options that its own function has just made.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
         frame = frame.f_back

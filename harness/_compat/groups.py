@@ -26,24 +26,24 @@ def alive() -> list[dist.ProcessGroup]:
 
 
 def name_of(group: dist.ProcessGroup) -> str:
-    """``group_name`` raises for a third party's group that is written in Python."""
+    """Return the group's name, even for a third party's in Python, where ``group_name`` raises."""
     return c10d._world.pg_names.get(group) or group.group_name
 
 
 def made_so_far() -> int:
-    """torch names a group after this count, so the ranks must agree on it."""
+    """Count the groups made so far. torch names the next after that, so ranks must agree on it."""
     return c10d._world.group_count
 
 
 def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...] | None:
-    """None for a group that was made by hand or has been destroyed."""
+    """Return the group's global ranks, or None if it was made by hand or has been destroyed."""
     ranks = c10d._world.pg_group_ranks.get(group)
     # torch keeps what new_group was given, which may be NumPy's integers or tensors.
     return None if ranks is None else tuple(map(int, ranks))
 
 
 def is_fake(group: dist.ProcessGroup) -> bool:
-    """torch's fake backend communicates nothing, so its calls cannot disagree or hang."""
+    """Whether the group has torch's fake backend, whose calls cannot disagree or hang."""
     return bool(c10d._world.pg_map[group][0] == "fake")
 
 
@@ -52,7 +52,7 @@ def has_open_batch() -> bool:
 
 
 def references_by_torch(group: dist.ProcessGroup) -> int:
-    """How often torch's own tables hold it."""
+    """Count the references to the group in torch's own tables."""
     world = c10d._world
     tables: tuple[Container[dist.ProcessGroup], ...] = (
         *(world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config),
@@ -62,14 +62,17 @@ def references_by_torch(group: dist.ProcessGroup) -> int:
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
-    """None if the group has none for that device. Each backend has a class of its own."""
+    """Return the group's backend for that device, or None. Each has a class of its own."""
     with contextlib.suppress(RuntimeError):
         return group._get_backend(device)
     return None
 
 
 def backend_spec(group: dist.ProcessGroup) -> str:
-    """As in ``"cpu:gloo,cuda:nccl"``. It is empty for a group that was made by hand."""
+    """Return the group's backends, as in ``"cpu:gloo,cuda:nccl"``.
+
+    It is empty for a group that was made by hand.
+    """
     return c10d._world.pg_backend_config.get(group, "")
 
 
@@ -84,7 +87,7 @@ def calls_made(group: dist.ProcessGroup) -> int | None:
 
 
 def timeout_in(options: object) -> datetime.timedelta | None:
-    """Of a backend's options, which need not have one."""
+    """Return the timeout in a backend's options, or None if they have none."""
     return getattr(options, "_timeout", None)
 
 
@@ -98,17 +101,23 @@ def source_of(work: dist.Work) -> int:
 
 
 def wrap_new_group(wrapper: Wrapper) -> None:
-    """Every way to ``new_group`` leads here. Its arguments are ``NEW_GROUP_SIGNATURE``'s."""
+    """Wrap the function that every way to ``new_group`` reaches.
+
+    Its arguments are ``NEW_GROUP_SIGNATURE``'s.
+    """
     wrap(c10d, "_new_group_with_tag")(wrapper)
 
 
 def wrap_group_creation(wrapper: Wrapper) -> None:
-    """Where a member makes the group and its backends, the default group's too."""
+    """Wrap the function in which a member makes a group and its backends, the default one too."""
     wrap(c10d, "_new_process_group_helper")(wrapper)
 
 
 def wrap_default_group_changes(wrapper: Wrapper) -> None:
-    """It gets the new default group, or None once that has been destroyed or aborted."""
+    """Wrap the function that sets the default group.
+
+    It gets the new group, or None once that has been destroyed or aborted.
+    """
     wrap(c10d, "_update_default_pg")(wrapper)
 
 
@@ -123,13 +132,13 @@ def wrap_timeout_changes(wrapper: Wrapper) -> None:
 
 
 def wrap_batches(start: Wrapper, end: Wrapper) -> None:
-    """Around coalesced calls, as of ``batch_isend_irecv``."""
+    """Wrap the start and the end of coalesced calls, as of ``batch_isend_irecv``."""
     wrap(dist.ProcessGroup, "_start_coalescing")(start)
     wrap(dist.ProcessGroup, "_end_coalescing")(end)
 
 
 def set_breakpoint_debugger(make: Callable[[], object]) -> None:
-    """The pdb that ``dist.breakpoint`` opens."""
+    """Choose the pdb that ``dist.breakpoint`` opens."""
     vars(dist)["_make_distributed_pdb"] = make
 
 

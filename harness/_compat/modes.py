@@ -25,7 +25,7 @@ class OpWatcher(TorchDispatchMode):
 def written_arguments(
     op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> list[object]:
-    """Those that the op's schema says it changes."""
+    """The arguments that the op's schema says it changes."""
     return [
         args[index] if index < len(args) else kwargs.get(argument.name)
         for index, argument in enumerate(op._schema.arguments)

@@ -54,7 +54,7 @@ class _Setting(NamedTuple):
 
 
 def read(only: Container[str] | None = None) -> dict[str, object]:
-    """By the names that a report gives them."""
+    """Return the settings, by the names that a report gives them."""
     return {name: get() for name, get, _ in _settings() if only is None or name in only}
 
 
@@ -146,7 +146,10 @@ def _backends() -> Iterator[_Setting]:
 
 
 def _hooks() -> Iterator[_Setting]:
-    """These stay, since a library may have put its own in for good, as it was imported."""
+    """Yield the settings for torch's global hooks.
+
+    They are never put back, since a library may have added its own for good, as it was imported.
+    """
     members = vars(torch.nn.modules.module).items()
     tables = [
         each for name, each in members if name.startswith("_global_") and isinstance(each, dict)
@@ -167,7 +170,10 @@ def _pair(name: str, get: Callable[..., object], put: Callable[..., object], key
 
 
 def _default_device() -> torch.device:
-    """torch keeps it as a function mode, and is slow to find that there is none."""
+    """Return the default device.
+
+    torch keeps it as a function mode, and is slow to find that there is none.
+    """
     return torch.get_default_device() if function_modes() else _CPU
 
 
@@ -176,7 +182,7 @@ def _set_default_device(device: torch.device) -> None:
 
 
 def _leave_function_modes(depth: int) -> None:
-    """Such as a ``with torch.device(...)`` that was entered and never left."""
+    """Pop function modes down to ``depth``, such as a ``with torch.device(...)`` left open."""
     while function_modes() > depth:
         torch._C._pop_torch_function_stack()
 
@@ -203,7 +209,10 @@ def _set_float32_precision(values: tuple[object, ...]) -> None:
 
 
 def _config(module: str) -> _Setting:
-    """Its value has the entries that are not at their defaults."""
+    """Make a setting of a config module.
+
+    Its value has the entries that are not at their defaults.
+    """
 
     def get() -> dict[str, object]:
         if (config := sys.modules.get(module)) is None or not hasattr(config, "_config"):
@@ -225,7 +234,10 @@ def _config(module: str) -> _Setting:
 
 
 def _overrides(config: Any) -> list[tuple[str, object]]:
-    """Asking each of hundreds of entries would show in the cost of every test."""
+    """List a config module's overrides.
+
+    Asking each of hundreds of entries would show in the cost of every test.
+    """
     if names := _names_by_variable(config):
         return [(names[key], v) for key, v in contextvars.copy_context().items() if key in names]
     return [(name, entry.user_override) for name, entry in config._config.items()]
@@ -233,7 +245,10 @@ def _overrides(config: Any) -> list[tuple[str, object]]:
 
 @functools.cache
 def _names_by_variable(config: Any) -> dict[object, str]:
-    """Empty where this torch keeps its overrides in plain attributes."""
+    """Map a config module's context variables to their entries' names.
+
+    It is empty where this torch keeps its overrides in plain attributes.
+    """
     overrides = ((entry.user_override, name) for name, entry in config._config.items())
     return {each: name for each, name in overrides if isinstance(each, contextvars.ContextVar)}
 

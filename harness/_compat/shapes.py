@@ -12,7 +12,10 @@ __all__ = ["lookup_backend", "symbolic_sizes"]
 
 @contextlib.contextmanager
 def symbolic_sizes() -> Iterator[None]:
-    """Sizes may come from a tensor's values, and two that are equal by chance share no symbol."""
+    """Have the block compile with symbolic sizes.
+
+    Sizes may come from a tensor's values, and two that are equal by chance share no symbol.
+    """
     with (
         torch._dynamo.config.patch(capture_scalar_outputs=True),
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]

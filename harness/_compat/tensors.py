@@ -17,5 +17,5 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike ``values()``, this takes an uncoalesced tensor too."""
+    """Return a sparse tensor's values. Unlike ``values()``, this takes an uncoalesced one too."""
     return tensor._values() if tensor.is_sparse else tensor.values()

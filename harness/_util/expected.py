@@ -12,7 +12,7 @@ _watched: set[str] = set()
 
 
 def watch(watcher: Callable[[BaseException | None], None]) -> None:
-    """Tell it of each exception that ``pytest.raises`` or ``assertRaises`` takes.
+    """Tell ``watcher`` of each exception that ``pytest.raises`` or ``assertRaises`` takes.
 
     Call it before each raise: a rank of ``harness.run`` has pytest only once its code imports it.
     """
@@ -27,13 +27,13 @@ def watch(watcher: Callable[[BaseException | None], None]) -> None:
 
 
 def messages_in(error: BaseException | None) -> Iterator[str]:
-    """Of the error, of what it wraps, and of what caused it."""
+    """Yield the messages of the error, of what it wraps, and of what caused it."""
     for link in _chain(error, set()):
         yield " ".join(each for each in link.args if isinstance(each, str))
 
 
 def is_early_exit(error: BaseException) -> bool:
-    """A skip, or an example that Hypothesis is told to discard."""
+    """Whether the error is a skip, or tells Hypothesis to discard the example."""
     names = {kind.__name__ for kind in type(error).__mro__}
     return not names.isdisjoint(("Skipped", "SkipTest", "UnsatisfiedAssumption"))
 

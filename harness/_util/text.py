@@ -11,7 +11,7 @@ Value = TypeVar("Value", bound=Hashable)
 
 
 class ShownAsCode:
-    """For a dataclass: its repr, also in Hypothesis's reports, leaves out the default fields."""
+    """Gives a dataclass a repr without its default fields, also in Hypothesis's reports."""
 
     def __repr__(self: Any) -> str:
         changed = (

@@ -51,7 +51,10 @@ def count_arrivals(enter: Callable[[], None], token: str, member: int, size: int
 
 @functools.lru_cache(1)
 def _second_connection(store: Any) -> Any:
-    """The barrier may wait in the store, which locks its connection."""
+    """Connect to the store once more.
+
+    The barrier may wait in the store, which locks its connection.
+    """
     return store.clone()
 
 
@@ -68,7 +71,10 @@ def _once_waiting(thread: int, has_left: threading.Event, action: Callable[[], N
 
 
 def _is_asleep(thread: int) -> bool:
-    """One that only lacks a processor is not. Only Linux shows a thread as a process."""
+    """Whether the thread sleeps.
+
+    One that only lacks a processor does not. Only Linux shows a thread as a process.
+    """
     try:
         return psutil.Process(thread).status() == psutil.STATUS_SLEEPING
     except psutil.Error:

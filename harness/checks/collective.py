@@ -124,7 +124,7 @@ class _CallCheck:
     def run_barrier(
         self, fn: Callable[..., Any], group: dist.ProcessGroup, token: str
     ) -> list[str]:
-        """No member may return before all have arrived."""
+        """Call a barrier, and check that no member returns before all have arrived."""
         __tracebackhide__ = True
         call, size = self._call, len(self._call.ranks)
 
@@ -222,7 +222,10 @@ class _CallCheck:
         magnitude: Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> Iterator[str]:
-        """``dtype`` is the one expected, if ``wanted`` was computed in double precision."""
+        """Yield each way in which ``got`` differs from ``wanted``.
+
+        ``dtype`` is the one expected, if ``wanted`` was computed in double precision.
+        """
         dtype = dtype or wanted.dtype
         got = waited(got)
         if got.device != self._device:

@@ -64,7 +64,7 @@ def _describe(value: object) -> str:
 
 
 def _digest(tensor: Tensor) -> str:
-    """The same for equal values, whatever their dtype and layout. Empty if there are none."""
+    """Hash this rank's values, whatever their dtype and layout. Empty if there are none."""
     if isinstance(tensor, ShardedTensor):
         shards = [shard.tensor for shard in tensor.local_shards()]
     else:

@@ -213,7 +213,10 @@ def _fresh(argument: object) -> object:
 
 
 def _output_gradient(output: Tensor, number: int) -> Tensor:
-    """It differs by output and element, or a gradient that lands in the wrong place would pass."""
+    """Make a gradient for an output.
+
+    It differs by output and element, or a gradient that lands in the wrong place would pass.
+    """
     steps = torch.arange(output.shape.numel(), device="cpu").view(output.shape)
     full = (((steps * 7 + number * 5) % 23 + 4) / 8).to(output.device, output.dtype)
     if not isinstance(output, DTensor):

@@ -102,7 +102,7 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """By torch's own collectives, on the ranks of a DTensor's mesh. It may be offloaded."""
+    """Gather a DTensor, which may be offloaded, by torch's own collectives on its mesh."""
     plain = tensor.detach()
     if isinstance(plain, DTensor):
         if local_tensor(plain).device.type != plain.device_mesh.device_type:
@@ -124,7 +124,7 @@ def box(metadata: ShardMetadata) -> Region:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """Detached, and waited for if it is a functional collective's result."""
+    """Return the tensor detached, and waited for if it is a functional collective's result."""
     if tensor.is_meta:
         raise AssertionError("a tensor on the meta device has no values to compare.")
     return waited(tensor).detach()
@@ -161,7 +161,10 @@ def assemble(pieces: Sequence[Piece]) -> Whole:
 
 
 def term_sizes_of(pieces: Sequence[Piece]) -> Tensor | None:
-    """If they add up Partial terms, the same sum of their magnitudes, which rounding goes by."""
+    """Return the sum of the magnitudes of Partial terms, which rounding goes by.
+
+    It is None unless the pieces add up such terms.
+    """
     is_sum = pieces[0].op in ("sum", "avg") and len({piece.term for piece in pieces}) > 1
     if not (is_sum and pieces[0].values.is_floating_point()):
         return None
@@ -205,7 +208,7 @@ def _combine(pieces: Sequence[Piece]) -> tuple[Tensor, list[int]]:
 
 
 def is_identical(ours: Tensor, theirs: Tensor) -> bool:
-    """NaN equals NaN."""
+    """Whether two tensors are equal, taking NaN to equal NaN."""
     if not ours.numel() or torch.equal(ours, theirs):
         return True
     return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -111,7 +111,7 @@ def _is_allowed(found: Found, allowed: list[Allowed]) -> bool:
 
 
 def _dotted(path: str) -> str:
-    """``blocks[1].cache`` and ``['blocks.1.cache']`` both read ``blocks.1.cache``."""
+    """Write a path with dots: ``blocks[1].cache`` and ``['blocks.1.cache']`` read alike."""
     return ".".join(re.findall(r"""[^.\[\]'"]+""", path))
 
 

@@ -57,7 +57,10 @@ class RoundingWatcher(OpWatcher):
 
 
 def op_tensors(arguments: object) -> list[Tensor]:
-    """An op takes and returns only lists and tuples, so this skips the cost of ``walk``."""
+    """Find the tensors in an op's arguments or result.
+
+    An op takes and returns only lists and tuples, so this skips the cost of ``walk``.
+    """
     return [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
 
 

@@ -22,14 +22,17 @@ class Found(NamedTuple):
 
 
 def tensors_in(root: object) -> Iterator[Found]:
-    """Each tensor once, under its shortest path."""
+    """Find each tensor that an object holds, once, under its shortest path."""
     for each in walk.reached(_unrolled(root)):
         if isinstance(each.part.value, torch.Tensor):
             yield Found(each.path.lstrip("."), each.part.value, _is_host_by_design(each))
 
 
 def _unrolled(root: object) -> object:
-    """``model.parameters()`` may be given, alone or in a list. Other iterators are left unspent."""
+    """Turn an iterator such as ``model.parameters()``, alone or in a list, into a list.
+
+    Other iterators are left unspent.
+    """
     if type(root) in (list, tuple):
         assert isinstance(root, list | tuple)
         return [list(each) if isinstance(each, Iterator) else each for each in root]
@@ -51,7 +54,7 @@ def _is_host_by_design(tensor: walk.Reached) -> bool:
 
 
 def _words(entry: walk.Reached) -> list[str]:
-    """Distributed checkpoints flatten keys to "state.weight.step"."""
+    """Split the entry's key at its dots, since checkpoints flatten keys to "state.weight.step"."""
     return entry.part.key.split(".") if isinstance(entry.part.key, str) else [""]
 
 

@@ -121,7 +121,7 @@ class _Watcher:
         return _ThreadWatcher(self, in_new_thread)
 
     def _see_allocation(self, tensor: torch.Tensor) -> None:
-        """For the threads that were running already, in which no mode can be entered."""
+        """Note a tensor made in a thread that was running already, where no mode can be entered."""
         if tensor.device not in self.fine and not self._thread.has_mode:
             place = f"in thread {threading.current_thread().name}"
             self.note(tensor, _Origin(callers.user_line(), tensor.device, place))

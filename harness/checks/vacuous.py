@@ -31,7 +31,10 @@ def why_nothing(leaves: Collection[Leaf]) -> str:
 
 
 def _may_be_label(leaf: Leaf) -> bool:
-    """As in ``[(name, gradient), ...]``, or what ``enumerate`` gives. A mapping has its keys."""
+    """Whether the leaf may only name a value, as in ``[(name, gradient), ...]`` or ``enumerate``.
+
+    A mapping has its keys for that.
+    """
     if isinstance(leaf.value, str):
         return Role.ITEM in leaf.roles
     return type(leaf.value) is int and leaf.path.endswith("][0]")
@@ -50,7 +53,7 @@ class Passed(NamedTuple):
 
     @property
     def eps(self) -> float:
-        """Of their dtype. Most numbers come from a float32 tensor's ``item()``."""
+        """The eps of their dtype. Most numbers come from a float32 tensor's ``item()``."""
         dtype = getattr(self.expected, "dtype", torch.float32)
         return torch.finfo(dtype if dtype.is_floating_point else torch.float32).eps
 
@@ -63,10 +66,11 @@ class Hidden(NamedTuple):
 
 
 def hidden_by_tolerance(passed: Sequence[Passed]) -> Hidden:
-    """Only values of ordinary size show how large noise can be. With none, all are doubtful.
+    """Find the values that passed only because the tolerance was as large as they are.
 
-    Beside them, a tolerance that the caller chose says what is noise, unless a value is off by one
-    factor throughout, which noise never is.
+    Only values of ordinary size show how large noise can be. With none, all are doubtful. Beside
+    them, a tolerance that the caller chose says what is noise, unless a value is off by one factor
+    throughout, which noise never is.
     """
     sized = [(each, size) for each in passed if (size := largest(each.expected))]
     ordinary = max((size for each, size in sized if not _is_tiny(each, size)), default=0)

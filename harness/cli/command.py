@@ -88,7 +88,7 @@ def _explain_failed_start(program: str, error: OSError) -> int:
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """A flag whose name is a field of ``Settings`` goes there."""
+    """Parse the command line. A flag whose name is a field of ``Settings`` goes there."""
     parser = argparse.ArgumentParser(
         prog="harness-sim",
         usage="%(prog)s [--gpus N] [options] COMMAND [ARGUMENT ...]",
@@ -171,7 +171,7 @@ def _parse_seconds(text: str) -> float:
 
 
 def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """argparse would replace a ValueError's text by its own."""
+    """Make an argparse type that keeps a ValueError's text, which argparse would replace."""
 
     def convert(text: str) -> object:
         try:

@@ -17,7 +17,10 @@ class Hello(Notice):
 
 @dataclasses.dataclass(frozen=True)
 class Join(Question[int]):
-    """It is making a default group. The job's ledger and a line for orders follow its number."""
+    """The process is making a default group.
+
+    The job's number, its ledger and a line for orders come back.
+    """
 
     store: str  # the same for all who meet in one store
     rank: int
@@ -27,7 +30,7 @@ class Join(Question[int]):
 
 @dataclasses.dataclass(frozen=True)
 class Leave(Question[None]):
-    """It has destroyed its default group, or is exiting."""
+    """The process has destroyed its default group, or is exiting."""
 
     has_failed: bool
     traffic: Traffic | None
@@ -42,7 +45,10 @@ class LostPeer(Question[None]):
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch(Question[None]):
-    """In place of the notice, so that the rank stands still. Only a job of one gets an answer."""
+    """A peer's call differs.
+
+    This is a question, so that the rank stands still. Only a job of one gets an answer.
+    """
 
     notice: Disagreed
 
@@ -78,7 +84,7 @@ class ReadyToEnd(Notice):
 
 
 class DumpStacks(NamedTuple):
-    """Write them to the line, as faulthandler does."""
+    """Write the threads' stacks to the line, as faulthandler does."""
 
 
 class PrepareToEnd(NamedTuple):

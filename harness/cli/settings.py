@@ -13,7 +13,7 @@ EXPECTED_TIMEOUTS = 20.0
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Every field must survive JSON."""
+    """The options of one run of harness-sim. Every field must survive JSON."""
 
     gpus: int
     folder: str  # private to this run, and removed after it
@@ -49,7 +49,7 @@ class Settings:
         return os.path.join(self.folder, "seeds")
 
     def options(self) -> Options:
-        """For the checks, which take them as a marker gives them."""
+        """Return the settings as the checks take them from a marker."""
         given = {
             "device": "simcuda",
             "init": False,

@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 
 
 def gather_nodes(launch: Launch) -> tuple[Machines, list[Node]]:
-    """For node 0."""
+    """Wait on node 0 for the other nodes to join."""
     if launch.nodes == 1:
         return Machines(), []
     key, store = channel.shared_key(), _store()
@@ -77,7 +77,7 @@ def gather_nodes(launch: Launch) -> tuple[Machines, list[Node]]:
 
 
 def join(launch: Launch) -> int:
-    """For every other node. Returns the run's exit status when it has ended."""
+    """Join node 0 and host its ranks. Returns the run's exit status when it has ended."""
     store = _store()
     try:
         key = channel.shared_key()
@@ -111,7 +111,7 @@ def _store() -> "Store":
 
 
 def _facts() -> dict[str, str]:
-    """Code travels as bytecode and as paths, so these must be the same everywhere."""
+    """Return what must be the same on all nodes, since code travels as bytecode and as paths."""
     return {
         "working directory": os.getcwd(),
         "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -129,7 +129,7 @@ def _check_alike(node: int, theirs: dict[str, str]) -> None:
 
 
 def _interface(connection: socket.socket) -> str:
-    """The one that this machine uses to reach the other."""
+    """Return the network interface by which this machine reaches the other."""
     own = connection.getsockname()[0]
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == own for each in addresses):
@@ -138,7 +138,10 @@ def _interface(connection: socket.socket) -> str:
 
 
 def _listening_address(master: str) -> str:
-    """All interfaces, unless the user named loopback: a machine's own name may mean that there."""
+    """Choose where to listen: on all interfaces, unless the user named loopback.
+
+    A machine's own name may mean loopback there.
+    """
     with contextlib.suppress(ValueError):
         if ipaddress.ip_address(address := master.replace("localhost", "127.0.0.1")).is_loopback:
             return address

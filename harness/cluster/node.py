@@ -29,7 +29,10 @@ class Node:
     def start_rank(
         self, launcher: Launcher, rank: int, needs: Needs, shared: Sequence[int]
     ) -> dict[str, int]:
-        """The agent connects once for each line, and gives its ends to the rank."""
+        """Start a rank on that machine.
+
+        The agent connects once for each line, and gives its ends to the rank.
+        """
         host = self._connection.getsockname()[0]
         path = [os.path.abspath(entry) for entry in map(str, sys.path)]
         with listen(host) as listener:

@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return ", ".join(f"{d}{list(s)}" for d, s in zip(self.dtypes, self.shapes, strict=True))
 
     def describe(self) -> str:
-        """For reports, with global ranks."""
+        """Describe the call for a report, with global ranks."""
         if self.name == NEW_GROUP:
             function = "split_group" if self.op == SPLIT else NEW_GROUP
             return f"{function}({list(self.new_ranks)})"
@@ -73,7 +73,10 @@ class Call(NamedTuple):
         return " ".join(filter(None, words))
 
     def digest(self, same_line: bool) -> int:
-        """Two sides with one digest agree, so that the usual case needs no closer look."""
+        """Hash what the sides must agree on.
+
+        Two sides with one digest agree, so that the usual case needs no closer look.
+        """
         if self.sent is not None:
             return 0
         if self.is_point_to_point:

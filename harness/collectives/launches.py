@@ -60,7 +60,10 @@ def encode(launch: Launch) -> bytes:
 
 
 def decode(log: bytes) -> list[Launch]:
-    """A launch and its withdrawal cancel out, so that no peer's call can meet it in between."""
+    """Decode a log's launches.
+
+    A launch and its withdrawal cancel out, so that no peer's call can meet it in between.
+    """
     decoded: list[Launch] = []
     end = 0
     while end < len(log):

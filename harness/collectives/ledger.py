@@ -78,7 +78,10 @@ class Ledger:
             self.pages = [Page(whole[at : at + _PAGE_BYTES]) for at in starts]
 
     def close(self) -> None:
-        """The mapping holds a descriptor, and a traceback that someone keeps holds the pages."""
+        """Unmap the ledger.
+
+        The mapping holds a descriptor, and a traceback that someone keeps holds the pages.
+        """
         for page in self.pages:
             page.release()
         with contextlib.suppress(BufferError):  # a read that was interrupted still has a view
@@ -156,7 +159,7 @@ class Page:
         return bool(self._words[_FUTURES])
 
     def progress(self) -> tuple[int, ...]:
-        """Changes whenever the rank communicates, or starts or stops waiting."""
+        """A value that changes whenever the rank communicates, or starts or stops waiting."""
         return tuple(self._words[:_TABLE])
 
     def channel(self, name_hash: int) -> int:
@@ -266,7 +269,7 @@ class Page:
         self._words[_OFF] = 1
 
     def append(self, channel: int, pickled: bytes, digest: int) -> tuple[int, int]:
-        """Returns the record's number and the call's position in its channel.
+        """Add a call. Returns the record's number and the call's position in its channel.
 
         If there is no room for it, the page turns off and the number is 0.
         """
@@ -303,7 +306,10 @@ class Page:
         self._words[self._slot(channel) + 1] = self._words[_index(number) + 2]
 
     def log(self, record: bytes) -> tuple[int, bytes] | None:
-        """If the record fills the segment, returns its number and data, for the driver."""
+        """Add a record to the log.
+
+        If that fills the segment, return its number and data, for the driver.
+        """
         segment, length = divmod(self._words[_LOGGED], 1 << 32)
         if length + len(record) > _SEGMENT_BYTES:
             self._words[_LOGGED] = (segment + 1) << 32

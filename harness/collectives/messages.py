@@ -31,7 +31,7 @@ class Disagreed(Notice):
 
 @dataclasses.dataclass(frozen=True)
 class CallTensors(Notice):
-    """For ``verify=True``."""
+    """One call's inputs and outputs, for ``verify=True``."""
 
     channel: int
     position: int

@@ -56,7 +56,7 @@ class CollectiveLog:
 
 
 def _text(call: Call) -> str:
-    """Users store this in snapshots, so it must never change.
+    """Write one line of the log. Users store it in snapshots, so it must never change.
 
     It has no device, file or global rank, so one snapshot serves all ranks of a mesh.
     """

@@ -175,7 +175,10 @@ class Replay:
                 yield queue
 
     def _withdraw(self, queue: _Queue) -> None:
-        """The rank's next call takes this one's place in its meetings."""
+        """Take back the rank's latest launch.
+
+        Its next call takes that one's place in its meetings.
+        """
         pending = queue.latest
         assert pending is not None
         for part, meeting in zip(pending.launch.parts, pending.meetings, strict=True):

@@ -64,7 +64,7 @@ class LocalCall:
 
     @property
     def splits(self) -> tuple[list[int], list[int]]:
-        """Output sizes first, as torch has them."""
+        """Return the split sizes, the output's first, as torch has them."""
         sent, received = self.call.split_sizes(self.member)
         return received, sent
 

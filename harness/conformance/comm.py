@@ -26,7 +26,10 @@ _SHAPED_LIKE = {
 
 
 def check(name: str, f: Callable[..., Any], gpus: list[int], local: LocalCall) -> None:
-    """``gpus`` are the call's members."""
+    """Run one function of ``torch.cuda.comm`` and check its result.
+
+    ``gpus`` are the call's members.
+    """
     call = local.call
     inputs, root = call.inputs(), gpus[call.root]
     place = functools.partial(laid_out, layout=call.layout)

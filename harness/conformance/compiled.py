@@ -68,7 +68,7 @@ def _symbolic(f: Function, x: Tensor, local: LocalCall) -> Tensor:
 @functools.cache
 def _with_splits_from_data(all_to_all: Function) -> Program:
     def route(x: Tensor, sent: Tensor, group: torch.distributed.ProcessGroup) -> Tensor:
-        """As a mixture of experts does: exchange the counts, then the rows."""
+        """Exchange the counts and then the rows, as a mixture of experts does."""
         received = funcol.all_to_all_single(sent, None, None, group)
         return all_to_all(x, received.tolist(), sent.tolist(), group)  # type: ignore[no-any-return]
 

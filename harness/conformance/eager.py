@@ -97,7 +97,10 @@ def _objects(f: Function, x: Any, local: LocalCall) -> object:
 
 
 def _keeps_other_buffers(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """What NCCL's ``reduce`` does, and much code relies on."""
+    """The reference of a ``reduce`` that leaves other ranks' buffers alone.
+
+    NCCL's does, and much code relies on that.
+    """
     return [
         total if member == call.root else inputs[member]
         for member, total in enumerate(call.outputs(inputs))
@@ -114,7 +117,7 @@ def _nn(name: str, adapter: Adapter) -> Api:
 
 
 def _nn_buffers(local: LocalCall) -> object:
-    """Autograd refuses to return a view that a function has written to."""
+    """Clone the output buffers: autograd refuses to return a view that a function wrote to."""
     out = local.out
     return out.clone() if isinstance(out, Tensor) else [*map(torch.clone, out)]
 

@@ -152,7 +152,7 @@ FAULTS = [
 
 
 def annotate(cell: Cell) -> Cell:
-    """With the fault that covers it. That predicts a status only where it has been measured."""
+    """Mark the cell with the fault that covers it, which predicts a status only where measured."""
     for fault in FAULTS:
         if fault.covers(cell):
             is_on_host = _is_gloo(cell) and not devices.named(cell.device).is_accelerator
@@ -163,14 +163,17 @@ def annotate(cell: Cell) -> Cell:
 
 
 def _traits(cell: Cell) -> backends.Backend:
-    """Of the backend that carries the cell's tensors."""
+    """Return the traits of the backend that carries the cell's tensors."""
     kind, names = devices.named(cell.device), backends.names_in(cell.backend)
     own = names.get(kind.device_type) or [*names.values()][-1]
     return kind.traits(own)
 
 
 def _is_simcuda_nccl(cell: Cell) -> bool:
-    """It refuses what NCCL refuses or scrambles, where sim lets an allowed hazard reach gloo."""
+    """Whether the cell runs on simcuda's NCCL.
+
+    It refuses what NCCL refuses or scrambles, where sim lets an allowed hazard reach gloo.
+    """
     return _traits(cell).is_simulated and devices.named(cell.device).has_torch_cuda
 
 

@@ -83,7 +83,7 @@ def _python(f: Function, x: Any, local: LocalCall) -> object:
 
 
 def _rooted(f: Function, x: Any, local: LocalCall) -> Tensor:
-    """For ``reduce``, ``gather`` and ``scatter``, whose functions and ops take the same."""
+    """Call ``reduce``, ``gather`` or ``scatter``, whose functions and ops take the same."""
     call = local.call
     if call.name == "scatter":  # which takes the pieces as one tensor
         x = laid_out(torch.cat(torch.atleast_1d(x)), call.layout, local.device)
@@ -93,7 +93,10 @@ def _rooted(f: Function, x: Any, local: LocalCall) -> Tensor:
 
 
 def _zeros_off_the_root(call: CollectiveCall, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Unlike the eager forms, these promise a value on every rank."""
+    """The reference with zeros off the root.
+
+    Unlike the eager forms, these promise a value everywhere.
+    """
     outputs = call.outputs(inputs)
     zeros = torch.zeros_like(outputs[call.root])
     return [output if isinstance(output, Tensor) else zeros for output in outputs]

@@ -93,7 +93,10 @@ def run(
 
 
 def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """A collective's pattern may leave out the namespace."""
+    """Select the names that match the patterns.
+
+    A collective's pattern may leave out the namespace.
+    """
 
     def matches(name: str, pattern: str) -> bool:
         forms = (name, name.partition(".")[2])

@@ -25,7 +25,10 @@ class Finding(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Finding":
-        """An error that the caller sees is a refusal. Silence, a crash or a hang is wrong."""
+        """Classify an error.
+
+        An error that the caller sees is a refusal. Silence, a crash or a hang is wrong.
+        """
         text = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
         is_wrong = isinstance(error, WrongResult | HarnessError)
         return cls(WRONG if is_wrong else UNSUPPORTED, shorten(text.strip(), 1500))
@@ -34,7 +37,10 @@ class Finding(NamedTuple):
 def try_each(
     world: World, name: str, calls: Sequence[CollectiveCall], compile_backend: str
 ) -> list[Finding]:
-    """It goes on after an error, which saves replacing the ranks if they all got it."""
+    """Make each call, and return how it went.
+
+    It goes on after an error, which saves replacing the ranks if they all got it.
+    """
     compiled.forget()
     findings = []
     for call in calls:

@@ -48,7 +48,10 @@ class Cuda(DeviceKind):
         cuda.clear_cublas_workspaces()  # the first matmul allocates them, for good
 
     def allocate_workspaces(self) -> None:
-        """cuBLAS takes tens of megabytes for this thread, and again for backward's."""
+        """Have cuBLAS allocate its workspaces.
+
+        cuBLAS takes tens of megabytes for this thread, and again for backward's.
+        """
         import torch
 
         with torch.inference_mode(False), torch.enable_grad():
@@ -58,7 +61,7 @@ class Cuda(DeviceKind):
 
 @contextlib.contextmanager
 def nvtx_range(name: str) -> Iterator[None]:
-    """Unlike torch's own, it does not take the name for a format."""
+    """Open an NVTX range. Unlike torch's own, it does not take the name for a format."""
     import torch
 
     torch.cuda.nvtx.range_push(name)

@@ -19,7 +19,7 @@ _PROBE_SECONDS = 120
 
 
 def visible() -> list[str]:
-    """In CUDA's order, after ``CUDA_VISIBLE_DEVICES``, which may hold indices or UUIDs."""
+    """List the GPUs in CUDA's order, after ``CUDA_VISIBLE_DEVICES`` (indices or UUIDs)."""
     if declared := os.environ.get("HARNESS_GPUS"):
         return chosen_from(list(words(declared)))
     if (shown := _shown_by_cuda()) is not None:
@@ -48,7 +48,7 @@ def count_without_torch() -> int:
 
 
 def _counted_by_torch() -> int:
-    """torch asks NVML, so this process gets no CUDA context."""
+    """Count the GPUs through torch, which asks NVML, so this process gets no CUDA context."""
     import torch
 
     return torch.cuda.device_count()
@@ -59,7 +59,7 @@ def _capacity(names: list[str]) -> int:
 
 
 def _whole(names: list[str]) -> list[str]:
-    """A process can use only one MIG slice, and NCCL cannot join several."""
+    """Leave out MIG slices. A process can use only one MIG slice, and NCCL cannot join several."""
     return [name for name in names if not name.startswith("MIG-")]
 
 
@@ -84,13 +84,13 @@ def chosen_from(installed: list[str]) -> list[str]:
 
 
 def _shown_by_cuda() -> tuple[str, ...] | None:
-    """None if CUDA cannot be asked, as on ROCm."""
+    """List the GPUs that CUDA shows, or return None if it cannot be asked, as on ROCm."""
     return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
 
 @functools.cache
 def _probe(*variables: str | None) -> tuple[str, ...] | None:
-    """The arguments only key the cache: the probe inherits them."""
+    """Run the probe script. The arguments only key the cache: the script inherits them."""
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
     try:
         listed = subprocess.run(

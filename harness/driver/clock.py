@@ -9,7 +9,7 @@ _DRIVER = -1
 
 
 class Clock:
-    """One supervisor's, in the driver. It runs while nobody holds it."""
+    """The clock of one task, in the driver. It runs while nobody holds it."""
 
     def __init__(self) -> None:
         self._holds: collections.Counter[int] = collections.Counter()  # by rank
@@ -20,7 +20,7 @@ class Clock:
         return self._elapsed + (0 if self._holds else time.monotonic() - self._changed_at)
 
     def stood_for(self) -> float:
-        """Since anyone last held or released it. It is 0 while the clock runs."""
+        """Return the seconds since anyone last held or released the clock, or 0 while it runs."""
         return time.monotonic() - self._changed_at if self._holds else 0
 
     def is_held_by(self, rank: int) -> bool:

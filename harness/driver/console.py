@@ -38,7 +38,7 @@ class Turns:
     def serve(
         self, read: Callable[[int, Prompt], object], is_busy: Callable[[int], bool]
     ) -> tuple[int, object] | None:
-        """Blocks for one line, if it is some waiting rank's turn."""
+        """Read one line for a waiting rank, if it is some rank's turn. This blocks."""
         if self._owner not in self.waiting:
             if self._owner is not None and is_busy(self._owner):
                 return None

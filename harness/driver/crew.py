@@ -197,7 +197,10 @@ class Crew:
             return results
 
     def retire_if_spoilt(self, listener: Listener, options: Options) -> None:
-        """After a failure: a device error or a failed communicator would fail the next task too."""
+        """Retire the ranks if a failure left a device error or a failed communicator.
+
+        Either would fail the next task too.
+        """
         if self.spec.kind.is_accelerator and self.is_ready():
             with contextlib.suppress(Exception):  # which has retired the crew
                 options = dataclasses.replace(options, timeout=_DEVICE_TIMEOUT)
@@ -211,7 +214,10 @@ class Crew:
         return self.state is State.READY
 
     def ended_well(self) -> bool:
-        """Whether they were when their latest task ended. This asks nothing of the system."""
+        """Whether the ranks were ready when their latest task ended.
+
+        This asks nothing of the system.
+        """
         if self.state is not State.READY:
             return False
         counters: dict[str, int] = {}
@@ -223,7 +229,10 @@ class Crew:
         return is_balanced(traffic) and not any(each.forgotten for each in traffic)
 
     def accept_idle_deaths(self) -> None:
-        """A rank that died between tests is no fault of whichever test cleans up after it."""
+        """Retire the crew quietly if a rank is dead.
+
+        A rank that died between tests is no fault of whichever test cleans up after it.
+        """
         with self._lock:
             if self.state is not State.CLOSED and self._find_deaths():
                 self.retire(State.BROKEN)

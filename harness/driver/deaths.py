@@ -24,7 +24,7 @@ def is_dying(pid: int) -> bool:
 
 
 def dying_ranks(pids: Sequence[int]) -> list[int]:
-    """Those that are dying, or whose fork server or template is: its ranks die with it."""
+    """The ranks that are dying, or whose fork server or template is, since they die with it."""
     verdicts = {os.getpid(): False}
 
     def is_doomed(pid: int) -> bool:
@@ -54,7 +54,7 @@ def _parent_if_alive(pid: int) -> int | None:
 
 
 def _read(path: str) -> bytes:
-    """A file object would make twice the system calls."""
+    """Read a file, with half the system calls that a file object would make."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         text = os.read(descriptor, _CHUNK)

@@ -77,7 +77,7 @@ class Fleet:
             self._adopt(settings)
 
     def expect(self, is_light: bool) -> None:
-        """Whether ranks without real GPUs are likely to do without Dynamo, DTensor and FSDP."""
+        """Say whether ranks without real GPUs are likely to do without Dynamo, DTensor and FSDP."""
         self._launcher(devices.named(devices.DEFAULT)).expect(
             is_light and not self.settings.preload
         )

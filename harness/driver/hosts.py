@@ -26,7 +26,7 @@ class Host(Protocol):
     def start_rank(
         self, launcher: Launcher, rank: int, needs: Needs, shared: Sequence[int]
     ) -> dict[str, int]:
-        """Returns the driver's end of each of ``LINES``."""
+        """Start a rank, and return the driver's end of each of ``LINES``."""
 
     def signal(self, pid: int, number: int) -> None: ...
 
@@ -95,11 +95,11 @@ class LocalHost:
         return devices.named(kind).count()
 
     def check(self) -> None:
-        """This machine is here for as long as anyone can ask."""
+        """Do nothing: this machine is here for as long as anyone can ask."""
 
 
 def listen(address: str) -> socket.socket:
-    """On a port that the system chooses."""
+    """Listen on a port that the system chooses."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=1024)
 
@@ -114,7 +114,10 @@ class Machines(NamedTuple):
     inherited: dict[str, str] | None = None
 
     def seats(self, world_size: int) -> list[devices.Seat]:
-        """Consecutive ranks share a machine, and the machines get as equal a number as can be."""
+        """Place the ranks on the machines.
+
+        Consecutive ranks share a machine, and the machines get as equal a number as can be.
+        """
         nodes = min(len(self.hosts), world_size)
         counts = [len(range(node, world_size, nodes)) for node in range(nodes)]
         return [

@@ -8,14 +8,17 @@ from harness.options import WorldSpec
 
 
 class IdleCrews:
-    """One fleet's, in the driver."""
+    """The idle crews of one fleet, in the driver."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._crews: list[Crew] = []  # least recently used first
 
     def add(self, crew: Crew, most_ranks: int) -> None:
-        """The newest stays whatever its size, or a run of big tests would never be warm."""
+        """Keep a crew, and close older ones beyond ``most_ranks``.
+
+        The newest stays whatever its size, or a run of big tests would never be warm.
+        """
 
         def is_surplus(idle: Crew) -> bool:
             is_full = sum(each.spec.size for each in self._crews) > most_ranks

@@ -49,7 +49,10 @@ class Launcher:
         self._is_light: bool | None = None  # whether ranks are forked without Dynamo and FSDP
 
     def expect(self, is_light: bool) -> None:
-        """Whether ranks can do without those. One "no" decides it, and so does silence."""
+        """Say whether ranks can do without the slow imports.
+
+        One "no" decides it, and so does silence.
+        """
         self._is_light = is_light and self._is_light is not False
 
     def warm_up(self, needs: Needs) -> None:

@@ -13,7 +13,10 @@ Handlers = Mapping[type, Handler]  # by the message's type
 
 @dataclasses.dataclass
 class Listener:
-    """Made by a front end for each task, in the driver."""
+    """Answers the ranks and takes their output.
+
+    A front end makes one for each task, in the driver.
+    """
 
     output: Output = dataclasses.field(default_factory=LiveOutput)
     # A question's handler gives its answer, and an exception there is raised in the rank.

@@ -57,7 +57,10 @@ class Outcome:
         return self.failure is not None and _is_effect(self.failure)
 
     def record(self, failure: Failure | None) -> None:
-        """A collective in a ``finally`` block fails for want of peers, but its context counts."""
+        """Record the rank's failure.
+
+        A collective in a ``finally`` block fails for want of peers, but its context counts.
+        """
         earlier = failure
         while earlier is not None and (_is_effect(earlier) or earlier.type_name in _INTERRUPTS):
             earlier = earlier.cause or earlier.context

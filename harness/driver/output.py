@@ -62,7 +62,7 @@ class KeptOutput:
             self._cut[rank, stream] += excess
 
     def flush(self) -> None:
-        """Nothing waits: ``take`` hands it all over."""
+        """Do nothing, since ``take`` hands it all over."""
 
     def take(self) -> dict[tuple[int, str], str]:
         texts = {}

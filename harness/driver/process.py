@@ -110,7 +110,7 @@ class RankProcess:
             self.host.signal(self.pid, number)
 
     def has_exited(self) -> bool:
-        """Without taking the news from whoever waits for it."""
+        """Whether the rank has exited. This leaves the news for whoever waits for it."""
         if self.dead or self.pid is None:
             return True
         news = select.poll()

@@ -2,6 +2,9 @@
 
 
 def stat_fields(folder: str) -> list[bytes]:
-    """Those from the state on. The name before them may hold spaces and brackets."""
+    """Read the fields of ``stat`` from the state on.
+
+    The name before them may hold spaces and brackets.
+    """
     with open(f"{folder}/stat", "rb") as stat:
         return stat.read().rpartition(b") ")[2].split()

@@ -50,7 +50,7 @@ class ForkServer:
         _send(self._connection, request, descriptors)
 
     def send_to_template(self, request: Request, descriptors: Sequence[int]) -> None:
-        """``request.template`` says which. It is started if need be."""
+        """Send a request to the template that it names, which is started if need be."""
         # A template is good for one set of imports, so that they always precede the device's.
         key = request.template, len(self._preloaded.union(request.preload))
         template = self._templates.pop(key, None)
@@ -91,7 +91,10 @@ class _Template:
             server.send(request, [theirs.fileno()])
 
     def is_ending(self) -> bool:
-        """It says its pid once, and until then cannot have had a rank that kills it."""
+        """Whether the template is dying or gone.
+
+        It says its pid once, and until then cannot have had a rank that kills it.
+        """
         with contextlib.suppress(BlockingIOError):
             try:
                 said = self.connection.recv(64, socket.MSG_DONTWAIT)
@@ -114,12 +117,18 @@ def _send(connection: socket.socket, request: Request, descriptors: Sequence[int
 
 
 def _is_ending(process: subprocess.Popen[bytes]) -> bool:
-    """A killed server's sockets close, and so its ranks are reported, before it can be reaped."""
+    """Whether the server is dying or gone.
+
+    A killed server's sockets close, and so its ranks are reported, before it can be reaped.
+    """
     return process.poll() is not None or deaths.is_dying(process.pid)
 
 
 def _allow_many_descriptors() -> None:
-    """Each rank takes five in the driver, and one in every peer for every group."""
+    """Raise the limit on open files.
+
+    Each rank takes five in the driver, and one in every peer for every group.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8192 if hard == resource.RLIM_INFINITY else min(8192, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:

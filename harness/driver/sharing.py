@@ -61,7 +61,10 @@ class GpuSharing:
         return leases.acquire(needed, world.kind.candidates(needed), self.waiting)
 
     def watch_for_waiters(self) -> None:
-        """Call it when a crew with a lease goes idle. This process may then be busy for long."""
+        """Start the thread that gives GPUs up to waiters.
+
+        Call it when a crew with a lease goes idle, since this process may then be busy for long.
+        """
         self._last_return = time.monotonic()
         if self._watcher is None:
             self._watcher = threading.Thread(target=self._yield_to_waiters, daemon=True)
@@ -75,7 +78,7 @@ class GpuSharing:
             self._stopping.clear()
 
     def raise_late_error(self) -> None:
-        """An error from the watching thread, such as in a wide fixture's teardown."""
+        """Raise the watching thread's error, if any, such as one in a wide fixture's teardown."""
         if self._late_errors:
             error = self._late_errors.pop(0)
             add_note(error, "This happened as idle ranks were stopped, to free their GPUs.")

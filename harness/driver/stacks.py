@@ -50,7 +50,7 @@ def _unescape(text: str) -> str:
 
 
 def trim(frames: list[Frame]) -> list[Frame]:
-    """Without the harness's own frames."""
+    """Drop the harness's own frames."""
 
     def is_ours(frame: Frame) -> bool:
         return frame.filename.startswith(PACKAGE_ROOT) or frame.filename == "<string>"

@@ -101,7 +101,10 @@ class Supervisor:
         self.diagnosis = self._monitor.mismatch(()) or self._monitor.wrong_result or self.diagnosis
 
     def _tick(self) -> float:
-        """Looking at a long task as often as at a short one would take cores from its ranks."""
+        """Return the seconds until the next look at the ranks.
+
+        Looking at a long task as often as at a short one would take cores from its ranks.
+        """
         if self._first_exit or self._turns.waiting:
             return _TICK
         return min(_LONGEST_TICK, max(_TICK, (time.monotonic() - self._began) / 5))
@@ -195,7 +198,7 @@ class Supervisor:
             self._clock.release(rank)
 
     def _runs_a_command(self, rank: int) -> bool:
-        """One of the debugger's, and one that will end without another rank's help."""
+        """Whether the rank runs a debugger's command that will end without another rank's help."""
         needs_peers = rank in self._gathering or self._monitor.may_be_waiting(rank)
         return self._clock.is_held_by(rank) and not needs_peers
 
@@ -269,7 +272,7 @@ class Supervisor:
             self._stop()
 
     def _check_collectives(self) -> bool:
-        """Whether the task was stopped."""
+        """Ask the monitor for a fault, and return whether the task was stopped."""
         failed = [o.rank for o in self.outcomes if o.rank not in self._running and not o.returned]
         situation = Situation(self._running, self._gathering.keys(), failed)
         finding = self._monitor.check(situation, self._probe)
@@ -353,7 +356,10 @@ class Supervisor:
         self._running.clear()
 
     def _show_warnings(self) -> None:
-        """Each once, however many ranks gave it. The ranks have applied the filters already."""
+        """Show each warning once, however many ranks gave it.
+
+        They have applied the filters already.
+        """
         for warned in self._warnings:
             try:
                 kind = warned.category.open()

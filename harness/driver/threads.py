@@ -53,7 +53,10 @@ def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
 
 
 def _only_serves(frames: Sequence[Frame]) -> bool:
-    """Its target is such a loop, which is not inside the user's code, as a batch's pin_memory."""
+    """Whether the thread runs a library's service loop, and is not inside the user's code.
+
+    It may be, as in a batch's pin_memory.
+    """
     target = next((each for each in frames if each.filename != threading.__file__), None)
     if target is None or not (target.filename.endswith(_SERVICES) or _is_in(target, _QUEUE_FEEDER)):
         return False
@@ -66,7 +69,7 @@ def _only_serves(frames: Sequence[Frame]) -> bool:
 
 
 def _only_transfers(frames: Sequence[Frame]) -> bool:
-    """It waits for gloo, and is not inside a callback of the user's."""
+    """Whether the thread waits for gloo, and is not inside a callback of the user's."""
     own = [each.filename for each in frames if each.filename != threading.__file__]
     inner = (name.startswith(PACKAGE_ROOT) or name.endswith(_TORCH_FUTURES) for name in own)
     return bool(own) and own[0] in _TRANSFERS and all(inner)

@@ -39,7 +39,10 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
 def pytest_cmdline_main_ending_the_nodes(config: pytest.Config) -> Generator[None, Any, Any]:
-    """Last of all, since torchrun may stop this process once another node has failed."""
+    """Dismiss the other nodes.
+
+    This comes last, since torchrun may stop this process once one fails.
+    """
     status = pytest.ExitCode.USAGE_ERROR
     try:
         return (status := (yield))

@@ -13,7 +13,7 @@ _COROUTINE = "coroutine, so its body never ran. Make it a plain function that ca
 
 
 def run_body(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calling a generator or coroutine function runs none of it, so that must not pass."""
+    """Call the user's function, and fail if it is a generator or a coroutine that never ran."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     is_lazy = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     was_started = code is None or not code.co_flags & is_lazy

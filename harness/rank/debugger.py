@@ -20,7 +20,7 @@ from harness.wire.link import Link
 
 
 class _Terminal(io.StringIO):
-    """What is written goes along with the next request for a line."""
+    """The debugger's input and output. What is written goes with the next request for a line."""
 
     def __init__(self, link: Link) -> None:
         super().__init__()
@@ -63,7 +63,10 @@ class _Debugger(pdb.Pdb):
 
 
 def install(runtime: Runtime) -> None:
-    """``breakpoint()`` calls ``pdb.set_trace``, so ``PYTHONBREAKPOINT=0`` still turns it off."""
+    """Route pdb to the driver's terminal.
+
+    ``breakpoint()`` calls ``pdb.set_trace``, so ``PYTHONBREAKPOINT=0`` still turns it off.
+    """
 
     def set_trace(*, header: str | None = None, **_: object) -> None:
         _Debugger(runtime, header).set_trace(sys._getframe(1))

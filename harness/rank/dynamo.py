@@ -38,7 +38,7 @@ def skip_our_frames() -> None:
 
 
 def _code_in(owner: object, module_name: str) -> Iterator[CodeType]:
-    """That of the functions which a module or a class defines, at any depth."""
+    """Yield the code of the functions that a module or a class defines, at any depth."""
     for value in list(vars(owner).values()):
         if isinstance(value, type):
             if value.__module__ == module_name:

@@ -37,7 +37,10 @@ def open_store(listener: int | None) -> dist.Store:
 
 
 def init_default(arguments: dict[str, Any], store: dist.Store, rank: int, size: int) -> None:
-    """``arguments`` are the kind of device's, with the backend among them."""
+    """Make the default group.
+
+    ``arguments`` are the kind of device's, with the backend among them.
+    """
     names = backends.names_in(arguments["backend"]).values()
     for name in names:
         if not dist.is_backend_available(name):
@@ -62,7 +65,10 @@ def lift_default_timeouts() -> None:
 
     @torch_groups.wrap_group_creation
     def with_options(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """torch overwrites the timeout in a backend's options, and warns if that changes it."""
+        """Lift the default timeout in the options too.
+
+        torch overwrites the timeout in a backend's options, and warns if that changes it.
+        """
         __tracebackhide__ = True
         options = kwargs.get("backend_options")
         is_default = (torch_groups.timeout_in(options) or NEVER) in defaults
@@ -71,7 +77,10 @@ def lift_default_timeouts() -> None:
         return original(*args, **kwargs)
 
     def for_a_mesh(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A mesh passes on the timeout in its options, whether or not the user has set it."""
+        """Drop a default timeout.
+
+        A mesh passes on the timeout in its options, whether or not the user has set it.
+        """
         __tracebackhide__ = True
         if kwargs.get("timeout") in defaults:
             kwargs["timeout"] = None
@@ -89,19 +98,22 @@ def calls_made() -> dict[str, int]:
 
 
 def has_reusable_name(group: dist.ProcessGroup) -> bool:
-    """A name hashed from the ranks comes up again, and then finds stale addresses in the store."""
+    """Whether a later group could get this one's name.
+
+    A name hashed from the ranks comes up again, and then finds stale addresses in the store.
+    """
     own = torch_groups.backends_of(group)
     is_safe = own and all(getattr(each, "uses_fresh_keys", False) for each in own)  # simcuda's do
     return not (torch_groups.name_of(group).isdigit() or is_safe)
 
 
 def retire(groups: Iterable[dist.ProcessGroup]) -> None:
-    """A slower peer may still use these, so they stay until the next test or example starts."""
+    """Keep groups until the next test or example starts, since a slower peer may still use them."""
     _retired.extend(groups)
 
 
 def destroy_retired() -> None:
-    """All but those that something still holds, as a library does that caches its groups."""
+    """Destroy the retired groups, but for those still held, as in a library's cache."""
     if not _retired:
         return
     alive = set(torch_groups.alive())
@@ -126,7 +138,10 @@ def _is_held(index: int) -> bool:
 
 
 def forget_meshes() -> None:
-    """Equal meshes share cache entries whatever their groups, so the caches go with the groups."""
+    """Clear DTensor's and Dynamo's caches.
+
+    Equal meshes share cache entries whatever their groups, so the caches go with the groups.
+    """
     torch_groups.clear_dtensor_caches()
     if dynamo.has_compiled():
         torch.compiler.reset()

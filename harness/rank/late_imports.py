@@ -1,4 +1,4 @@
-"""For a rank that was forked without what ``preload`` imports, and turns out to need some of it."""
+"""Slow imports in a rank that was forked without ``preload``, and turns out to need some of it."""
 
 import importlib.machinery
 import sys

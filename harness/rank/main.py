@@ -89,7 +89,10 @@ def _run_task(runtime: Runtime, order: protocol.Order) -> None:
 
 
 def _as_crash(error: BaseException) -> RankCrash:
-    """Raised as they are, these would end the driver, perhaps with status 0."""
+    """Turn an exit or an interrupt into a crash.
+
+    Raised as they are, these would end the driver, perhaps with status 0.
+    """
     if isinstance(error, SystemExit):
         crash = RankCrash(f"the rank called sys.exit({error.code!r}) before its work was done")
     else:
@@ -107,7 +110,7 @@ def _exit_as_child(error: BaseException | None) -> NoReturn:
 
 
 def _forget_exit_handlers() -> None:
-    """The fork server's handlers would delete what its other ranks still use."""
+    """Drop the fork server's exit handlers, which would delete what its other ranks still use."""
     atexit._clear()
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
@@ -115,7 +118,10 @@ def _forget_exit_handlers() -> None:
 
 
 def _start_hang_up_thread(runtime: Runtime) -> None:
-    """A signal handler could not run while the main thread is blocked inside gloo."""
+    """Start a thread that hangs up on a signal.
+
+    A signal handler could not run while the main thread is blocked inside gloo.
+    """
 
     def hang_up_on_signal() -> None:
         while signal.sigwait([protocol.HANG_UP_SIGNAL]):

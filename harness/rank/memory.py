@@ -45,5 +45,5 @@ class Sweeper:
             self._kept = self._kind.allocated()
 
     def expect_garbage(self) -> None:
-        """Something that was kept has been dropped, which the counters do not show."""
+        """Note that something which was kept has been dropped, which the counters do not show."""
         self._kept = 0

@@ -13,6 +13,6 @@ def attempt(kind: str, count: int) -> None:
 
 
 def raise_if_failed() -> None:
-    """In a rank, which has inherited a device that is half prepared."""
+    """Raise the template's error in a rank, which has inherited a device that is half prepared."""
     for error in _errors:
         raise error

@@ -33,7 +33,7 @@ class Scope:
         )
 
     def close(self) -> bool:
-        """Returns whether all of torch's settings could be put back."""
+        """Revert the changes, and return whether all of torch's settings could be put back."""
         if self._undo is None:
             self.seal()
         assert self._undo is not None

@@ -167,7 +167,7 @@ def _preload(names: list[str]) -> None:
 
 @contextlib.contextmanager
 def _shared_with_ranks() -> Iterator[None]:
-    """Around work whose objects the ranks inherit."""
+    """Keep the garbage collector off the block's objects, which the ranks inherit and share."""
     gc.disable()
     yield
     if dynamo := sys.modules.get("harness.rank.dynamo"):  # or else torch could not be imported
@@ -221,7 +221,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _remove_empty_compile_cache() -> None:
-    """Importing Dynamo makes this temporary folder. torch makes it again if it ever compiles."""
+    """Remove the folder that importing Dynamo makes. torch makes it again if it ever compiles."""
     folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
     if os.path.basename(folder).startswith("torchinductor_"):
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ _running: list["Recording"] = []  # two, for a marked test under harness-sim wit
 
 
 class Recording:
-    """From now until ``stop``, into a log in ``folder``."""
+    """Records this process into a log in ``folder``, from now until ``stop``."""
 
     def __init__(self, folder: str, kind: devices.DeviceKind, seat: Seat | None = None) -> None:
         self.folder = folder
@@ -42,7 +42,7 @@ def mark(error: BaseException) -> None:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Around the harness's own work. Printing one tensor takes hundreds of ops."""
+    """Pause recording for the harness's own work. Printing one tensor takes hundreds of ops."""
     logs = [recording.log for recording in _running]
     for log in logs:
         log.is_paused = True

@@ -29,7 +29,10 @@ Meetings = dict[tuple[Channel, int], list[Slice]]
 
 
 def write(path: str | os.PathLike[str], folder: str, verdicts: Sequence[Fault]) -> None:
-    """``folder`` has the logs, and ``verdicts`` are the faults that the front end has reported."""
+    """Write the trace to ``path``.
+
+    ``folder`` has the logs, and ``verdicts`` are the faults that the front end has reported.
+    """
     survey = Survey(logs.found_in(folder))
     times = [fault.time for fault in verdicts]
     start = min(filter(None, [survey.start, *times]), default=0)

@@ -52,14 +52,17 @@ class Events:
     def slice(
         self, track: Track, kind: str, name: str, start: int, end: int, args: Mapping[str, object]
     ) -> Slice:
-        """It is put off until the track is free, as on a stream. Viewers drop what overlaps."""
+        """Add a slice, put off until the track is free, as on a stream.
+
+        Viewers drop what overlaps.
+        """
         start = max(start, track.busy_until)
         track.busy_until = end = max(end, start + _SHORTEST)
         self._add_on(track, start, ph="X", cat=kind, name=name, dur=end - start, args=args)
         return Slice(track, start)
 
     def arrow(self, kind: str, source: Slice, target: Slice) -> None:
-        """``target`` must not start before ``source``."""
+        """Draw an arrow between two slices. ``target`` must not start before ``source``."""
         common = {"cat": kind, "name": kind, "id": next(self._arrows)}
         self._add_on(source.track, source.start + 1, ph="s", **common)
         self._add_on(target.track, target.start + 1, ph="f", bp="e", **common)

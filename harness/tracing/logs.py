@@ -20,7 +20,10 @@ _PROTOCOL = 4  # processes under harness-sim may have other versions of Python
 
 
 class Log:
-    """Any thread may write, also from a destructor. A forked child starts a log of its own."""
+    """The log of one process.
+
+    Any thread may write, also from a destructor. A forked child starts a log of its own.
+    """
 
     def __init__(self, folder: str) -> None:
         self.seat: Seat | None = None
@@ -36,7 +39,7 @@ class Log:
         self.seat = seat
 
     def mark(self, error: BaseException) -> None:
-        """Once, though an error is seen again on its way out."""
+        """Log an error once, though it is seen again on its way out."""
         try:
             text = str(error)
         except Exception:

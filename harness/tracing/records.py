@@ -9,7 +9,7 @@ Line = tuple[str, int] | None
 
 
 def now() -> int:
-    """In microseconds."""
+    """Return the time in microseconds."""
     return time.monotonic_ns() // 1000
 
 
@@ -45,7 +45,7 @@ class Returned(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """``number`` tells it from others of its name."""
+    """A stream. ``number`` tells it from others of its name."""
 
     number: int
     name: str

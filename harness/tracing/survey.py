@@ -20,12 +20,18 @@ class Process:
     length: int = 0
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """Those that were surveyed, since a process that has outlived the run may add more."""
+        """Yield the records that were surveyed.
+
+        A process that has outlived the run may add more.
+        """
         return zip(range(self.length), self.log.records(), strict=False)
 
 
 class Survey:
-    """It keeps only the calls, so that a run with many processes need not fit in memory."""
+    """Matches the ranks' calls across all logs.
+
+    It keeps only the calls, so that a run with many processes need not fit in memory.
+    """
 
     def __init__(self, logs: list[Written]) -> None:
         self.end = 0
@@ -53,7 +59,10 @@ class Survey:
         return f"{word}{'s' * (len(numbers) > 1)} {spans(numbers)}, {name}"
 
     def can_match(self, call: Called) -> bool:
-        """Which message a recv from any rank got is not known, nor then what later ones got."""
+        """Whether the call's other sides can be found.
+
+        Which message a recv from any rank got is not known, nor then what later ones got.
+        """
         if len(call.members) < 2:
             return False
         receiver = {"send": call.members[1], "recv": call.rank}.get(call.name)

@@ -24,7 +24,10 @@ Span = tuple[int, int]  # where a part starts in the file, and where it ends
 
 
 class Bulk:
-    """That file. It has no name, and goes with the last process that has it."""
+    """A file in memory for large parts.
+
+    It has no name, and goes with the last process that has it.
+    """
 
     def __init__(self, descriptor: int | None = None, spans: tuple[Span, ...] = ()) -> None:
         self.descriptor = scratch.memory_file("harness-value") if descriptor is None else descriptor
@@ -40,13 +43,13 @@ class Bulk:
             self.spans += ((start, file.tell()),)
 
     def parts(self) -> list[memoryview]:
-        """As they were added, whatever has been written to those of an earlier call."""
+        """Map the parts as they were added, whatever was written to those of an earlier call."""
         mapping = _Mapping(self.descriptor, 0, access=mmap.ACCESS_COPY)
         mapping.bulk = weakref.ref(self)
         return [memoryview(mapping)[start:end] for start, end in self.spans]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For another machine, which a descriptor cannot reach."""
+        """Pickle the contents, for another machine, which a descriptor cannot reach."""
         return _from_parts, tuple(map(pickle.PickleBuffer, self.parts()))
 
 
@@ -83,7 +86,10 @@ def fill(address: int, part: memoryview) -> None:
 
 
 def _has_own_pages(address: int, size: int) -> bool:
-    """By the header of glibc's block. Another allocator would reuse the pages, trusting them."""
+    """Whether glibc mapped this block by itself, going by its header.
+
+    Another allocator would reuse the pages, trusting them.
+    """
     if sys.platform != "linux" or address % mmap.PAGESIZE != _LEAD:
         return False
     header = ctypes.c_size_t * 2
@@ -94,7 +100,7 @@ def _has_own_pages(address: int, size: int) -> bool:
 
 
 def _map_over(address: int, size: int, descriptor: int, offset: int) -> int:
-    """Python's mmap cannot be given an address."""
+    """Map a file at ``address``, which Python's mmap cannot do."""
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p
     call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]

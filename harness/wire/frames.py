@@ -61,7 +61,7 @@ def rebuild(frames: Sequence[Frame]) -> TracebackType | None:
 
 
 def locate(filename: str, line: int) -> Frame:
-    """A frame from a position alone. pytest prints it from the top of its function."""
+    """Make a frame from a position alone. pytest prints it from the top of its function."""
     frame = Frame(filename, "<module>", line, line)
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):  # outermost first
@@ -132,7 +132,10 @@ def message_of(error: BaseException) -> str:
 
 
 def _run_stub(frame: Frame) -> FrameType:
-    """A paused generator's frame. A function's would keep all its callers' variables alive."""
+    """Make a frame with those variables, from a paused generator.
+
+    A function's frame would keep all its callers' variables alive.
+    """
     variables = {name: _Shown(text) for name, text in frame.variables}
     assigned = [name for name in variables if name not in frame.arguments]
     body = [f"{name} = __variables[{name!r}]" for name in assigned]

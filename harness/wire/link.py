@@ -20,7 +20,7 @@ def current() -> "Link":
 
 
 class Link:
-    """One for each rank's process. Any thread may use it, and a forked child may not."""
+    """A rank's connection to its driver. Any thread may use it, and a forked child may not."""
 
     def __init__(self, descriptor: int) -> None:
         global _current

@@ -21,11 +21,11 @@ Reply = TypeVar("Reply")
 
 
 class Notice:
-    """From a rank, which goes on at once."""
+    """A message from a rank, which goes on at once."""
 
 
 class Question(Generic[Reply]):
-    """From a rank, which waits for an ``Answer`` with a value of that type."""
+    """A message from a rank, which waits for an ``Answer`` with a value of that type."""
 
 
 class Answer(NamedTuple):
@@ -50,7 +50,10 @@ def encode(message: object) -> bytes:
 
 
 def encode_with_files(message: object) -> Pieces:
-    """For a Unix socket. Each ``Bulk`` is to be sent as one byte, with its descriptor."""
+    """Encode a message for a Unix socket.
+
+    Each ``Bulk`` is to be sent as one byte, with its descriptor.
+    """
     pieces: list[bytes | Bulk] = []
 
     def send_ahead(bulk: Bulk) -> tuple[Any, ...]:

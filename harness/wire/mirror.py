@@ -39,7 +39,10 @@ class Surroundings(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Only differences are applied, which keeps what a rank's imports and fixtures have set."""
+    """The differences between two such states.
+
+    Applying only those keeps what a rank's imports and fixtures have set.
+    """
 
     variables: dict[str, str | None]
     directory: str | None
@@ -65,7 +68,10 @@ _last_environment: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
 
 
 def _read_environment() -> dict[str, str]:
-    """Decoding every variable is slow enough to show in each test, so only changed ones are."""
+    """Read the environment.
+
+    Decoding every variable is slow enough to show in each test, so only changed ones are.
+    """
     global _last_environment
     raw = getattr(os.environ, "_data", None)
     if raw is None:

@@ -99,14 +99,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_code(value: object) -> object:
-    """cloudpickle drops a function's file name, and tracebacks would lose their source lines."""
+    """Pickle code by marshal.
+
+    cloudpickle drops a function's file name, and tracebacks would lose their source lines.
+    """
     if isinstance(value, CodeType):
         return marshal.loads, (marshal.dumps(value),)
     return NotImplemented
 
 
 def _reduce_module(value: object) -> object:
-    """cloudpickle knows only plain modules, and ``torch.ops`` and its like are of subclasses."""
+    """Pickle a module by its name.
+
+    cloudpickle knows only plain modules, and ``torch.ops`` and its like are of subclasses.
+    """
     if isinstance(value, ModuleType) and type(value) is not ModuleType:
         name = vars(value).get("__name__", "")
         if sys.modules.get(name) is value:

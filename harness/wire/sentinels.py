@@ -11,7 +11,7 @@ _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__eq__")
 
 
 def reduce_sentinel(value: object, modules: Iterable[ModuleType] | None = None) -> object:
-    """It travels as the name that it has in one of ``modules``, by default the imported ones."""
+    """Pickle a sentinel by its name in one of ``modules``, by default the imported ones."""
     if not _is_stateless(value):
         return NotImplemented
     for owner, name in holders_of(value, modules):
@@ -61,6 +61,9 @@ class _Plain:
 
 
 def _look_up(owner: object, name: str, kind: type) -> object:
-    """Importing the module again need not make it, as when a hook or a fixture did."""
+    """Find a sentinel by name, or make a new one.
+
+    Importing the module again need not make it, as when a hook or a fixture did.
+    """
     found = vars(owner).get(name)
     return found if type(found) is kind else object.__new__(kind)

@@ -13,7 +13,7 @@ from harness.wire import bulk
 
 
 class TorchReducer:
-    """For one pickle."""
+    """Reduces torch's objects for one pickle."""
 
     def __init__(self) -> None:
         self._contents: dict[Any, _Contents] = {}

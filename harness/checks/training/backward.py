@@ -45,5 +45,5 @@ def watching(factor: float, is_needed: bool) -> Iterator[list[Tensor]]:
 
 
 def total(losses: Sequence[Tensor]) -> float | None:
-    """Of this rank's, without communicating. None if it has none."""
+    """Add up this rank's losses, without communicating. None if it has none."""
     return sum(float(each.item()) for each in losses) if losses else None

@@ -55,7 +55,7 @@ class Baseline:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the first call of ``parallelize``."""
+        """Record what the block, the first call of ``parallelize``, changes."""
         job = self._job
         functions = job.reference_step or job.step, job.loss, job.scheduler, job.scaler
         if self._is_ours:

@@ -65,7 +65,10 @@ def even_share(batch: object, world: World) -> object:
 
 
 def outermost(found: list[walk.Leaf]) -> list[walk.Leaf]:
-    """Beside plain tensors, those in an object's attributes are most often a cache or a table."""
+    """Leave out the tensors in objects' attributes, unless there are no others.
+
+    Beside plain tensors, those are most often a cache or a table.
+    """
     return [leaf for leaf in found if walk.Role.ATTRIBUTE not in leaf.roles] or found
 
 
@@ -81,7 +84,7 @@ def forward(model: nn.Module, batch: object) -> object:
 
 
 def moved(batch: object, device: torch.device | str = "cpu") -> object:
-    """A copy, since a model may change its input."""
+    """Copy the batch to ``device``. It is always a copy, since a model may change its input."""
     return walk.copy_with(
         batch, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad)
     )

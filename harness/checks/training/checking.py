@@ -53,7 +53,7 @@ class Check:
 
     @functools.cached_property
     def comparison(self) -> TrainingComparison:
-        """For rank 0 only."""
+        """The comparison with the unsharded model, which only rank 0 may ask for."""
         return TrainingComparison(self._job, self.run.world.device, self.transfer, self._subject)
 
     def begin(self) -> None:
@@ -74,7 +74,10 @@ class Check:
                 self.transfer.on_rank_zero(records, compare)
 
     def finish(self) -> TrainingReport:
-        """Where clipping or the default loss has left gradients unchecked, it trains again."""
+        """End the check and return its report.
+
+        Where clipping or the default loss has left gradients unchecked, it trains again.
+        """
         report, job, world = self._report(), self.run.job, self.run.world
         if change := self._change():
             warnings.warn(_CHANGED.format(change), HarnessWarning, stacklevel=3)
@@ -126,7 +129,10 @@ class Check:
         )
 
     def _train_shrunk(self, clipping: Clipping) -> TrainingReport | None:
-        """None if that shows nothing."""
+        """Train again with shrunken gradients, and return the report.
+
+        None if that shows nothing.
+        """
         shrinkage = clipping.shrinkage()
         try:
             again = self._train_anew(shrinkage)
@@ -142,7 +148,10 @@ class Check:
         return report if clipping.is_escaped_by(shrunk) else None
 
     def _is_repeatable(self) -> bool:
-        """A step that fetches its own data is not: rank 0 has called it more often by now."""
+        """Whether a second run passes too.
+
+        With a step that fetches its own data it does not: rank 0 has called it more often by now.
+        """
         with contextlib.suppress(TrainingMismatch):
             if again := self._train_anew(shrinkage=1):
                 again.compare_pending()
@@ -150,7 +159,11 @@ class Check:
         return False
 
     def _train_anew(self, shrinkage: float) -> "Check | None":
-        """None if the program cannot run twice, or has no loss whose gradient could be shrunk."""
+        """Run the check again from the start, with the gradients multiplied by ``shrinkage``.
+
+        It returns None if the program cannot run twice, or has no loss whose gradient could be
+        shrunk.
+        """
         world, job = self.run.world, dataclasses.replace(self.run.job, shrinkage=shrinkage)
         try:
             again = Check(ShardedRun(world, job, baseline=self.run.baseline), self._subject)
@@ -168,7 +181,10 @@ class Check:
         return again
 
     def _true_clipping(self) -> Clipping:
-        """For rank 0, once all is compared. It tries the reference alone with small gradients."""
+        """Find the clipping that small gradients escape, by training the reference alone on them.
+
+        Rank 0 calls it once all is compared.
+        """
         found, shrunk = self.comparison.tally.clipping, Clipping()
         if found.factors:
             del self.comparison  # to make room
@@ -198,7 +214,7 @@ class Check:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
-        """Around what raises on all ranks alike."""
+        """Add likely causes to an error of the block, which must raise on all ranks alike."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""``check_checkpoint``."""
+"""``check_checkpoint``: does a run that was saved resume, also on another number of ranks?"""
 
 import copy
 import dataclasses

@@ -35,7 +35,7 @@ class Clipping(NamedTuple):
         return 2.0 ** math.floor(math.log2(min(1, *self.factors.values()) / _MARGIN))
 
     def beyond(self, shrunk: "Clipping") -> "Clipping":
-        """Less what the steps do to small gradients too, such as dividing by a count of tokens.
+        """Leave out what the steps do to small gradients too, such as dividing by a token count.
 
         That hides nothing, and shrinking by it as well could make float16 underflow.
         """

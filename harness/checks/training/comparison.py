@@ -179,7 +179,10 @@ class TrainingComparison:
         self._compare_hyperparameters(judge, records)
 
     def _check_reference(self, judge: Judge, is_idle: bool) -> bool:
-        """Returns whether its gradients are finite. They need not be in a step that it skipped."""
+        """Check that the reference's gradients are finite, and return whether they are.
+
+        They need not be in a step that it skipped.
+        """
         gradients = [each for update in judge.result.gradients for each in update.values()]
         if not all(map(differences.is_finite, gradients)):
             if not is_idle:
@@ -232,7 +235,10 @@ class TrainingComparison:
                     judge.fail(key, ["no rank has one, and the reference does", *context])
 
     def _is_hidden(self, records: Records, name: str, is_held: bool) -> bool:
-        """``is_held`` says that an optimizer which the check can see has the parameter."""
+        """Whether an engine hides this parameter's gradient from the check.
+
+        ``is_held`` says that an optimizer which the check can see has the parameter.
+        """
         is_withheld = any(name in record.hidden for record in records)
         return records[0].is_engine and (is_withheld or not is_held)
 
@@ -244,7 +250,7 @@ class TrainingComparison:
         return has_own_step and not all(name in held for name in names)
 
     def _compare_state(self, judge: Judge, records: Records) -> None:
-        """The reference then takes the sharded run's state over."""
+        """Compare the weights, buffers and optimizer state. The reference then takes them over."""
         values: Values = {}
         for phase in (PARAMETER, BUFFER, STATE):
             wanted = judge.result.state[phase]

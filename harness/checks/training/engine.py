@@ -1,4 +1,4 @@
-"""The seam for libraries that own the training step."""
+"""``Engine``: how a library that owns the training step takes part in a check."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

@@ -38,7 +38,7 @@ def add(
     start: Snapshot,
     given: StepInputs,
 ) -> None:
-    """What keeps any sharded model from matching one process."""
+    """Add hints to ``error`` of what keeps any sharded model from matching one process."""
     if reference.drew_random_numbers:
         watcher = _DropoutWatcher(reference.device)
         with contextlib.suppress(Exception):  # a hint must not replace the error
@@ -80,7 +80,7 @@ def of_gradients(records: Sequence[StepRecord], is_by_tokens: bool) -> list[str]
 
 
 def of_hyperparameters(name: str, findings: Iterable[Finding]) -> list[str]:
-    """The first of a parameter's that differs."""
+    """Return a hint that names the first of a parameter's hyperparameters that differs."""
     prefix = f"{name.partition(' (')[0]} ("
     wrong = (each for each in findings if each.problem and each.name.startswith(prefix))
     return [f"hyperparameter {each.name} differs: {each.problem}" for each in wrong][:1]

@@ -26,7 +26,10 @@ class Finding(NamedTuple):
 def compare(
     actual: Sequence[Hyperparameters], expected: Hyperparameters, aliases: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """Of what both sides have. ``reference_optimizer`` may be of another class, or unfused."""
+    """Compare the hyperparameters that both sides have.
+
+    ``reference_optimizer`` may be of another class, or unfused.
+    """
     for moment, wanted in expected.items():
         for rank, own in enumerate(actual):
             for name, groups in own.get(moment, {}).items():

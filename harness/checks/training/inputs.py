@@ -141,7 +141,7 @@ def _mean(stacked: Tensor, portions: Sequence[float]) -> Tensor:
 
 
 def _sum_by_rows(stacked: Tensor, portions: Sequence[float]) -> Tensor:
-    """Several ranks may have the same rows."""
+    """Add up the ranks' values, counting each row once. Several ranks may have the same rows."""
     return stacked.sum(0) / sum(portions)
 
 

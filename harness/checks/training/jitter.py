@@ -20,7 +20,7 @@ class Jitter:
         self._generator = torch.Generator().manual_seed(seed)
 
     def perturbed(self, tensor: Tensor, error: float = 0, sizes: Tensor | None = None) -> Tensor:
-        """The error is relative to ``sizes``, or else to the elements themselves."""
+        """Add random errors to ``tensor``, relative to ``sizes`` or else to its own elements."""
         if tensor is None or not is_inexact(tensor) or tensor.layout is not torch.strided:
             return tensor
         count = tensor.numel()

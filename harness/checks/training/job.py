@@ -96,18 +96,24 @@ class Job:
 
     @property
     def may_count_calls(self) -> bool:
-        """A step that always gets one batch may fetch its own data, or keep its own schedule."""
+        """Whether the step may keep state of its own, so that calling it again is not safe.
+
+        One that always gets one batch may fetch its own data, or keep its own schedule.
+        """
         return len(self.batches) == 1 and bool(self.step or self.reference_step)
 
     def place_of(self, index: int) -> int:
-        """Of a step's batch, among ``batches``. Steps count from 1."""
+        """Return the index in ``batches`` of a step's batch. Steps count from 1."""
         return (index - 1) % len(self.batches)
 
     def seeded(self, purpose: object) -> contextlib.AbstractContextManager[None]:
         return seeds.seeded(seeds.derive(self.seed, purpose))
 
     def new_model(self, to_load_into: bool = False) -> nn.Module:
-        """One to load into has other random values, or what never changes would look restored."""
+        """Build the unsharded model.
+
+        One to load into has other random values, or what never changes would look restored.
+        """
         with self.seeded("rebuild" if to_load_into else "build"):
             model = self.build()
         if not isinstance(model, nn.Module):

@@ -44,7 +44,10 @@ class Judge:
         context: Sequence[str] = (),
         select: Callable[[Tensor], Tensor | None] = lambda tensor: tensor,
     ) -> None:
-        """``select`` is what took ``expected`` out of the reference's tensor."""
+        """Fail unless ``whole`` is ``expected`` but for rounding.
+
+        ``select`` is what took ``expected`` out of the reference's tensor.
+        """
         self.tally.compared[key.phase] += 1
         self._check_dtype(key, whole.value.dtype, expected.dtype)
         versions = (whole.value, *whole.differing_replicas.values())
@@ -92,7 +95,10 @@ class Judge:
             self.fail(key, [f"it is {actual}, expected {expected}. {hint}"])
 
     def _as_cast(self, expected: Tensor, actual: Tensor) -> Tensor:
-        """Mixed precision may cast the buffers, and make its master weights from cast ones."""
+        """Return ``expected`` as it would be after the casts that explain ``actual``.
+
+        Mixed precision may cast the buffers, and make its master weights from cast ones.
+        """
         for dtype in self.declared if self.is_engine and expected.is_floating_point() else ():
             if (rounded := expected.to(dtype).to(actual.dtype)).equal(actual):
                 return rounded

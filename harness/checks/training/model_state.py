@@ -52,9 +52,10 @@ class ModelState:
         buffers: Collection[str] = (),
         root: nn.Module | None = None,
     ) -> None:
-        """``buffers`` names the unsharded model's, to tell them apart in ``full_state``.
+        """Find the model's parameters and buffers.
 
-        Names start at ``root``, which an engine's wrappers may hold at any depth.
+        ``buffers`` names the unsharded model's, to tell them apart in ``full_state``. Names start
+        at ``root``, which an engine's wrappers may hold at any depth.
         """
         self._model, self._root = model, model if root is None else root
         self.full_state = full_state
@@ -71,7 +72,7 @@ class ModelState:
         return ModelState(self._model, root=self._root)
 
     def names(self) -> dict[Tensor, str]:
-        """Of each parameter, tied ones by their first. FSDP1's flat parameters have none."""
+        """Name each parameter, tied ones by their first. FSDP1's flat parameters have no name."""
         prefixes = self.prefixes()
         flat = [
             _Shard(prefixes[shard.module] + shard.name, shard.owner)
@@ -94,7 +95,7 @@ class ModelState:
         return {name: pieces_of(buffer) for name, buffer in own.items()}
 
     def extra_state(self) -> NamedPieces:
-        """A module may save it from any device, so that is left out."""
+        """Copy the modules' extra state, without its device: a module may save it from any."""
         return {
             name: [dataclasses.replace(piece, device="") for piece in pieces_of(value)]
             for name, value in extra_state(self._root).items()
@@ -109,7 +110,7 @@ class ModelState:
             return {name: pieces_of(value) for name, value in self._mapped_parameters().items()}
 
     def optimizer_state(self, state: Mapping[Tensor, Mapping[str, object]]) -> NamedPieces:
-        """Named as ``weight (exp_avg)``."""
+        """Copy the optimizer's state, named as ``weight (exp_avg)``."""
         flat = {owner: state_entries(own) for owner, own in state.items()}
         entries = [(owner, key, v) for owner, own in flat.items() for key, v in own.items()]
         # State with an element for each of its parameter's is sharded as the parameter is.
@@ -209,7 +210,10 @@ def merge_ranks(
 
 
 def _pieces_of_counter(value: Tensor | float) -> list[Piece]:
-    """torch keeps a scalar on the CPU on purpose, so that one's device is left out."""
+    """Copy a counter, such as an optimizer's step.
+
+    torch keeps a scalar on the CPU on purpose, so that one's device is left out.
+    """
     pieces = pieces_of(torch.as_tensor(value))
     return [piece if piece.shape else dataclasses.replace(piece, device="") for piece in pieces]
 
@@ -225,7 +229,10 @@ def _few_values(tensor: Tensor) -> set[complex]:
 
 @contextlib.contextmanager
 def _in_place_of_weights(values: Mapping[Tensor, Tensor | int | None]) -> Iterator[None]:
-    """So that one function which gathers weights also gathers gradients and optimizer state."""
+    """Swap ``values`` in for the weights during the block.
+
+    One function that gathers weights then also gathers gradients and optimizer state.
+    """
     saved = []
     try:
         with torch.no_grad():

@@ -42,7 +42,10 @@ class Copies:
     def ready_for(
         self, step: int, start: Snapshot, declared: frozenset[torch.dtype]
     ) -> ReferenceRun:
-        """One that has taken the steps before ``step``. The caller restores ``start`` in it."""
+        """Return a model that has taken the steps before ``step``.
+
+        The caller restores ``start`` in it.
+        """
         behind = [run for run in self._runs if run.steps_taken < step]
         if not behind:
             self._runs.append(ReferenceRun(self._job, self._device))
@@ -90,7 +93,10 @@ class Noise:
         self._is_dry = False
 
     def keep_only_gradients(self) -> None:
-        """Once the step is compared. From then on only ``fits`` and ``bias`` work, and take less time."""
+        """Drop all but the gradients, once the step is compared.
+
+        From then on only ``fits`` and ``bias`` work, and take less time.
+        """
         self._expected = {k: v for k, v in self._expected.items() if k.phase == GRADIENT}
         self._moved.clear()
         if self._updates < 2:  # a later update's gradients depend on the first
@@ -101,7 +107,7 @@ class Noise:
         return any(name in update for update in self._given.term_sizes)
 
     def moves(self, key: Key) -> Iterator[tolerances.Moves]:
-        """After the runs so far, and then after each further one."""
+        """Yield how far a tensor has moved in the runs so far, and again after each further one."""
         while True:
             if moved := self._moved.get(key):
                 yield tolerances.Moves(moved.largest, math.sqrt(moved.squares / moved.runs))

@@ -151,7 +151,10 @@ class UpdateWatcher:
 
     @contextlib.contextmanager
     def watching(self, optimizers: Sequence[Optimizer] | None) -> Iterator[None]:
-        """None stands for every torch optimizer in the process."""
+        """Watch ``optimizers`` during the block.
+
+        None stands for every torch optimizer in the process.
+        """
         with contextlib.ExitStack() as hooks:
             if optimizers is None:
                 hooks.enter_context(register_optimizer_step_pre_hook(self._before))

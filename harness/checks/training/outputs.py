@@ -34,7 +34,10 @@ def _name(output: object, leaf: walk.Leaf) -> str:
 
 
 def mean_square(output: object, weighted: bool = False) -> Tensor:
-    """``weighted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant."""
+    """Compute the default loss.
+
+    ``weighted`` weighs the features unequally. Behind a LayerNorm, the plain one is constant.
+    """
     terms: list[Tensor] = []
     for leaf in outermost([each for each in walk.tensor_leaves(output) if is_inexact(each.value)]):
         tensor = leaf.value

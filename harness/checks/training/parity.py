@@ -1,4 +1,4 @@
-"""``check_training``."""
+"""``check_training``: does a sharded model train like the unsharded one?"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

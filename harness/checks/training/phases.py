@@ -6,5 +6,8 @@ HYPERPARAMETER = "hyperparameter"
 
 
 def label(phase: str, name: str) -> str:
-    """As in ``gradient 0.weight``. The names of an output and of the loss speak for themselves."""
+    """Name a tensor for a report, as in ``gradient 0.weight``.
+
+    The names of an output and of the loss speak for themselves.
+    """
     return name if phase in (OUTPUT, LOSS) or name.endswith("()") else f"{phase} {name}"

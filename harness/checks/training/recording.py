@@ -82,7 +82,10 @@ class ShardedRun:
         to_load_into: bool = False,
         baseline: Baseline | None = None,
     ) -> None:
-        """``baseline`` is that of an earlier run, whose ``parallelize`` has already been called."""
+        """Build and parallelize the model.
+
+        ``baseline`` is that of an earlier run, whose ``parallelize`` has already been called.
+        """
         self.world, self.job = world, job
         self._batches = [moved(batch) for batch in job.batches]
         self._shares = [job.share_of(batch, world) for batch in self._batches]
@@ -120,7 +123,7 @@ class ShardedRun:
         self._optimizers = {p: o for o in self.optimization.optimizers for p in parameters_of(o)}
 
     def _unwrap_zero(self, optimizer: Optimizer) -> MakeOptimizer | None:
-        """How to make what ZeRO wraps, since ZeRO itself would communicate."""
+        """Return a factory for what ZeRO wraps, since ZeRO itself would communicate."""
         if (inner := inner_optimizer(optimizer)) is None:
             return None
         places = {parameter: index for index, parameter in enumerate(self.model.parameters())}
@@ -137,7 +140,10 @@ class ShardedRun:
         index: int,
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> StepRecord:
-        """``around`` encloses the step itself, without the recording."""
+        """Take one step and record it.
+
+        ``around`` encloses the step itself, without the recording.
+        """
         place = self.job.place_of(index)
         whole, share = self._batches[place], self._shares[place]
         batch = moved(share, self.world.device)
@@ -227,7 +233,10 @@ class ShardedRun:
         )
 
     def _drop_what_is_out_of_reach(self, record: StepRecord) -> None:
-        """Where ``full_state`` reads a tensor that no optimizer steps, it has gathered nothing."""
+        """Drop the tensors that no optimizer steps.
+
+        For those, ``full_state`` has gathered nothing.
+        """
         for number, named in enumerate(record.gradients):
             reached = record.hyperparameters[moment_of(number)]
             record.gradients[number] = {n: own for n, own in named.items() if n in reached}

@@ -121,7 +121,7 @@ class ReferenceRun:
         _act_like_a_wrapper(self.model)
 
     def state(self) -> dict[str, Values]:
-        """On the CPU these are the model's own tensors, and no copies."""
+        """Return the parameters, buffers and optimizer state. On the CPU they are no copies."""
         extra = {} if self._job.full_state else extra_state(self.model)
         groups: dict[str, Values] = {
             PARAMETER: dict(self.model.named_parameters()),
@@ -171,7 +171,10 @@ class ReferenceRun:
             optimizer.state.update({parameters[n]: copy.deepcopy(v) for n, v in state.items()})
 
     def share_memory_with(self, other: "ReferenceRun") -> None:
-        """Between steps that each begin with ``restore``, this run then holds next to nothing."""
+        """Use the parameters' memory of ``other``, and drop the gradients and optimizer state.
+
+        Between steps that each begin with ``restore``, this run then holds next to nothing.
+        """
         for parameter, theirs in zip(self._names, other._names, strict=True):
             parameter.data, parameter.grad = theirs.data, None
         for optimizer in self._optimization.optimizers:
@@ -180,7 +183,10 @@ class ReferenceRun:
     def train(
         self, given: StepInputs, jitter: Jitter | None = None, is_dry: bool = False
     ) -> StepResult:
-        """In a dry step the optimizers see no gradients, which saves their time and memory."""
+        """Take one step, and return what it computed.
+
+        In a dry step the optimizers see no gradients, which saves their time and memory.
+        """
         __tracebackhide__ = True
         scaler = self._optimization.scaler
         clipping = ClippingWatcher(
@@ -361,7 +367,7 @@ def placed_model(job: Job, device: torch.device) -> nn.Module:
 
 
 def _plain_scaler(scaler: torch.GradScaler, device: torch.device) -> torch.GradScaler:
-    """With the same settings. FSDP's subclass would communicate."""
+    """Return a plain ``GradScaler`` with the same settings. FSDP's subclass would communicate."""
     if not isinstance(scaler, ShardedGradScaler):
         return scaler
     plain = torch.GradScaler(device.type, enabled=scaler.is_enabled())
@@ -370,7 +376,7 @@ def _plain_scaler(scaler: torch.GradScaler, device: torch.device) -> torch.GradS
 
 
 def _act_like_a_wrapper(model: nn.Module) -> None:
-    """So that one step function serves both sides."""
+    """Give the model the methods of DDP and FSDP, so that one step function serves both sides."""
 
     @contextlib.contextmanager
     def no_sync() -> Iterator[None]:

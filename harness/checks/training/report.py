@@ -84,7 +84,7 @@ class TrainingReport:
 
 
 def _percent(figure: float) -> str:
-    """Rounded up, since a smaller error than the figure may pass."""
+    """Write a percentage, rounded up, since a smaller error than the figure may pass."""
     rounded = decimal.Context(2, decimal.ROUND_UP).create_decimal(repr(figure))
     return f"{100 * float(rounded):g}%"
 
@@ -115,7 +115,10 @@ class Tally:
 
 
 def warn_of_unchecked(report: TrainingReport, also: Sequence[str] = ()) -> TrainingReport:
-    """For a public check to end with. ``also`` names what an earlier run of it left unchecked."""
+    """Warn of unchecked gradients, at the end of a public check.
+
+    ``also`` names what an earlier run of it left unchecked.
+    """
     unchecked = tuple(dict.fromkeys((*report.unchecked_gradients, *also)))
     # Some biases have no gradient whatever the loss, such as that of attention's keys.
     if not all(name.endswith("bias") for name in unchecked):

@@ -41,7 +41,10 @@ def assemble(records: Sequence[StepRecord], transfer: Transfer) -> Saved:
 
 
 def compare(saved: Saved, loaded: Sequence[StepRecord], transfer: Transfer) -> None:
-    """``loaded`` has a record for every rank, of a world that may have another size."""
+    """Fail unless the loaded state is the saved one.
+
+    ``loaded`` has a record for every rank, of a world that may have another size.
+    """
     for phase, name, problems in _comparisons(saved, loaded, transfer):
         if problems:
             error = TrainingMismatch(

@@ -55,9 +55,10 @@ def is_loss_reduced(records: Sequence[StepRecord]) -> bool:
 def compare_loss(
     judge: Judge, records: Sequence[StepRecord], is_reduced: bool, has_own_step: bool
 ) -> bool:
-    """Returns whether each rank's is a mean over its own tokens, of unequal number.
+    """Compare the loss.
 
-    ``is_reduced`` says that each rank reports the loss of the whole batch.
+    Return whether each rank's is a mean over its own tokens, of unequal number. ``is_reduced`` says
+    that each rank reports the loss of the whole batch.
     """
     (losses, portions), wanted = _losses(records), judge.result.loss
     if wanted is None or not losses:
@@ -80,7 +81,10 @@ def compare_loss(
 def compare_input_gradients(
     judge: Judge, records: Sequence[StepRecord], stages: Sequence[bool]
 ) -> None:
-    """``stages`` says of each rank whether it lacks layers that a step may never call there."""
+    """Compare the gradients of the batch's tensors.
+
+    ``stages`` says of each rank whether it lacks layers that a step may never call there.
+    """
     for name, expected in judge.result.input_gradients.items():
         if not all(name in record.input_gradients for record in records):
             judge.tally.uncompared[label(GRADIENT, name)] = None  # split_batch detached it

@@ -25,7 +25,10 @@ class Fit(NamedTuple):
 
 
 def fit(actual: Tensor, expected: Tensor) -> Fit | None:
-    """None if ``expected`` is all zeros, or either is not finite."""
+    """Fit ``actual`` to a multiple of ``expected``.
+
+    None if that is all zeros, or either not finite.
+    """
     own = cross = apart = fourth = 0.0
     for parts in chunks(actual, expected):
         ours, theirs = (_real(differences.widen(part)) for part in parts)
@@ -56,12 +59,19 @@ def biased_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 
 def runs_needed(dtype: torch.dtype) -> int:
-    """In float32, jitter is so much larger than true rounding that a rough measure will do."""
+    """Return how many noisy runs measure the noise in a scale.
+
+    In float32, jitter is so much larger than true rounding that a rough measure will do.
+    """
     return 16 if _is_half(dtype) else 4
 
 
 def floor(dtype: torch.dtype) -> float:
-    """A few factors that all elements share, such as a mean's 1/n, and the bias of long sums."""
+    """Return the error in scale that is always allowed.
+
+    It covers a few factors that all elements share, such as a mean's 1/n, and the bias of long
+    sums.
+    """
     return torch.finfo(dtype).eps if _is_half(dtype) else 8 * differences.rounding_error(dtype)
 
 

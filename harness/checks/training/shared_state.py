@@ -31,7 +31,10 @@ class _Place(NamedTuple):
 
 
 class SharedState:
-    """Made before a call that may change what ``functions`` read, and sealed after it."""
+    """Finds what a call changes of all that ``functions`` read.
+
+    Make it before, and seal it after.
+    """
 
     def __init__(self, functions: Iterable[object]) -> None:
         places = [*map(_setting, settings.read()), *_places_of(functions)]
@@ -84,7 +87,7 @@ def _places_of(functions: Iterable[object]) -> Iterator[_Place]:
 
 
 def _contents(value: Any, name: str) -> Iterator[_Place]:
-    """What can change in place."""
+    """Yield the parts of a value that can change in place."""
     kind = type(value)
     if value is os.environ or issubclass(kind, dict | set):
         yield _Place(name, value.copy, lambda old: (value.clear(), value.update(old)))
@@ -111,7 +114,7 @@ def _attributes(value: Any, name: str, mentioned: frozenset[str]) -> Iterator[_P
 
 
 def _parts(value: Any) -> Iterator[tuple[object, frozenset[str]]]:
-    """What else it leads to, each with the names to look for there, if those are new."""
+    """Yield what else a value leads to, each with the names to look for there, if those are new."""
     kind, parts = type(value), []
     if kind is MethodType:
         parts = [value.__func__]
@@ -180,7 +183,7 @@ def _is_tools(definition: FunctionType | type) -> bool:
 
 @functools.lru_cache(1024)
 def _names_in(code: CodeType) -> frozenset[str]:
-    """With its strings, which ``getattr`` may take, and those of the functions nested in it."""
+    """The names in code and its nested functions, and strings that ``getattr`` may take."""
     nested = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     strings = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
     return frozenset(code.co_names).union(strings, *nested)

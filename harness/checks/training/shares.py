@@ -59,7 +59,10 @@ def portion_of(batch: object, local: object) -> Portion:
 
 
 def _token_counts(tensors: Sequence[Tensor]) -> Iterator[int]:
-    """Of labels that are not ignored, or of a mask's ones, with and without each row's first."""
+    """Yield the ways to count a batch's tokens.
+
+    They are the labels that are not ignored, or a mask's ones, with and without each row's first.
+    """
     for tensor in tensors:
         dense = tensor.detach().to_dense()
         for part in (dense, dense[..., 1:]) if dense.ndim > 1 else (dense,):
@@ -69,7 +72,10 @@ def _token_counts(tensors: Sequence[Tensor]) -> Iterator[int]:
 
 
 def share_of(batch: object, local: object) -> Share | None:
-    """Found by value, so that it serves any split along one dimension. None for other splits."""
+    """Find which slices of ``batch`` are in ``local``.
+
+    It goes by value, so it serves any split along one dimension, and returns None for other splits.
+    """
     wholes, parts = tensors_of(batch), tensors_of(local)
     if [t.ndim for t in wholes] != [t.ndim for t in parts]:
         return None

@@ -19,7 +19,10 @@ def check_takes(
     parameters: Sequence[str],
     optional: Sequence[str] = (),
 ) -> None:
-    """``optional`` are passed by keyword, to a function that asks for them."""
+    """Raise unless ``function`` takes ``parameters``.
+
+    ``optional`` are passed by keyword, to a function that asks for them.
+    """
     try:
         with contextlib.suppress(ValueError):
             keywords = dict.fromkeys(asked_for(function, optional))

@@ -72,7 +72,7 @@ def find(
     has_own_gradient: bool = False,
     is_gradient: bool = False,
 ) -> Tolerance:
-    """A few roundings, and the noise of as many runs as it takes to cover all ``versions``.
+    """Find a tolerance: a few roundings, and the noise of as many runs as cover all ``versions``.
 
     ``before`` is a parameter's earlier value. ``related`` give a scale to a gradient that is zero
     in theory, and so all noise. The reference ``has_own_gradient`` where an engine hides one,

@@ -44,7 +44,10 @@ class _Trace:
 def first_module(
     run: ShardedRun, job: Job, step: int, transfer: Transfer
 ) -> tuple[str, str] | None:
-    """Its name, and a line about it. ``run`` has taken the steps before. All ranks must call it."""
+    """Return the name of the first module whose output differs, and a line about it.
+
+    ``run`` has taken the steps before. All ranks must call it.
+    """
     start = run.record_state(step - 1, f"in step {step - 1}")
     start.state = {phase: start.state[phase] for phase in (PARAMETER, BUFFER)}
     outputs: Values = {}

@@ -96,7 +96,7 @@ class Transfer:
         return values
 
     def whole(self, pieces: Sequence[Piece]) -> Whole:
-        """Raises ``BadSharding`` unless they fit together."""
+        """Fetch and assemble the pieces. Raises ``BadSharding`` unless they fit together."""
         whole = assemble([dataclasses.replace(p, values=self.values(p)) for p in pieces])
         # Only their places are of use from here on.
         views = [dataclasses.replace(p, values=p.within(whole.value)) for p in whole.pieces]
@@ -120,7 +120,7 @@ class Transfer:
 
 
 def alone() -> contextlib.AbstractContextManager[None]:
-    """Around what rank 0 runs by itself, where a collective could only hang."""
+    """Refuse collectives in a block that rank 0 runs by itself, where one could only hang."""
     rank = runtime.current()
     assert rank is not None
     return rank.interceptor.refusing(_COMMUNICATES)

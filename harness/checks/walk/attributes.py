@@ -44,7 +44,7 @@ def of_instance(value: object) -> dict[str, object]:
 
 
 def of_class(value: object) -> dict[str, object]:
-    """Such as a cache that all instances share. Those that the instance hides are left out."""
+    """The attributes of the value's class, such as a shared cache, less those that it hides."""
     kinds = (k for k in reversed(type(value).__mro__) if not k.__module__.startswith("torch."))
     hidden = getattr(value, "__dict__", {})
     return {
@@ -57,7 +57,7 @@ def of_class(value: object) -> dict[str, object]:
 
 
 def of_tensor(tensor: Tensor) -> dict[str, object]:
-    """Its gradient, and the likes of Megatron's main_grad."""
+    """The attributes of a tensor: its gradient, and the likes of Megatron's main_grad."""
     with without_subclass_overrides():  # ShardedTensor refuses these attributes
         gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
     # The private ones are FSDP's and DTensor's own business.

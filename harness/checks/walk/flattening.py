@@ -95,7 +95,7 @@ class _Flattener:
         return flat
 
     def _compared_parts(self, value: Any, place: Leaf) -> list[Part] | None:
-        """None for a leaf."""
+        """Return the parts of ``value`` that are compared, or None for a leaf."""
         if isinstance(value, OPAQUE) or is_numeric_array(value):
             return None
         if isinstance(value, Tensor):

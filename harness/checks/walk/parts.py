@@ -76,7 +76,7 @@ def parts_of(value: object) -> list[Part]:
 
 
 def contents_of(value: Any) -> list[Part] | None:
-    """None for an object that is no container."""
+    """Return a container's items or entries, or None for an object that is no container."""
     if isinstance(value, Mapping | ItemsView):
         parts = []
         items = value if isinstance(value, ItemsView) else value.items()
@@ -150,9 +150,9 @@ class Reached(NamedTuple):
 
 
 def reached(root: object, *, closed: tuple[type, ...] = ()) -> Iterator[Reached]:
-    """Each object once, under its shortest path. Cycles and any depth are fine.
+    """Yield each object that can be reached, once, under its shortest path.
 
-    Instances of ``closed`` are reached but not opened.
+    Cycles and any depth are fine. Instances of ``closed`` are reached but not opened.
     """
     pending = collections.deque([Reached("", Part("", root, Role.ITEM), None)])
     seen: dict[int, object] = {}  # holds the objects, so that no id is used twice

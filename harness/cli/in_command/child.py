@@ -65,7 +65,10 @@ class Child:
         self._signals.append(number)
 
     def _pass_on(self, number: int) -> None:
-        """Unless the whole group got it, as with Ctrl-C. A second would interrupt the clean-up."""
+        """Send a signal on to the command, unless the whole group got it, as with Ctrl-C.
+
+        A second would interrupt the clean-up.
+        """
         try:
             self._witness.wait(_WITNESS_SECONDS)
         except subprocess.TimeoutExpired:
@@ -92,7 +95,10 @@ def _start_witness() -> "subprocess.Popen[bytes]":
 
 
 def _end_descendants() -> None:
-    """Launchers give their ranks sessions of their own, where Ctrl-C does not reach."""
+    """Terminate, and then kill, the processes that the command has left.
+
+    Launchers give their ranks sessions of their own, where Ctrl-C does not reach.
+    """
     number = signal.SIGTERM
     while left := [p for p in psutil.Process().children(recursive=True) if _signal(p, number)]:
         psutil.wait_procs(left, _GRACE_SECONDS)
@@ -107,7 +113,10 @@ def _signal(process: psutil.Process, number: int) -> bool:
 
 
 def exit_like(status: int) -> NoReturn:
-    """A shell stops a script or a loop only if its child has died of the signal."""
+    """Exit as the command did, by its signal if it died of one.
+
+    A shell stops a script or a loop only if its child has died of the signal.
+    """
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would overwrite the command's
         if -status != signal.SIGKILL:

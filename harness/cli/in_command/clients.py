@@ -16,7 +16,7 @@ _CHUNK = 1 << 18
 
 
 class Client:
-    """One that has joined a job or raised a fault. The watcher keeps it to the end."""
+    """A process that has joined a job or raised a fault. The watcher keeps it to the end."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -27,7 +27,7 @@ class Client:
         self._inbox = bytearray()
 
     def read_messages(self) -> list[object]:
-        """Call it when the connection is readable."""
+        """Read the messages that have come. Call it when the connection is readable."""
         try:
             data = self.connection.recv(_CHUNK)
         except ConnectionError:
@@ -62,7 +62,7 @@ class Member:
             self._orders.sendall(messages.encode(order))
 
     def close(self) -> None:
-        """A rank that has not been dismissed exits at that."""
+        """Close the line for orders, at which a rank that has not been dismissed exits."""
         self.is_running = False
         self._orders.close()
 
@@ -71,7 +71,10 @@ class Member:
             os.kill(self.client.pid, signal.SIGKILL)
 
     def signal(self, number: int) -> None:
-        """No signal is sent, since they all belong to the program."""
+        """Ask for the stacks by an order.
+
+        No signal is sent, since they all belong to the program.
+        """
         if number == protocol.STACK_SIGNAL:
             self.order(DumpStacks())
 

@@ -31,10 +31,11 @@ def _put_first(variable: str, folder: Path) -> dict[str, str]:
 
 
 def _hide_the_driver(folder: Path) -> Path:
-    """CUDA_VISIBLE_DEVICES is the program's own, so it cannot be what hides the real GPUs.
+    """Put empty files in place of NVIDIA's libraries, to hide the real GPUs.
 
-    The dynamic loader gives up at the first file of the right name that is no library. To every
-    program, in Python or not, the machine then has no NVIDIA driver.
+    CUDA_VISIBLE_DEVICES is the program's own, so it cannot be what hides the real GPUs. The dynamic
+    loader gives up at the first file of the right name that is no library. To every program, in
+    Python or not, the machine then has no NVIDIA driver.
     """
     folder.mkdir()
     for name in _DRIVER_LIBRARIES:

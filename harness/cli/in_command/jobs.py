@@ -22,7 +22,7 @@ _FLUSH_SECONDS = 5.0  # for a rank to get ready for its end. Then it is killed.
 
 
 class Job:
-    """It gives its ranks to the monitor and the probes that watch the marker's."""
+    """The ranks of one default group, watched by the same monitor and probes as the marker's."""
 
     def __init__(
         self,
@@ -32,7 +32,10 @@ class Job:
         report: Callable[["Job", Exception], str],
         has_unread_messages: Callable[[Collection[Client]], bool],
     ) -> None:
-        """``report`` shows a fault to the user, and returns what it has shown."""
+        """Make the job's ledger.
+
+        ``report`` shows a fault to the user, and returns what it has shown.
+        """
         self.number = number
         self.size = first.size
         self.test = first.test
@@ -57,7 +60,10 @@ class Job:
         return any(page.counts() for page in self._ledger.pages if page.epoch)
 
     def has_seat_for(self, join: Join) -> bool:
-        """A store may serve one job after another, also after one that never got all its ranks."""
+        """Whether the joining rank belongs to this job.
+
+        A store may serve one job after another, also after one that never got all its ranks.
+        """
         is_alike = (join.store, join.size) == (self._store, self.size)
         return is_alike and join.rank not in self.members and len(self.running) == len(self.members)
 
@@ -79,7 +85,7 @@ class Job:
     # A member's messages
 
     def hear(self, rank: int, notice: object) -> None:
-        """One of the collective checks' own."""
+        """Handle a notice of the collective checks."""
         self._handlers[type(notice)](rank, notice)
 
     def note_mismatch(self, rank: int, notice: Disagreed) -> None:
@@ -108,7 +114,7 @@ class Job:
     # Verdicts
 
     def check(self) -> None:
-        """Call it every few hundredths of a second."""
+        """Look for a fault in the job. Call it every few hundredths of a second."""
         if self._end_by is not None:
             self._end_when_ready(self._end_by)
             return
@@ -127,7 +133,10 @@ class Job:
         return is_blocked and not self._has_unread_messages([each.client for each in members])
 
     def _end_if_abandoned(self, rank: int, needs: list[deadlocks.Need]) -> None:
-        """``rank`` has an error only because a peer, having returned, closed its connections."""
+        """End the job as deadlocked if ``rank`` waits for a peer that has returned.
+
+        The rank has an error only because that peer closed its connections.
+        """
         hopeless = [n for n in needs if n.is_hopeless(self._returned) and not n.call.times_out]
         if not hopeless or not self._monitor.is_on or self._end_by is not None:
             return
@@ -138,7 +147,7 @@ class Job:
         self._end(self._monitor.mismatch(()) or reports.deadlock(pages, stuck, self._returned))
 
     def _note(self, fault: Exception | None) -> None:
-        """One that leaves nobody waiting, so the job may go on."""
+        """Report a fault that leaves nobody waiting, so the job may go on."""
         if fault is not None and self.fault is None:
             self.fault = fault
             self._report(self, fault)
@@ -150,7 +159,7 @@ class Job:
             self.members[rank].order(order)
 
     def _end_when_ready(self, deadline: float) -> None:
-        """All at once, so that none has the time to take a peer's exit for the cause."""
+        """End all ranks at once, so that none has the time to take a peer's exit for the cause."""
         running = [self.members[rank] for rank in self.running]
         if all(member.is_ready_to_end for member in running) or time.monotonic() > deadline:
             for member in running:

@@ -14,7 +14,7 @@ from harness.tracing.records import Fault
 
 
 def parse_trace(text: str) -> str:
-    """Before the run, which may be long."""
+    """Check that the trace can be written, before the run, which may be long."""
     path = Path(text).expanduser().absolute()
     advice = "Name a file, such as trace.json."
     if path.is_dir() or text.endswith(os.sep):
@@ -38,7 +38,7 @@ def prepare(settings: Settings) -> None:
 
 
 def show(settings: Settings, verdicts: Sequence[Fault]) -> bool:
-    """Whether all that was asked for could be done."""
+    """Write the trace and print the table. Return whether all that was asked for could be done."""
     is_done = settings.trace is None or _write_trace(settings.trace, settings, verdicts)
     if text := table.describe(figures.found_in(settings.figures_folder), settings.gpu_memory):
         output.say(text)

@@ -20,7 +20,7 @@ _AS_FLAGS = (
 
 
 def say(text: str) -> str:
-    """Returns what it has printed."""
+    """Print a message of harness-sim's, and return what was printed."""
     for option, flag in _AS_FLAGS:
         text = re.sub(option, flag, text)
     text = f"harness-sim: {text}"
@@ -61,7 +61,7 @@ def unreached_process(command: Sequence[str]) -> str:
 
 
 def raised_faults(clients: Sequence[Client], *, is_note: bool) -> list[str]:
-    """Each once, with all the processes that raised it."""
+    """Describe each fault once, with all the processes that raised it."""
     raisers: dict[Fault, list[int]] = {}
     for client in clients:
         for fault in client.faults:

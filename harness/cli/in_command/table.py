@@ -20,7 +20,7 @@ class _Row(NamedTuple):
 
 
 def describe(processes: Iterable[Figures], capacity: int | None) -> str | None:
-    """None if no process has used a GPU or made a collective call."""
+    """Write the table. None if no process has used a GPU or made a collective call."""
     ranks = _by_rank(processes)
     if not any(each.peaks or each.calls or each.refusals for each in ranks):
         return None
@@ -45,7 +45,10 @@ def describe(processes: Iterable[Figures], capacity: int | None) -> str | None:
 
 
 def _by_rank(processes: Iterable[Figures]) -> list[Figures]:
-    """A test suite has many jobs. A rank gets the highest of its peaks, and all of its calls."""
+    """Merge the processes' figures by rank.
+
+    A test suite has many jobs. A rank gets the highest of its peaks, and all of its calls.
+    """
     merged: dict[int | None, Figures] = {}
     for process in processes:
         total = merged.setdefault(process.rank, Figures(process.rank))
@@ -67,7 +70,7 @@ def _rows_of(rank: Figures, capacity: int | None) -> Iterator[_Row]:
 
 
 def _refusals(ranks: Sequence[Figures]) -> Iterator[str]:
-    """Or a peak well under the size would read as a fit."""
+    """Name the ranks that ran out of memory, or a peak well under the size would read as a fit."""
     refused = [each.rank for each in ranks if each.refusals]
     names = [name_ranks(numbers)] if (numbers := [r for r in refused if r is not None]) else []
     names += ["a process that is no rank"] * (None in refused)

@@ -21,19 +21,22 @@ _LAST = b"[stack]"
 
 
 def is_unreached(mapped: bytes) -> bool:
-    """The list comes in pieces, so that of a process which exits meanwhile may lack our mark."""
+    """Whether a process's memory map shows torch and lacks our mark.
+
+    The map is read in pieces, so that of a process which exits meanwhile may lack it too.
+    """
     return _TORCH in mapped and _MARK not in mapped and _LAST in mapped
 
 
 class Unreached:
-    """One for each run of harness-sim."""
+    """Looks for such processes, during one run of harness-sim."""
 
     def __init__(self) -> None:
         self._found: set[int] = set()
         self._next_look = 0.0
 
     def look(self, reached: Collection[int]) -> Iterator[list[str]]:
-        """The command line of each that is new."""
+        """Yield the command line of each such process that is new."""
         if time.monotonic() < self._next_look:
             return
         for process in psutil.Process().children(recursive=True):

@@ -16,10 +16,13 @@ _TICK = 0.02
 
 
 class Watcher:
-    """One for each run of harness-sim."""
+    """Takes the processes' messages and checks their jobs, during one run of harness-sim."""
 
     def __init__(self, settings: Settings, wake_up: socket.socket) -> None:
-        """``wake_up`` becomes readable when the caller has something else to attend to."""
+        """Listen on the run's socket.
+
+        ``wake_up`` becomes readable when the caller has something else to attend to.
+        """
         self.clients: list[Client] = []
         self.job_faults: list[tuple[int, Exception]] = []  # with the job's number, already shown
         self.marks: list[Fault] = []  # the same, for a trace
@@ -47,7 +50,10 @@ class Watcher:
             self._next_check = time.monotonic() + _TICK
 
     def close(self) -> None:
-        """Once the command has ended. Ranks that are still in a job exit."""
+        """Take the last messages and close, once the command has ended.
+
+        Ranks still in a job exit.
+        """
         while self._pump(0):
             pass
         self._check_jobs()
@@ -77,7 +83,7 @@ class Watcher:
                 job.close()
 
     def _pump(self, seconds: float) -> bool:
-        """Whether any process had something to say."""
+        """Handle the messages that come within ``seconds``, and return whether any did."""
         has_heard = False
         for key, _ in self._selector.select(seconds):
             if key.fileobj is self._listener:

@@ -13,7 +13,10 @@ _LAST = -1000  # multiprocessing runs the finalizers with the lowest priority la
 
 
 class Exit:
-    """Python tells an exit handler nothing of the status, so this pieces it together."""
+    """Tracks how this process is ending.
+
+    Python tells an exit handler nothing of the status, so this pieces it together.
+    """
 
     def __init__(self, at_exit: Callable[[], None]) -> None:
         self._at_exit = at_exit
@@ -23,7 +26,10 @@ class Exit:
         wrap(sys, "exit")(self._note_status)
 
     def watch_child(self) -> None:
-        """multiprocessing's children skip atexit, and drop the finalizers made before they run."""
+        """Run the exit handler in a child of multiprocessing too.
+
+        multiprocessing's children skip atexit, and drop the finalizers made before they run.
+        """
         if multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, self._run_in_child, exitpriority=_LAST)
 

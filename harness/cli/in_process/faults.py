@@ -13,12 +13,15 @@ _MOST_TOLD = 20
 
 
 def current_test() -> str | None:
-    """pytest names it in a variable, which the processes that a test starts inherit."""
+    """Return the running test's id, if any.
+
+    pytest names it in a variable, which the processes that a test starts inherit.
+    """
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
 
 
 class ToldDoubts(Doubts):
-    """It tells at once, since a process under another's launcher may end in any way.
+    """Sends faults and warnings to harness-sim at once, since this process may end in any way.
 
     A fault counts from when it is raised, unless ``pytest.raises`` or ``assertRaises`` takes it.
     """
@@ -45,13 +48,13 @@ class ToldDoubts(Doubts):
         return hazard
 
     def follow_fault(self, error: BaseException) -> None:
-        """One that the simulator found, such as a race or an op on two devices."""
+        """Report a fault that the simulator found, such as a race or an op on two devices."""
         is_repeat = (str(error), None) in self._hazards  # as with a fallback at every step
         if isinstance(error, StreamRace) or not is_repeat:
             self.follow(cast(CollectiveHazard, error), None)
 
     def forget(self) -> None:
-        """In a forked child. Its parent answers for what it has raised."""
+        """Drop the faults in a forked child. Its parent answers for what it has raised."""
         self._hazards.clear()
         self._told, self.seat = (), (None, None)
 

@@ -13,7 +13,7 @@ _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket (une
 
 
 class JobTracker(Tracker):
-    """It is off between jobs."""
+    """A tracker that is off between jobs."""
 
     def __init__(self, link: Link) -> None:
         super().__init__(link, 0, 1, ledger.private_page(), ledger.Peers(()))
@@ -24,7 +24,7 @@ class JobTracker(Tracker):
         self._main_thread = threading.get_ident()
 
     def leave_seat(self) -> None:
-        """The job's page stays as it is, for the ranks that are still there."""
+        """Leave the job. Its page stays as it is, for the ranks that are still there."""
         self.is_on = False
         self.take_seat(0, [ledger.private_page()])
         self.unwaited.clear()
@@ -38,7 +38,10 @@ class JobTracker(Tracker):
             raise
 
     def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
-        """Under the marker a rank that has returned keeps its connections. Here it may exit."""
+        """Ask harness-sim whether a closed connection means a deadlock.
+
+        Under the marker a rank that has returned keeps its connections. Here it may exit.
+        """
         is_lost = _CLOSED.search(str(error)) and not hasattr(error, "was_timed")
         if self.is_on and is_lost and posting is not None:
             self.link.ask(LostPeer(ledger.Entry(posting.channel, posting.position, posting.call)))

@@ -65,7 +65,7 @@ class _Following:
 
 
 def _map_this_file() -> None:
-    """That is how harness-sim tells from outside that a process has come here."""
+    """Map this file into memory, by which harness-sim tells from outside that a process ran it."""
     import ctypes
     import mmap
 
@@ -75,7 +75,10 @@ def _map_this_file() -> None:
 
 
 def _install(settings: str) -> None:
-    """A failure ends the process. As an exception it could be taken for a missing torch."""
+    """Install the simulator.
+
+    A failure ends the process. As an exception it could be taken for a missing torch.
+    """
     if not settings:  # a rank of our own driver, on a kind of device that is not cuda
         return
     try:

@@ -49,7 +49,10 @@ class Monitor:
     def __init__(
         self, pages: Sequence[Page], allowed_hazards: Sequence[str], order: OrderWatch | None = None
     ) -> None:
-        """Where an epoch has several tasks, give their monitors one ``order``."""
+        """Watch these pages.
+
+        Where an epoch has several tasks, give their monitors one ``order``.
+        """
         self._order = order or OrderWatch(pages)
         self.wrong_result: Exception | None = None
         self._pages = pages
@@ -209,7 +212,10 @@ class Monitor:
             self.wrong_result = verification.check(sides, self._allowed_hazards)
 
     def _all_sides(self, rank: int, told: CallTensors) -> list[tuple[int, CallTensors]]:
-        """Each member's tensors, with its rank. It is empty until the last has been heard."""
+        """Return each member's tensors, with its rank.
+
+        It is empty until the last has been heard.
+        """
         members = told.call.members(rank)
         if members == (rank, rank):  # a message to itself: the nth send goes to the nth recv
             unpaired = self._own_messages.setdefault(told.channel, [])

@@ -33,7 +33,10 @@ class _Epoch:
 
 
 class OrderWatch:
-    """One for each ledger. A test's calls span several tasks, so it outlives their monitors."""
+    """Replays the launches in one ledger's logs, to find an order that would hang on NCCL.
+
+    A test's calls span several tasks, so it outlives their monitors.
+    """
 
     def __init__(self, pages: Sequence[Page]) -> None:
         self._pages = pages
@@ -46,7 +49,10 @@ class OrderWatch:
             epoch.read[rank] = segment.number + 1, 0
 
     def check(self, allowed: Collection[str], is_still: bool) -> Deadlock | None:
-        """While the ranks run. ``is_still`` says that none has made a call for a while."""
+        """Look for a deadlock while the ranks run.
+
+        ``is_still`` says that none has made a call for a while.
+        """
         if is_still:
             self._catch_up()
         epoch = self._epoch
@@ -70,7 +76,7 @@ class OrderWatch:
         return order_reports.real_hang({rank: self._pages[rank] for rank in sorted(stuck)}, cycle)
 
     def conclude(self, allowed: Collection[str]) -> Deadlock | None:
-        """Once every rank has made all its calls, and the ledger shows that they match."""
+        """Judge the order, once all calls are made and the ledger shows that they match."""
         if found := self.deadlock(allowed):
             return found
         epoch = self._epoch
@@ -128,7 +134,10 @@ class OrderWatch:
 
 
 def _collectives_in(launch: Launch) -> Launch | None:
-    """Messages are left out: pipelines order those of different communicators as they like."""
+    """Return the launch with only its collectives.
+
+    Messages are left out: pipelines order those of different communicators as they like.
+    """
     kind, thread, _, communicator, _, parts, is_simulated = launch
     parts = tuple([part for part in parts if part.is_collective])
     return Launch(kind, thread, thread, communicator, (), parts, is_simulated) if parts else None

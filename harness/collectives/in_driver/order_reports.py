@@ -75,7 +75,7 @@ def _explanation(cycle: Sequence[Wait]) -> str:
 
 
 def never_met(waits: Sequence[Wait], hazard: str) -> Deadlock:
-    """The ledger has matched these messages, but NCCL would not."""
+    """Report messages that the ledger has matched, but that NCCL would not."""
     rows = {}
     for wait in reversed(waits):
         absent = {each.peer for each in waits if each.waiter is wait.waiter}

@@ -98,7 +98,7 @@ def never_awaited(calls: Mapping[int, Call]) -> Deadlock:
 
 
 def latest_calls(pages: Sequence[Page]) -> str:
-    """For a crash or a timeout, which the ledger cannot explain but can help to place."""
+    """List each rank's last calls, which help to place a crash or a timeout."""
     by_rank = {
         r: [e.call for e in itertools.islice(p.latest(), _HISTORY)] for r, p in enumerate(pages)
     }
@@ -106,7 +106,7 @@ def latest_calls(pages: Sequence[Page]) -> str:
 
 
 def table(heading: Row, *sections: Mapping[int, Row]) -> str:
-    """Ranks whose rows are equal share one."""
+    """Lay out a table by rank. Ranks whose rows are equal share one."""
     rows = [("ranks", *heading)]
     for section in sections:
         merged = [(spans(ranks), *cells) for cells, ranks in ranks_by_value(section).items()]
@@ -155,7 +155,7 @@ def _history(pages: Sequence[Page], ranks: Collection[int]) -> list[str]:
 
 
 def _calls_by_age(heading: str, by_rank: Mapping[int, Sequence[Call]]) -> list[str]:
-    """``by_rank`` holds each rank's calls, newest first."""
+    """Tabulate the ranks' calls. ``by_rank`` holds each rank's, newest first."""
     sections = [
         {
             rank: row(calls[age], with_group=True)

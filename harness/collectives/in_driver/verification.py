@@ -19,7 +19,10 @@ Tensors = list[Tensor]
 
 
 def check(heard: Sequence[tuple[int, CallTensors]], allowed: Sequence[str]) -> Exception | None:
-    """``heard`` has each side of one call, with its rank. A rank that sends to itself has two."""
+    """Recompute one call, and return an error if a rank's result is wrong.
+
+    ``heard`` has each side of one call, with its rank. A rank that sends to itself has two.
+    """
     call = heard[0][1].call
     if call.is_point_to_point:
         heard = sorted(heard, key=lambda side: side[1].call.name != SEND)

@@ -87,16 +87,16 @@ class Reader:
         return dist.ProcessGroup.unbox(args[self._group])
 
     def is_async(self, args: tuple[Any, ...]) -> bool:
-        """The dispatcher leaves the argument out if it is true."""
+        """Whether the call is async. The dispatcher leaves the argument out if it is true."""
         return self._async is None or all(args[self._async :][:1])
 
     def timeout(self, args: tuple[Any, ...]) -> float | None:
-        """In seconds, if the call has one of its own."""
+        """Return the call's own timeout in seconds, if it has one."""
         milliseconds = sum(args[self._timeout :][:1]) if self._timeout is not None else 0
         return milliseconds / 1000 if milliseconds > 0 else None
 
     def factor(self, args: tuple[Any, ...]) -> float | Tensor | None:
-        """Of a ``PREMUL_SUM``. None if this torch does not show it."""
+        """Return the factor of a ``PREMUL_SUM``, or None if this torch does not show it."""
         assert self._op is not None
         return premul_factor(args[self._op])
 
@@ -152,7 +152,7 @@ class Reader:
 
 
 def layout_of(tensor: Tensor) -> str:
-    """Empty for a contiguous tensor."""
+    """Name the tensor's memory layout. The name is empty for a contiguous tensor."""
     if tensor.layout is not torch.strided:
         return "sparse"
     if tensor.is_contiguous():

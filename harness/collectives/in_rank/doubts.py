@@ -31,7 +31,7 @@ class Doubts:
         return hazard
 
     def warn(self, error: BaseException | None) -> None:
-        """Call it when a task ends, with the error that ended it, if any."""
+        """Give the warnings. Call it when a task ends, with the error that ended it, if any."""
         __tracebackhide__ = True
         if not (self._hazards or self._warnings):
             return
@@ -50,7 +50,7 @@ class Doubts:
                     raise
 
     def _account_for(self, error: BaseException | None) -> None:
-        """``error`` is, wraps or was caused by hazards that were not dropped."""
+        """Forget the hazards that ``error`` is, wraps or was caused by: they were not dropped."""
         if not self._hazards:
             return
         for message in expected.messages_in(error):

@@ -35,7 +35,7 @@ class Evidence:
         tell: Callable[[Notice], None],
         factor: float | Tensor | None = None,
     ) -> None:
-        """``factor`` is that of a ``PREMUL_SUM``, where it is known."""
+        """Copy the inputs. ``factor`` is that of a ``PREMUL_SUM``, where it is known."""
         self._factor = _copy([factor])[0].item() if isinstance(factor, Tensor) else factor
         self.place = place
         self.call = call
@@ -69,7 +69,10 @@ class Evidence:
         return any(_memory(tensor) == _memory(own) for own in self._outputs or self._inputs)
 
     def finish(self) -> None:
-        """Call it once the backend is done, and before anyone else can touch the outputs."""
+        """Copy the outputs and send all copies to the driver.
+
+        Call it once the backend is done, and before anyone else can touch the outputs.
+        """
         with self._lock:
             if self._results is not None:
                 return
@@ -79,7 +82,10 @@ class Evidence:
         self._tell(CallTensors(*self.place, self.call, tensors))
 
     def release(self) -> None:
-        """The caller has waited, and only from now on may it touch the buffers."""
+        """Report a buffer that changed in flight, and let the tensors go.
+
+        Call it when the caller has waited, since only from then on may it touch the buffers.
+        """
         for tensor, version, shape, alias in self._watched.values():
             if version_of(tensor) != version and tensor.shape == shape:
                 self._tell(BufferChanged(self.call))

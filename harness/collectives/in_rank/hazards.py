@@ -34,7 +34,10 @@ class Hazard(NamedTuple):
 def find(
     call: Call, inputs: list[Tensor], outputs: list[Tensor], is_direct: bool, backend: Backend
 ) -> list[Hazard]:
-    """Those that follow from sizes and types. A direct call is one in the user's own code."""
+    """Find the hazards that follow from sizes and types.
+
+    A direct call is one in the user's own code.
+    """
     hazards = []
     if hazard := _strided(call, inputs, outputs, backend.stages_even_lists):
         hazards.append(hazard)
@@ -99,7 +102,7 @@ def _has_no_gaps(tensor: Tensor) -> bool:
 
 
 def aliased(call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> Hazard | None:
-    """The one that depends on addresses."""
+    """Find buffers that overlap, the one hazard that depends on addresses."""
     if outputs is inputs or (len(outputs) < 2 and call.family != "all_to_all"):
         return None
     starts = [t.data_ptr() for t in outputs if t.layout is torch.strided and t.numel()]
@@ -145,6 +148,9 @@ def _missing_from(backend: Backend, call: Call) -> str | None:
 
 
 def _is_coalesced_gather() -> bool:
-    """Only the stack tells: with one tensor, its arguments are those of a plain all_gather."""
+    """Whether the caller is ``all_gather_coalesced``.
+
+    Only the stack tells: with one tensor, its arguments are those of a plain all_gather.
+    """
     code = inspect.unwrap(c10d.all_gather_coalesced).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -6,13 +6,16 @@ from harness.collectives.in_rank.tracker import Prepared
 
 
 class Observer(Protocol):
-    """It is called in the caller's thread."""
+    """Is told of each call, in the caller's thread."""
 
     def called(self, prepared: Prepared, is_shared: bool) -> None:
-        """Before the checks. A fake group's call is not shared with any other process."""
+        """Note a call, before the checks. A fake group's is not shared with any other process."""
 
     def returned(self, prepared: Prepared, error: Exception | None) -> None:
-        """Once it has been launched, or has raised ``error``. Not if the rank is stopped."""
+        """Note that the call was launched, or has raised ``error``.
+
+        Not called if the rank is stopped.
+        """
 
 
 observers: list[Observer] = []

@@ -40,7 +40,7 @@ class Queues:
             self._by_channel.get(posting.channel, _Works()).pop(work, None)
 
     def oldest_before(self, posting: Posting) -> dist.Work | None:
-        """The first of those that NCCL must end before it starts ``posting``."""
+        """Return the first work that NCCL must end before it starts ``posting``."""
         if (queue := self._queue_of(posting)) is None or not self._tracker.is_on:
             return None
         with self._lock:
@@ -55,11 +55,11 @@ class Queues:
             return [work for work, _ in before]
 
     def on_device(self, index: int) -> list[dist.Work]:
-        """NCCL's works, oldest first."""
+        """Return NCCL's works on that device, oldest first."""
         return self._where(lambda each: each.issued and each.issued.route.device_index == index)
 
     def of_group(self, name: str) -> list[dist.Work]:
-        """NCCL's works, oldest first."""
+        """Return NCCL's works of that group, oldest first."""
         return self._where(lambda each: each.prepared.group_name == name)
 
     def _where(self, is_wanted: Callable[[Posting], object]) -> list[dist.Work]:

@@ -28,7 +28,10 @@ def in_seconds(timeout: object) -> float:
 
 
 def may_have_broken_the_group(error: BaseException) -> bool:
-    """After a timeout gloo closes the group's connections, or leaves the call in its queue."""
+    """Whether the error may have left the group unusable.
+
+    After a timeout gloo closes the group's connections, or leaves the call in its queue.
+    """
     if isinstance(error, dist.DistError):
         return True
     return isinstance(error, RuntimeError) and bool(_GAVE_UP.search(str(error)))

@@ -26,7 +26,10 @@ def recording(log: Log) -> Iterator[None]:
 
 
 class _Recorder:
-    """It numbers the calls itself, since the ledger's numbers exist only with the checks on."""
+    """Writes each call to the log.
+
+    It numbers them itself, since the ledger's numbers exist only with the checks on.
+    """
 
     def __init__(self, log: Log) -> None:
         self._log = log

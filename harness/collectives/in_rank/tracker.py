@@ -38,7 +38,7 @@ _FORGOTTEN = (
 
 
 class Prepared:
-    """A call with all that posting it needs. A loop makes the same call often, so it is kept."""
+    """A call with all that is needed to post it, cached because a loop repeats its calls."""
 
     __slots__ = (
         "call",
@@ -133,13 +133,16 @@ class Tracker:
         self.unwaited.clear()
 
     def skip_checks(self, why: str, line: Line) -> None:
-        """Whatever goes unchecked, though the user left the checks on, must come through here."""
+        """Warn that a call went unchecked.
+
+        Whatever does so with the checks on must come through here.
+        """
         if self.is_on:
             self.has_skipped_checks = True
             self.doubts.add(f"{why} verify=False turns off the checks and this warning.", line)
 
     def turn_off(self, why: str, line: Line) -> None:
-        """For the rest of the epoch. The driver then trusts no rank's page."""
+        """Turn the checks off for the rest of the epoch. The driver then trusts no rank's page."""
         self.skip_checks(why, line)
         self.is_on = False
         self._page.turn_off()
@@ -150,7 +153,10 @@ class Tracker:
         return Traffic(self._tallies, self._forgotten + self._owed_waits(), self._given_up())
 
     def drop_works(self) -> None:
-        """At a test's end. They hold their tensors, and the verdict needs only their calls."""
+        """Drop the unwaited works at a test's end.
+
+        They hold tensors, and only their calls matter now.
+        """
         self._forgotten += self._owed_waits()
         self.unwaited.clear()
 
@@ -162,7 +168,7 @@ class Tracker:
         self._has_broken_group = True
 
     def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
-        """A launch or a wait has failed. The program may expect that, and go on."""
+        """Record that a launch or a wait has failed. The program may expect that, and go on."""
         if not timeouts.may_have_broken_the_group(error):
             return
         self._has_broken_group = True
@@ -177,13 +183,13 @@ class Tracker:
             self._deadlines[each.channel] = -math.inf
 
     def note_unseen_wait(self, posting: Posting) -> None:
-        """C++ waits for this call, so only the clock can tell that it may have timed out."""
+        """Record a call that C++ waits for. Only the clock can tell that it may have timed out."""
         self._last_unseen = posting.channel
         if posting.call.times_out:
             self._deadlines.setdefault(posting.channel, time.monotonic() + posting.timeout)
 
     def note_unknown_timeout(self) -> None:
-        """A timed wait has failed for a work that we never saw, as from ``group.allreduce``."""
+        """Record a failed timed wait for a work that we never saw, as from ``group.allreduce``."""
         if self._last_unseen is not None:
             self._deadlines[self._last_unseen] = -math.inf
 
@@ -248,7 +254,7 @@ class Tracker:
             self._compare(posting, rank)
 
     def resolve_wildcard(self, posting: Posting, source: int) -> Posting:
-        """A recv from any source has ended, and now counts as one from ``source``."""
+        """Post a finished recv from any source again, as one from ``source``."""
         with self._lock:
             self._page.add_wildcards(-1)
         # Among several receives, which message went to which is the backend's secret.
@@ -266,7 +272,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def waiting_for(self, goal: int) -> Iterator[None]:
-        """For reports: the block's waits follow from the program's own wait for ``goal``."""
+        """Record for reports that the block's waits follow from the program's wait for ``goal``."""
         if is_main := threading.get_ident() == self._main_thread:
             self._page.set_goal(goal)
         try:
@@ -276,7 +282,7 @@ class Tracker:
                 self._page.set_goal(0)
 
     def wait_timed(self, wait: Callable[[], Result]) -> Result:
-        """For a wait that ends by itself, and so is never a part of a deadlock."""
+        """Run a wait that ends by itself, and so is never a part of a deadlock."""
         __tracebackhide__ = True
         with self._lock:
             self._page.add_timed_waits(1)

@@ -16,7 +16,7 @@ from harness.collectives.in_rank.tracker import Posting, Tracker
 
 
 class _Call:
-    """It keeps no tensor alive."""
+    """An NCCL call whose outputs are yet to be copied. It keeps no tensor alive."""
 
     def __init__(self, tracker: Tracker, work: dist.Work, uses: list[Use]) -> None:
         self.uses = uses
@@ -39,7 +39,7 @@ class _Call:
 
 
 class Unverified:
-    """Lives in a rank. It makes the host wait where a new call would spoil the evidence."""
+    """Makes a rank's host wait where a new call would overwrite outputs not yet copied."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -55,7 +55,10 @@ class Unverified:
                 self._by_group.setdefault(posting.prepared.group_name, Index()).add(call)
 
     def note_future(self, work: dist.Work, future: Any) -> None:
-        """The evidence of ``work`` is taken before ``future`` is done."""
+        """Record that the program took the future of ``work``.
+
+        Its outputs are copied before that is done.
+        """
         if (call := self._by_work.get(work)) is not None:
             call.future_is_done = is_done = threading.Event()
             future.add_done_callback(lambda _: is_done.set())

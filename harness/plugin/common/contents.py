@@ -98,7 +98,10 @@ class Snapshot:
     def __init__(
         self, value: object, by_elements: bool = False, spares_models: bool = False
     ) -> None:
-        """``by_elements`` also reads tensors, since a collective writes without counting it."""
+        """Record what the value holds.
+
+        ``by_elements`` also reads tensors, since a collective writes without counting it.
+        """
         self._value, self._by_elements, self._spares_models = value, by_elements, spares_models
         self._held, self._marks = self._take()
 

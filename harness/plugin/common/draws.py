@@ -19,7 +19,10 @@ Drawn = TypeVar("Drawn")
 
 
 def _note_what_repr_hides(hidden: list[str], value: Any) -> object:
-    """Two ranks' strategies can read alike, and differ in a closure or deep inside a tensor."""
+    """Collect what a strategy's repr leaves out.
+
+    Two ranks' strategies can read alike, and differ in a closure or deep inside a tensor.
+    """
     if isinstance(value, FunctionType) and not value.__globals__["__name__"].startswith(
         "hypothesis."
     ):

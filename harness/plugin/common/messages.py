@@ -12,7 +12,7 @@ from harness.wire.parcels import Parcel
 
 @dataclasses.dataclass(frozen=True)
 class UseObject(Question[Parcel | Lent | None]):
-    """Read an attribute of a lent object, or call it. None answers that it is a method."""
+    """Read an attribute of a proxied object, or call it. None answers that it is a method."""
 
     number: int
     name: str
@@ -21,7 +21,10 @@ class UseObject(Question[Parcel | Lent | None]):
 
 @dataclasses.dataclass(frozen=True)
 class AddFinalizer(Question[int]):
-    """The rank has one for that lent object. The answer is the key of its ``TearDown``."""
+    """The rank has a finalizer for that proxied object.
+
+    The answer is the key of its ``TearDown``.
+    """
 
     number: int
 

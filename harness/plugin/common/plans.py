@@ -41,7 +41,7 @@ class Sent(NamedTuple):
 
 
 class Lent(NamedTuple):
-    """An argument that stays in the driver, and that ranks use from afar."""
+    """An argument that stays in the driver, and that ranks use through a proxy."""
 
     number: int
 

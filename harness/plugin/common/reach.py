@@ -79,7 +79,10 @@ class Names(NamedTuple):
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType, after: int = -1) -> Names:
-    """With the functions nested in it. ``after`` leaves out the instructions up to that offset."""
+    """Collect the names in code and its nested functions.
+
+    ``after`` leaves out the instructions up to that offset.
+    """
     read: set[str] = set()
     assigned: set[str] = set()
     assigned_globals: set[str] = set()

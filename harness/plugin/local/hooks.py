@@ -109,7 +109,7 @@ class Plugin:
     # Set-up
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """Runs after skip marks are read and before any fixture is."""
+        """Prepare a marked test, after skip marks are read and before any fixture is."""
         is_marked = item.get_closest_marker("ranks") is not None
         machine = getattr(getattr(item, "obj", None), "_hypothesis_state_machine_class", None)
         if machine and (
@@ -179,7 +179,7 @@ class Plugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> object:
-        """pytest gets a placeholder for a fixture that runs only in the ranks."""
+        """Give pytest a placeholder for a fixture that runs only in the ranks."""
         if (fixture := self._placeholders.pop(fixturedef, None)) is not None:
             fixturedef.cached_result = (fixture, fixturedef.cache_key(request), None)
         return fixture
@@ -188,7 +188,10 @@ class Plugin:
         self.stage.driver_fixtures.forget(fixturedef)
 
     def _seed_driver_for(self, definition: pytest.FixtureDef[Any], scope: str) -> None:
-        """Values sent to the ranks must not depend on which tests ran before."""
+        """Seed this process before a fixture's set-up.
+
+        Values sent to the ranks must not depend on which tests ran before.
+        """
         if definition._autouse or definition.func.__module__.startswith(("_pytest.", "harness.")):
             return
         if scope != "function" and definition in self._used_by_marked:

@@ -16,7 +16,7 @@ from harness.rank.runtime import Runtime
 
 @functools.cache
 def _notepad() -> ConjectureData:
-    """Nothing is drawn from it. It only collects events and targets, and is slow to make."""
+    """Return Hypothesis data that only collects events and targets. It is slow to make."""
     return ConjectureData.for_choices([])
 
 

@@ -32,7 +32,7 @@ class NodeFinalizers:
         self._sections: list[tuple[int | None, list[Finalizer]]] = [(None, [])]
 
     def begin_section(self, key: int | None) -> None:
-        """For the fixture with that key, or for the body."""
+        """Start collecting the finalizers of the fixture with that key, or of the body."""
         self._sections.append((key, []))
 
     def add(self, finalizer: Finalizer) -> None:

@@ -8,7 +8,7 @@ from harness.wire.parcels import Parcel
 
 
 def start(runtime: Runtime, config: Parcel) -> None:
-    """It reports after every task, since a rank may be killed at any time."""
+    """Start measuring. It reports after every task, since a rank may be killed at any time."""
     import coverage
 
     measuring = coverage.Coverage(data_file=None, config_file=False)
@@ -43,4 +43,4 @@ class _Sink:
     add_arcs = add_lines
 
     def add_file_tracers(self, tracers: object) -> None:
-        """Files that are not Python are not measured in ranks."""
+        """Do nothing: files that are not Python are not measured in ranks."""

@@ -124,7 +124,10 @@ class RankSession:
         root.addHandler(handler)
 
     def _keep_stray_errors(self) -> None:
-        """pytest makes warnings of errors in threads and destructors, which filters can fail."""
+        """Keep errors in threads and destructors as warnings.
+
+        pytest does so too, and filters can fail a test for them.
+        """
 
         def keep(category: type[Warning], heading: str, report: Any) -> None:
             lines = traceback.format_exception(
@@ -155,7 +158,10 @@ class _LogForwarder(logging.Handler):
 
 
 def _let_driver_rewrite(link: Link) -> None:
-    """Where bytecode is not cached, every new rank would otherwise rewrite the same files."""
+    """Have the driver rewrite asserts.
+
+    Where bytecode is not cached, every new rank would otherwise rewrite the same files.
+    """
     rewrite_here = rewrite._rewrite_test
 
     def rewrite_test(path: Path, config: Any) -> Any:

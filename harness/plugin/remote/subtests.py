@@ -45,7 +45,10 @@ class Subtests:
 
     @contextlib.contextmanager
     def reported(self) -> Iterator[None]:
-        """Around a phase of the test, whose own code may have caught the error, or skipped."""
+        """Raise the worst failed subtest after a phase of the test.
+
+        The test's own code may have caught the error, or skipped.
+        """
         try:
             yield
         except BaseException as error:

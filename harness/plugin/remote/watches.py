@@ -8,14 +8,14 @@ from harness.plugin.common.contents import Snapshot
 
 
 class Watches:
-    """Those of one test, in one rank."""
+    """The values that one test watches for changes, in one rank."""
 
     def __init__(self, instance: object) -> None:
         self._instance = instance
         self._checks: dict[int, Callable[[], bool]] = {}
 
     def add(self, delivery: plans.Delivery, values: list[Any]) -> None:
-        """Call it before any of the user's code has seen the values."""
+        """Watch a delivery's values. Call it before any of the user's code has seen them."""
         for watch in delivery.watches:
             target = self._instance if watch.target is None else values[watch.target.position]
             if not isinstance(target, plans.Unsent):

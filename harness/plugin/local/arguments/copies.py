@@ -45,7 +45,7 @@ class CopyWatch:
                 action()
 
     def forget_values(self) -> None:
-        """For new ranks, which hold none of what was sent so far."""
+        """Forget what was sent so far, since new ranks hold none of it."""
         self._sent.clear()
 
     def own_globals(self, packer: Packer) -> Iterator[Attribute]:
@@ -66,7 +66,10 @@ class CopyWatch:
         fixtures: Sequence[DriverFixture],
         built_earlier: Iterable[RankFixture],
     ) -> None:
-        """``built_earlier`` are the wide fixtures that these ranks built for an earlier test."""
+        """Choose the copies that the ranks watch for changes.
+
+        ``built_earlier`` are the wide fixtures that these ranks built for an earlier test.
+        """
         sent = [(label, value) for label, value in packer.values if is_mutable(value)]
         for fixture in fixtures:
             self._watch_for_teardown(packer, fixture, sent)
@@ -87,7 +90,7 @@ class CopyWatch:
         self._sent += sent
 
     def add_losses(self, suspects: Iterable[plans.Loss]) -> None:
-        """Those found in packing the values of ``add_watches``. The ranks confirm each."""
+        """Have the ranks confirm each loss found in packing the values of ``add_watches``."""
 
         def say(loss: plans.Loss) -> None:
             holders = (
@@ -167,7 +170,10 @@ class CopyWatch:
             self.messages[f"{copy}, which is equal to nothing else. {advice}"] = None
 
     def _note_split_values(self, sent: list[tuple[str, object]]) -> None:
-        """``request.getfixturevalue`` sends a pickle of its own, which shares no part."""
+        """Warn of a value that shares a part with one that was sent earlier.
+
+        ``request.getfixturevalue`` sends a pickle of its own, which shares no part.
+        """
         if sent and self._sent:
             earlier = {id(p): p for p in mutable_parts(*(value for _, value in self._sent))}
             for label, _ in _shared(sent, earlier):
@@ -198,7 +204,10 @@ class CopyWatch:
 
 
 def warn_of_lost_changes(item: pytest.Item, fixtures: Iterable[DriverFixture]) -> None:
-    """For any test, marked or not. Without the marker, it would see what earlier tests did."""
+    """Warn if a test, marked or not, reads a value whose copy an earlier test changed.
+
+    Without the marker, it would have seen that change.
+    """
     for fixture in fixtures:
         for name, earlier in fixture.changed_by.items():
             if _is_same_test(earlier, item):
@@ -214,7 +223,7 @@ def warn_of_lost_changes(item: pytest.Item, fixtures: Iterable[DriverFixture]) -
 
 
 def _is_same_test(first: pytest.Item, second: pytest.Item) -> bool:
-    """In another world, which plain pytest would not have run a second time."""
+    """Whether two items are one test in different worlds, which plain pytest would run once."""
 
     def identity(item: pytest.Item) -> tuple[object, ...]:
         params = getattr(getattr(item, "callspec", None), "params", {})

@@ -1,4 +1,4 @@
-"""The driver's side of objects that ranks use from afar, such as ``request.config``."""
+"""The driver's side of objects that ranks use through a proxy, such as ``request.config``."""
 
 import inspect
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from harness.wire.parcels import Parcel, pack
 
 
 class Lender:
-    """Keeps each lent object under a number for the session, in the pytest process."""
+    """Keeps each proxied object under a number for the session, in the pytest process."""
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}

@@ -20,7 +20,7 @@ _NARROWING = (*_DRY_RUNS, "keyword", "markexpr", "deselect", "lf")
 
 
 def before_conftests(config: pytest.Config) -> None:
-    """Where the command names a marked test, or a file that has one."""
+    """Start the fork server if the command names a marked test, or a file that has one."""
     options = config.known_args_namespace
     workers = _worker_count()
     leaves_tests_to_workers = getattr(options, "numprocesses", None) and not workers

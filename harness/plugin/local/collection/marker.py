@@ -32,7 +32,7 @@ def closest_marks(node: Node) -> list[pytest.Mark]:
 
 
 def variants(node: Node, settings: Settings) -> list[Variant]:
-    """Raises TypeError or ValueError if a marker is wrong."""
+    """List the worlds that a test runs in. Raises TypeError or ValueError if a marker is wrong."""
     found = []
     marks = closest_marks(node)
     for mark in marks:

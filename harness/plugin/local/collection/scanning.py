@@ -46,7 +46,10 @@ def selects_marked(path: Path, names: Sequence[str]) -> bool:
 
 
 def needs_only_plain_torch(path: Path) -> bool:
-    """As far as its text shows. There is no telling what another package of the user's needs."""
+    """Whether the file's text shows only plain torch.
+
+    There is no telling what another package of the user's needs.
+    """
     try:
         source = path.read_bytes()
         if _HEAVY_WORDS.search(source):
@@ -61,7 +64,7 @@ def needs_only_plain_torch(path: Path) -> bool:
 
 
 def may_need_ranks(path: Path) -> bool:
-    """Also where the marker is imported under another name, which shows by the use of ``world``."""
+    """Whether the file uses the marker or ``world``, which shows a marker under another name."""
     return uses_marker(path) or _has_node(path, b"world", _is_world)
 
 

@@ -102,7 +102,7 @@ def _in_world(item: TestCaseFunction, variant: marker.Variant) -> RankTestCase:
 
 @pytest.fixture(scope="class")
 def _harness_test_class(request: pytest.FixtureRequest, world: object) -> Iterator[None]:
-    """For the class cleanups that a test adds, which only its rank knows of."""
+    """Run the class cleanups that a test adds, which only its rank knows of."""
     cleanups = request.cls._class_cleanups
     yield
     _run_cleanups(cleanups)
@@ -112,7 +112,7 @@ def _harness_test_class(request: pytest.FixtureRequest, world: object) -> Iterat
 def _harness_test_case(
     request: pytest.FixtureRequest, world: object, _harness_test_class: None
 ) -> Iterator[None]:
-    """Around a TestCase method, in each rank."""
+    """Run a TestCase method's set-up, teardown and cleanups, in each rank."""
     case: Any = request.instance
     if isinstance(case, unittest.IsolatedAsyncioTestCase):
         pytest.fail("ranks run no event loop. Derive from unittest.TestCase.", pytrace=False)
@@ -130,5 +130,5 @@ def _harness_test_case(
 
 
 def _run_cleanups(cleanups: list[Any]) -> None:
-    """unittest's entries are ``(function, args, kwargs)``."""
+    """Run unittest's cleanups, whose entries are ``(function, args, kwargs)``."""
     run_finalizers(cleanups, call=lambda entry: entry[0](*entry[1], **entry[2]))

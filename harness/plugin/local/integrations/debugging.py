@@ -56,7 +56,7 @@ class Debugging:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_exception_interact(self) -> Generator[None, object, object]:
-        """pytest prints the report as usual, and then the rank's debugger takes its own's place."""
+        """Open the failed rank's debugger in place of pytest's own, after the usual report."""
         test, in_driver = self._stage.test, debugging.post_mortem
 
         def post_mortem(failure: Any) -> None:
@@ -68,7 +68,7 @@ class Debugging:
             return (yield)
 
     def _debug_failed_rank(self, test: RankTest) -> bool:
-        """False if no rank has the failure to show."""
+        """Open a post-mortem in the rank that failed. False if no rank has the failure to show."""
         crew, prompts = test.crew, self._prompts
         if crew is None or crew.failed is None or (rank := crew.failed.rank) is None:
             return False

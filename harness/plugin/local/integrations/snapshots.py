@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
 
 
 class SnapshotWriter:
-    """A pytest plugin. In xdist's workers it only passes on what it hears."""
+    """A pytest plugin that writes the snapshots. In xdist's workers it only passes them on."""
 
     def __init__(self) -> None:
         self._unreported: list[Sighting] = []
@@ -41,7 +41,10 @@ class SnapshotWriter:
         )
 
     def take_over_from_expecttest(self) -> None:
-        """Unmarked tests wait too: a file edited mid-run would shift lines under new ranks."""
+        """Put off expecttest's edits until the run ends.
+
+        Unmarked tests wait too: a file edited mid-run would shift lines under new ranks.
+        """
         import expecttest
 
         def postpone(pos: Any, actual: str, debug_suffix: str) -> None:

@@ -1,4 +1,4 @@
-"""Time spent waiting for GPUs is no test's fault, so pytest-timeout must not count it."""
+"""Pausing pytest-timeout while a test waits for GPUs, which is no fault of the test's."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -7,7 +7,7 @@ import pytest
 
 
 class Clocks:
-    """A pytest plugin that knows the running test's timer."""
+    """A pytest plugin that can stop the running test's timer."""
 
     def __init__(self) -> None:
         self._running: tuple[pytest.Item, object] | None = None
@@ -26,7 +26,7 @@ class Clocks:
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """The timer starts afresh afterwards."""
+        """Stop the timer for the block. It starts afresh afterwards."""
         if self._running is None:
             yield
             return

@@ -24,7 +24,10 @@ _NODES: "pytest.StashKey[list[Node]]" = pytest.StashKey()
 
 
 def take_part(config: pytest.Config) -> int | None:
-    """An exit status, unless this process is to run the session."""
+    """Play this process's part under torchrun.
+
+    Returns an exit status, unless this process is to run the session.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ or not _is_wanted(config):
         return None
     from harness.cluster import meeting
@@ -56,7 +59,10 @@ def dismiss_nodes(config: pytest.Config, exit_status: int) -> None:
 
 
 def refuse_to_run_apart(session: pytest.Session) -> None:
-    """Each node would run the marked tests by itself, and pass with nothing sent between them."""
+    """Refuse marked tests under a torchrun that we stayed out of.
+
+    Each node would run the marked tests by itself, and pass with nothing sent between them.
+    """
     config = session.config
     if "TORCHELASTIC_RUN_ID" not in os.environ or settings.read_torchrun(config) is not None:
         return
@@ -71,9 +77,10 @@ def refuse_to_run_apart(session: pytest.Session) -> None:
 
 
 def _is_wanted(config: pytest.Config) -> bool:
-    """A project may run a suite of its own kind under torchrun, and then we must stay out of it.
+    """Whether to run one session over torchrun's nodes.
 
-    Every process has to decide alike, before any has imported a test, so this reads the files.
+    A project may run a suite of its own kind under torchrun, and then we must stay out of it. Every
+    process has to decide alike, before any has imported a test, so this reads the files.
     """
     if (chosen := settings.read_torchrun(config)) is not None:
         return chosen

@@ -37,7 +37,10 @@ class Hardware:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """A JUnit report outlives the terminal's output, and must not pass for a GPU run's."""
+        """Record in the test's properties that the GPUs are simulated.
+
+        A JUnit report outlives the terminal's output, and must not pass for a GPU run's.
+        """
         if devices.is_under_harness_sim() and _SIMULATED not in item.user_properties:
             item.user_properties.append(_SIMULATED)
 
@@ -56,7 +59,10 @@ class Hardware:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        """A file or folder that skips itself, as by importorskip, never names its devices."""
+        """Under ``--harness-no-skip``, fail a file or folder that skips itself and may need ranks.
+
+        One that does so, as by importorskip, never names its devices.
+        """
         report = yield
         if report.skipped and self._settings.no_skip:
             files = scanning.files_at(collector.path, collector.config)

@@ -12,7 +12,7 @@ from harness.plugin.local.running.execution import EXAMPLES, plain_id, seed_of
 
 
 class ReplayCommands:
-    """A pytest plugin that adds them to reports."""
+    """A pytest plugin that adds the replay command to each failure's report."""
 
     def __init__(self, chosen: settings.Settings) -> None:
         self._settings = chosen

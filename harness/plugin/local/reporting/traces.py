@@ -18,7 +18,7 @@ _LONGEST_NAME = 120
 
 
 class Traces:
-    """A pytest plugin. The file is written last, so that it has the teardown too."""
+    """A pytest plugin that writes each test's trace, last, so that it has the teardown too."""
 
     def __init__(self, folder: Path, fleet: Fleet) -> None:
         if len(fleet.machines.hosts) > 1:
@@ -72,7 +72,10 @@ class Traces:
             item.warn(pytest.PytestWarning(f"its trace could not be written: {error}"))
 
     def _path(self, item: pytest.Item) -> Path:
-        """The hash tells apart ids that differ only in what a file's name cannot have."""
+        """Name a test's trace file.
+
+        The hash tells apart ids that differ only in what a file's name cannot have.
+        """
         name = plain_id(item)
         digest = hashlib.blake2b(ascii(name).encode(), digest_size=4).hexdigest()
         words = "-".join(re.findall(r"[\w.]+", name, re.ASCII))[-_LONGEST_NAME:].lstrip(".-")

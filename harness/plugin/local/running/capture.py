@@ -7,7 +7,7 @@ from harness.plugin.common.messages import Logged
 
 
 class Capture:
-    """Keeps the running test's output, in the pytest process. The stage owns it."""
+    """Keeps the running test's output, in the pytest process. The session's state owns it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._kept = KeptOutput()

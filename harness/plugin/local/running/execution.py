@@ -118,7 +118,10 @@ class RankTest:
             raise
 
     def end_early(self) -> None:
-        """With no fixture left to tear down, what ending the test finds belongs to the call."""
+        """End the test now if no fixture is left to tear down.
+
+        What ending it finds then belongs to the call.
+        """
         if self.crew is not None and self._needs_ending and not self._has_finalizers:
             self._needs_ending = False
             self._stage.finalize(self.crew, plans.End(), self.options)
@@ -154,7 +157,11 @@ class RankTest:
         self._doubts += missed_effects(fixtures, self._sent_attributes)
 
     def give_warnings(self) -> None:
-        """At the very end, so that a filter which makes them errors cannot hide the verdict."""
+        """Give the test's warnings.
+
+        This comes at the very end, so that a filter which makes them errors cannot hide the
+        verdict.
+        """
         for message in (*self._doubts, *self.copies.messages):
             self.item.warn(HarnessWarning(message))
 
@@ -193,7 +200,10 @@ class RankTest:
 
     @functools.cached_property
     def _definition(self) -> Parcel:
-        """Cached, since Hypothesis's bridge hides the body by the time ranks are replaced."""
+        """Pack the test's function.
+
+        It is cached, since Hypothesis's bridge hides the body by the time ranks are replaced.
+        """
         item = self.item
         bound_to = getattr(item.obj, "__self__", None)
         binding = None if bound_to is None else "cls" if isinstance(bound_to, type) else "self"
@@ -224,7 +234,10 @@ class RankTest:
         return self._deliver(packer, wanted, [])
 
     def _traceback_at_definition(self) -> TracebackType | None:
-        """For an error of the driver's own: the test's heading reads better than our frames."""
+        """Make a traceback at the test's heading.
+
+        For an error of the driver's own, that reads better than our frames.
+        """
         code = getattr(inspect.unwrap(self.body), "__code__", None)
         if code is None:
             return None
@@ -233,7 +246,7 @@ class RankTest:
 
 
 def plain_id(item: pytest.Item) -> str:
-    """Less the group that xdist's --dist=loadgroup appends."""
+    """Return the test's id, less the group that xdist's --dist=loadgroup appends."""
     is_grouped = item.nodeid.rfind("@") > max(item.nodeid.rfind("]"), item.nodeid.rfind("::"))
     return item.nodeid.rpartition("@")[0] if is_grouped else item.nodeid
 

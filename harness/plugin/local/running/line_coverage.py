@@ -1,4 +1,4 @@
-"""Lines run in ranks count for the coverage that this process measures, as under pytest-cov."""
+"""Adding the lines that ranks run to the coverage that this process measures."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ def _measuring() -> Any:
 
 
 def configuration(start_directory: str) -> Parcel | None:
-    """For the ranks, whose working directory may be another by the time they start."""
+    """Pack coverage's settings for the ranks, whose working directory may be another by then."""
     if not (measuring := _measuring()):
         return None
     config = copy.copy(measuring.config)

@@ -58,7 +58,7 @@ class Stage:
         )
 
     def hand_over(self, crew: Crew, fixtures: Iterable[RankFixture], options: Options) -> None:
-        """From now on the crew must tear these down, when pytest does or before it stops."""
+        """Have the crew tear these fixtures down, when pytest does or before it stops."""
         for fixture in fixtures:
             if crew not in fixture.begun_on:
                 fixture.begun_on.add(crew)
@@ -66,7 +66,7 @@ class Stage:
         crew.before_close = functools.partial(self._tear_down_early, crew, options)
 
     def tear_down(self, fixture: RankFixture, options: Options) -> None:
-        """A wide fixture may have been built by several crews. One's error spares no other."""
+        """Tear a fixture down on each crew that built it. One's error spares no other."""
         for crew in list(fixture.begun_on):
             if self.test is None or crew is not self.test.crew:
                 crew.accept_idle_deaths()
@@ -80,7 +80,10 @@ class Stage:
         crew.clean_up(task, self.listener(None, crew, options), options)
 
     def _tear_down_early(self, crew: Crew, options: Options) -> None:
-        """Errors wait for the fixture's turn. The running test's xfail must not excuse them."""
+        """Tear down the fixtures of a crew that is about to stop.
+
+        Errors wait for the fixture's turn. The running test's xfail must not excuse them.
+        """
         while fixtures := self._begun.get(crew):
             self._tear_down_on(crew, fixtures[-1], options)
 
@@ -98,7 +101,10 @@ class Stage:
     def _serve_finalizer(
         self, crew: Crew, options: Options, rank: int, asked: messages.AddFinalizer
     ) -> int:
-        """A rank has a finalizer for a wider node, or the config. It is kept like a fixture's."""
+        """Register a rank's finalizer for a wider node, or the config.
+
+        It is kept like a fixture's.
+        """
         if (number := asked.number) not in self._finalizers_of:
             owner = self.lender.original(number)
             add = owner.add_cleanup if isinstance(owner, pytest.Config) else owner.addfinalizer
