@@ -119,7 +119,10 @@ class DeviceKind:
         """
 
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
-        """Once, before all else. ``has_group`` is false where the test makes the default group."""
+        """Set the device up, once, before all else.
+
+        ``has_group`` is false where the test makes the default group.
+        """
         self.reset(self.device(index))
 
     def device(self, index: int) -> "torch.device":
@@ -133,7 +136,7 @@ class DeviceKind:
         return device
 
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
-        """For ``init_process_group``."""
+        """Return the keyword arguments for ``init_process_group``."""
         return {"backend": backend}
 
     def collective_launcher(self) -> Launch | None:
@@ -141,7 +144,7 @@ class DeviceKind:
         return None
 
     def named_range(self, name: str) -> contextlib.AbstractContextManager[object]:
-        """Around a test's body, for profilers."""
+        """Name the block, which is a test's body, for profilers."""
         return contextlib.nullcontext()
 
     def synchronize(self, device: "torch.device") -> None:
@@ -150,7 +153,7 @@ class DeviceKind:
             self.module.synchronize(device)
 
     def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
-        """Before each test, for a kind that has checks of its own."""
+        """Configure the kind's own checks, if it has any, before each test."""
 
     def conclude(self, error: BaseException | None) -> BaseException | None:
         """What a task that has ended with ``error``, or with None, should end with."""
@@ -192,7 +195,7 @@ class DeviceKind:
         return sum(map(self.module.memory_allocated, range(self.module.device_count())))
 
     def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
-        """For ``gpu_memory``, before a test. None lifts an earlier test's limit."""
+        """Apply ``gpu_memory``, before a test. None lifts an earlier test's limit."""
         total = self.module.get_device_properties(device).total_memory
         self.module.set_per_process_memory_fraction(min(1.0, (nbytes or total) / total), device)
         self.module.empty_cache()  # blocks that are cached would be handed out beyond the limit

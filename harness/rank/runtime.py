@@ -44,7 +44,7 @@ def performer(task: Task, runtime: "Runtime") -> object:
 
 
 class Runtime:
-    """One for each rank's process. Every task that the driver sends gets it first."""
+    """The state of one rank's process. Every task that the driver sends gets it first."""
 
     world: World
     tracker: Tracker
@@ -118,7 +118,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def on_the_device(self, name: str) -> Iterator[None]:
-        """Around a body. A kernel's error comes late, and must not be left to the next test."""
+        """Run a body, then wait for the device, so that a kernel's late error fails this test."""
         with self.kind.named_range(name):
             yield
             self.synchronize()
@@ -244,7 +244,7 @@ class Runtime:
         return cast(Made, owner.meshes[key])
 
     def warn_of_doubts(self, error: BaseException | None) -> None:
-        """At the end of a task, which raised ``error``."""
+        """Give the deferred warnings at the end of a task, which raised ``error``."""
         if hasattr(self, "tracker"):
             self.tracker.doubts.warn(error)
 

@@ -39,7 +39,7 @@ def _mark_uncaught_error() -> None:
 
 
 class _Meter:
-    """It keeps peaks of its own, since the program may reset torch's."""
+    """Measures this process. It keeps peaks of its own, since the program may reset torch's."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

@@ -29,7 +29,7 @@ _STORE_KEY = "harness-sim"
 
 
 class Process:
-    """One for each process that has imported torch. A forked child takes its parent's over."""
+    """The state of one process that has imported torch. A forked child takes its parent's over."""
 
     interceptor: Interceptor
 

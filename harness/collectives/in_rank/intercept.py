@@ -103,14 +103,17 @@ class Interceptor:
         original(group)
 
     def _forgetting_calls(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A new group may get the name of one that was destroyed, and an old one a new timeout."""
+        """Clear the caches as a group is made or changed.
+
+        A new group may get the name of one that was destroyed, and an old one a new timeout.
+        """
         __tracebackhide__ = True
         self._known.clear()
         self._timeouts.clear()
         return original(*args, **kwargs)
 
     def timeout_of(self, group: dist.ProcessGroup) -> float:
-        """It is kept, since asking the backend in every test would show in a test's cost."""
+        """Return the group's timeout, cached since asking the backend shows in a test's cost."""
         if (key := id(group)) not in self._timeouts:
             self._timeouts[key] = timeouts.of_group(group)
         return self._timeouts[key]
@@ -136,7 +139,7 @@ class Interceptor:
 
     @contextlib.contextmanager
     def refusing(self, explanation: str) -> Iterator[None]:
-        """For code that this rank runs alone, where a collective could only hang."""
+        """Refuse collectives in a block that this rank runs alone, where one could only hang."""
         self._set_kernels(True)
         self._refusal = explanation
         try:
@@ -145,7 +148,10 @@ class Interceptor:
             self._refusal = ""
 
     def _set_kernels(self, wanted: bool) -> None:
-        """With the checks off, a collective costs exactly what it does without us."""
+        """Register or remove our kernels.
+
+        Without them, a collective costs what it does without us.
+        """
         if wanted and self._kernels is None:
             self._kernels = torch.library.Library("c10d", "IMPL")
             for name, (op, reader) in _OPS.items():
@@ -220,7 +226,7 @@ class Interceptor:
         caller: FrameType | None,
         timeout: float,
     ) -> _Known | None:
-        """None for a call that communicates nothing, or that the backend will refuse."""
+        """Examine a new call. None if it communicates nothing, or the backend will refuse it."""
         tensors = inputs or outputs
         has_valid_peer = (call.peer or 0) in range(len(call.ranks))
         if any(tensor.is_meta for tensor in tensors) or not has_valid_peer:

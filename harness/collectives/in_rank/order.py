@@ -34,7 +34,7 @@ class _Group:
 
 
 class Route:
-    """Where NCCL runs a call. A loop makes the same call often, so it is kept."""
+    """Where NCCL runs a call, cached because a loop repeats its calls."""
 
     def __init__(self, group: _Group, device: torch.device, is_simulated: bool) -> None:
         self.group = group
@@ -112,7 +112,10 @@ class Order(syncs.Listener):
     def route(
         self, prepared: Prepared, group: dist.ProcessGroup, device: torch.device
     ) -> Route | None:
-        """None unless NCCL runs the call, and it involves another rank."""
+        """Find where NCCL runs the call.
+
+        None unless it does, and the call involves another rank.
+        """
         backend = groups.backend_for(group, device)
         if backend is None or not (prepared.peers and backends.named(backend.name()).keeps_order):
             return None
@@ -127,7 +130,7 @@ class Order(syncs.Listener):
         return Route(self._groups[group], device, is_simulated)
 
     def issue(self, postings: Sequence[Posting], kind: Kind) -> Issued | None:
-        """Call it before the launch, which on a GPU may not return."""
+        """Log a launch. Call it before the launch itself, which on a GPU may not return."""
         if self._batch.postings is not None:
             self._batch.postings += postings
             return None
@@ -155,7 +158,7 @@ class Order(syncs.Listener):
             )
 
     def withdraw(self, issued: Issued | None) -> None:
-        """The backend has refused the launch."""
+        """Take back a launch that the backend has refused."""
         if issued is None:
             return
         with self._lock:

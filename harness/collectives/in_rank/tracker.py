@@ -84,7 +84,7 @@ class Posting:
     is_stream_ordered: bool = False
     timeout: float = math.inf  # in seconds
     evidence: Evidence | None = None
-    future: Any = None  # completes once the evidence is taken
+    future: Any = None  # completes once the outputs are copied
     batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
     route: "Route | None" = None  # if NCCL runs it
     issued: "Issued | None" = None

@@ -68,7 +68,10 @@ class Works(syncs.Listener):
                     evidence.release()
 
     def open_batch(self, posting: Posting) -> list[Posting] | None:
-        """None unless its group is coalescing. The call's own work then stands for nothing."""
+        """Return the batch that the call joins, or None unless its group is coalescing.
+
+        The call's own work then stands for nothing.
+        """
         return self._batches.get(posting.prepared.group_name)
 
     def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
@@ -85,13 +88,13 @@ class Works(syncs.Listener):
             self._end_without_work(posting)
         elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
             self._hold(work, posting, from_python)
-        else:  # C++ must not see the work as done until the evidence is taken
+        else:  # C++ must not see the work as done until the outputs are copied
             boxed = groups.work_from_future(posting.future).boxed()
             return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
         return result
 
     def let_go_of_tensors(self) -> None:
-        """At a test's end, so that all memory that is still in use is the user's.
+        """Drop all works at a test's end, so that the memory that is still in use is the user's.
 
         NCCL keeps a call's tensors until its work is waited for, and DDP never does that.
         """
@@ -111,7 +114,10 @@ class Works(syncs.Listener):
     def _follow_on_stream(
         self, posting: Posting, work: dist.Work | None, from_python: bool
     ) -> None:
-        """No future tells when such a call is done, so its evidence is taken after a wait."""
+        """Follow a stream-ordered call.
+
+        No future tells its end, so its outputs are copied after a wait.
+        """
         if work is None:
             self._end_without_work(posting)
         elif from_python:
@@ -134,7 +140,7 @@ class Works(syncs.Listener):
             held.append(work)
 
     def _end_without_work(self, posting: Posting) -> None:
-        """There is none for a call that is ordered on the current stream."""
+        """End a call that is ordered on the current stream, and so has no work."""
         self._order.note_wait(posting.issued)
         if posting.evidence is not None and not posting.call.is_point_to_point:
             posting.evidence.finish()
@@ -185,7 +191,10 @@ class Works(syncs.Listener):
         return work
 
     def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
-        """False if the work has no future, and so the evidence must be taken when it is awaited."""
+        """Copy the outputs when the work's future is done.
+
+        False if it has none, so that its wait must.
+        """
         if not posting.call.is_point_to_point:  # whose future would need a thread that waits
             with contextlib.suppress(RuntimeError):
                 posting.future = _with_evidence(work.get_future(), posting)
@@ -296,7 +305,7 @@ class Works(syncs.Listener):
 
 
 def _with_evidence(future: Future[Any], posting: Posting) -> Future[Any]:
-    """A future with the same value, which is done only once the evidence is taken."""
+    """Return a future with the same value, which is done only once the outputs are copied."""
     pending = posting.all_evidence()
 
     def finish(done: Future[Any]) -> Any:
