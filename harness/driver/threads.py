@@ -55,7 +55,7 @@ def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
 def _only_serves(frames: Sequence[Frame]) -> bool:
     """Whether the thread runs a library's service loop, and is not inside the user's code.
 
-    It may be, as in a batch's pin_memory.
+    Such a loop can enter the user's code, as through a batch's pin_memory.
     """
     target = next((each for each in frames if each.filename != threading.__file__), None)
     if target is None or not (target.filename.endswith(_SERVICES) or _is_in(target, _QUEUE_FEEDER)):

@@ -23,7 +23,7 @@ _LAST = b"[stack]"
 def is_unreached(mapped: bytes) -> bool:
     """Whether a process's memory map shows torch and lacks our mark.
 
-    The map is read in pieces, so that of a process which exits meanwhile may lack it too.
+    The map must be complete: it comes in pieces, and a process's exit may cut the mark off.
     """
     return _TORCH in mapped and _MARK not in mapped and _LAST in mapped
 
