@@ -69,7 +69,7 @@ class Faults(Notice):
 
 
 @dataclasses.dataclass(frozen=True)
-class Doubt(Notice):
+class Unchecked(Notice):
     """Something went unchecked."""
 
     text: str

@@ -98,7 +98,9 @@ class Peers:
     def __init__(self, pages: "Sequence[Page]") -> None:
         self._pages = pages
 
-    def doubtful(self, ranks: Sequence[int], channel: int, position: int, digest: int) -> list[int]:
+    def may_disagree(
+        self, ranks: Sequence[int], channel: int, position: int, digest: int
+    ) -> list[int]:
         pages = self._pages
         return [r for r in ranks if not pages[r].is_known_to_agree(channel, position, digest)]
 

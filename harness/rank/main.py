@@ -66,7 +66,7 @@ def _run_task(runtime: Runtime, order: protocol.Order) -> None:
     if (error := runtime.kind.conclude(error)) is not None:
         result = None
     try:
-        runtime.warn_of_doubts(error)
+        runtime.give_warnings(error)
     except Warning as raised:
         result, error = None, raised
     if error is not None:

@@ -243,10 +243,10 @@ class Runtime:
                 scope.exempt += [group for group in torch_groups.alive() if group not in before]
         return cast(Made, owner.meshes[key])
 
-    def warn_of_doubts(self, error: BaseException | None) -> None:
+    def give_warnings(self, error: BaseException | None) -> None:
         """Give the deferred warnings at the end of a task, which raised ``error``."""
         if hasattr(self, "tracker"):
-            self.tracker.doubts.warn(error)
+            self.tracker.deferred_warnings.warn(error)
 
     def health(self) -> Health:
         # Without a default group of our own, its keys in the store would mislead the next one.

@@ -112,7 +112,7 @@ class Watcher:
                 client.pid = pid
             case messages.Faults(faults):
                 client.faults = faults
-            case messages.Doubt(text):
+            case messages.Unchecked(text):
                 self._warn(text)
             case messages.Join():
                 job = self._job_of[client] = self._job_for(message)

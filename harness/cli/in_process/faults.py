@@ -4,8 +4,8 @@ import os
 from typing import cast
 
 from harness._util import callers
-from harness.cli.messages import Doubt, Fault, Faults
-from harness.collectives.in_rank.doubts import Doubts, Line
+from harness.cli.messages import Fault, Faults, Unchecked
+from harness.collectives.in_rank.deferred_warnings import DeferredWarnings, Line
 from harness.errors import CollectiveHazard, StreamRace
 from harness.wire.link import Link
 
@@ -20,7 +20,7 @@ def current_test() -> str | None:
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
 
 
-class ToldDoubts(Doubts):
+class ForwardedWarnings(DeferredWarnings):
     """Sends faults and warnings to harness-sim at once, since this process may end in any way.
 
     A fault counts from when it is raised, unless ``pytest.raises`` or ``assertRaises`` takes it.
@@ -36,7 +36,7 @@ class ToldDoubts(Doubts):
     def add(self, text: str, line: Line) -> None:
         if text not in self._warnings:
             super().add(text, line)
-            self._link.tell(Doubt(f"{callers.describe(line)}: {text}"))
+            self._link.tell(Unchecked(f"{callers.describe(line)}: {text}"))
 
     def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
         job, rank = self.seat

@@ -15,7 +15,7 @@ from harness._compat import groups
 from harness.cli.figures import Figures
 from harness.cli.settings import Settings
 from harness.collectives.in_rank.observers import observers
-from harness.collectives.in_rank.tracker import Prepared
+from harness.collectives.in_rank.tracker import PreparedCall
 from harness.rank import tracing
 from harness.sim import machine, usage
 
@@ -61,10 +61,10 @@ class _Meter:
         self._figures.refusals += 1
         self._save()
 
-    def called(self, prepared: Prepared, is_shared: bool) -> None:
+    def called(self, prepared: PreparedCall, is_shared: bool) -> None:
         pass
 
-    def returned(self, prepared: Prepared, error: Exception | None) -> None:
+    def returned(self, prepared: PreparedCall, error: Exception | None) -> None:
         if error is None:
             self._figures.calls += 1
             self._figures.nbytes += prepared.call.nbytes

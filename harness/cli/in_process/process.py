@@ -14,7 +14,7 @@ from harness._util.patching import wrap
 from harness.cli.in_process import orders
 from harness.cli.in_process.connection import Connection
 from harness.cli.in_process.exits import Exit
-from harness.cli.in_process.faults import ToldDoubts, current_test
+from harness.cli.in_process.faults import ForwardedWarnings, current_test
 from harness.cli.in_process.tracking import JobTracker
 from harness.cli.messages import Join, Leave, ReadyToEnd
 from harness.cli.settings import Settings
@@ -37,7 +37,7 @@ class Process:
         self._options = settings.options()
         self._link = Connection(settings.socket_path)
         self.tracker = JobTracker(self._link)
-        self.tracker.doubts = self._doubts = ToldDoubts(self._link)
+        self.tracker.deferred_warnings = self._warnings = ForwardedWarnings(self._link)
         self._exit = Exit(self._finish)
         self._orders: socket.socket | None = None  # while it is in a job
         self._has_aborted = False
@@ -54,8 +54,8 @@ class Process:
         is_on = self._options.verify is not False
         kind.configure_checks(verify=is_on, allow_hazards=self._options.allow_hazards)
         if is_on:
-            machine.fault_observers.append(self._doubts.follow_fault)
-            findings.listeners.append(lambda text: self._doubts.follow_fault(StreamRace(text)))
+            machine.fault_observers.append(self._warnings.follow_fault)
+            findings.listeners.append(lambda text: self._warnings.follow_fault(StreamRace(text)))
 
     def _make_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -76,7 +76,7 @@ class Process:
             self._exit.watch_child()
         name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
         job, pages, line = self._link.join(Join(name.decode(), rank, size, current_test()))
-        self._doubts.seat = job, rank
+        self._warnings.seat = job, rank
         tracing.take_seat(job, rank)
         self.tracker.take_seat(rank, ledger.Ledger(pages).pages)
         os.close(pages)
@@ -97,7 +97,7 @@ class Process:
 
     def _leave(self) -> None:
         if self._orders is not None:
-            self._orders, self._doubts.seat = None, (None, None)
+            self._orders, self._warnings.seat = None, (None, None)
             leave = Leave(self._has_aborted or self._exit.is_failing(), self.tracker.traffic())
             self.tracker.leave_seat()
             with contextlib.suppress(OSError, EOFError):  # the command has ended
@@ -109,7 +109,7 @@ class Process:
 
     def _forget_parent(self) -> None:
         self._has_joined = False
-        self._doubts.forget()
+        self._warnings.forget()
         if self._orders is not None:
             self._orders.close()
             self._orders = None

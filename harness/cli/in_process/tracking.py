@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from harness.cli.messages import LostPeer
 from harness.collectives import ledger
-from harness.collectives.in_rank.tracker import Posting, Result, Tracker
+from harness.collectives.in_rank.tracker import PostedCall, Result, Tracker
 from harness.wire.link import Link
 
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed")
@@ -37,12 +37,12 @@ class JobTracker(Tracker):
             vars(error)["was_timed"] = True  # so the program is ready for its peer not to come
             raise
 
-    def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
+    def note_error(self, error: BaseException, posted: PostedCall | None = None) -> None:
         """Ask harness-sim whether a closed connection means a deadlock.
 
         Under the marker a rank that has returned keeps its connections. Here it may exit.
         """
         is_lost = _CLOSED.search(str(error)) and not hasattr(error, "was_timed")
-        if self.is_on and is_lost and posting is not None:
-            self.link.ask(LostPeer(ledger.Entry(posting.channel, posting.position, posting.call)))
-        super().note_error(error, posting)
+        if self.is_on and is_lost and posted is not None:
+            self.link.ask(LostPeer(ledger.Entry(posted.channel, posted.position, posted.call)))
+        super().note_error(error, posted)

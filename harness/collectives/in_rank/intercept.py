@@ -23,11 +23,11 @@ from harness._util.patching import wrap
 from harness.collectives.buffers import uses_of
 from harness.collectives.calls import NEW_GROUP, SPLIT, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, syncs, timeouts
-from harness.collectives.in_rank.doubts import Line
-from harness.collectives.in_rank.evidence import Evidence
+from harness.collectives.in_rank.deferred_warnings import Line
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.order import Order, Route
-from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
+from harness.collectives.in_rank.tensor_copies import TensorCopies
+from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Tracker
 from harness.collectives.in_rank.works import Works
 from harness.collectives.launches import Kind
 from harness.collectives.recording import CollectiveLog
@@ -55,10 +55,10 @@ _NO_FACTOR = (
 )
 
 
-class _Known(NamedTuple):
+class _CachedCall(NamedTuple):
     """What one look at a call has settled, for when the same call comes again."""
 
-    prepared: Prepared
+    prepared: PreparedCall
     hazards: list[hazards.Hazard]
     from_python: bool  # so its Work goes to Python, where its wait can be seen
     is_direct: bool
@@ -84,7 +84,7 @@ class Interceptor:
         self.works = Works(tracker, self.order)
         syncs.listeners[:0] = self.order, self.works  # first, so that a hang shows in the ledger
         self._logs: list[CollectiveLog] = []
-        self._known: dict[tuple[Any, ...], _Known | None] = {}
+        self._known: dict[tuple[Any, ...], _CachedCall | None] = {}
         self._timeouts: dict[int, float] = {}  # by the group's name
         self._kernels: Any = None
         self._argument_checks: dict[object, Callable[..., None]] = {}  # by the op's launch
@@ -225,7 +225,7 @@ class Interceptor:
         outputs: list[Tensor],
         caller: FrameType | None,
         timeout: float,
-    ) -> _Known | None:
+    ) -> _CachedCall | None:
         """Examine a new call. None if it communicates nothing, or the backend will refuse it."""
         tensors = inputs or outputs
         has_valid_peer = (call.peer or 0) in range(len(call.ranks))
@@ -245,7 +245,7 @@ class Interceptor:
         is_checked = not groups.is_fake(group)
         is_batchable = is_stream_ordered or backend.is_simulated or not tensors
         facts = from_python, is_direct, is_stream_ordered, is_batchable, is_checked
-        return _Known(prepared, found, *facts, timeout)
+        return _CachedCall(prepared, found, *facts, timeout)
 
     def _ends_in_time(self, timeout: float) -> bool:
         options = self._tracker.options
@@ -253,7 +253,7 @@ class Interceptor:
 
     def _check_and_launch(
         self,
-        known: _Known,
+        known: _CachedCall,
         reader: arguments.Reader,
         inputs: list[Tensor],
         outputs: list[Tensor],
@@ -271,7 +271,7 @@ class Interceptor:
             if hazard.name not in options.allow_hazards:
                 if hazard.may_be_mismatch:
                     tracker.await_comparison(tracker.post(prepared))
-                raise tracker.doubts.follow(hazard.error(call), call.line)
+                raise tracker.deferred_warnings.follow(hazard.error(call), call.line)
         # A peer could take a call that is posted and then refused for a mismatch with its next one.
         if not prepared.is_accepted and (check := self._argument_checks.get(launch)):
             check(*args)
@@ -279,37 +279,39 @@ class Interceptor:
 
         if options.verify and known.route is not None:
             self.works.unverified.end_before(prepared.group_name, uses_of(inputs, outputs))
-        posting = tracker.post(prepared)
-        posting.is_direct, posting.is_stream_ordered = is_direct, is_stream_ordered
-        posting.timeout, posting.route, posting.is_async = (
+        posted = tracker.post(prepared)
+        posted.is_direct, posted.is_stream_ordered = is_direct, is_stream_ordered
+        posted.timeout, posted.route, posted.is_async = (
             known.timeout,
             known.route,
             known.is_async,
         )
-        batch = self.works.open_batch(posting) if is_batchable else None
+        batch = self.works.open_batch(posted) if is_batchable else None
         if batch is None and known.route is not None:
-            posting.issued = self.order.issue([posting], Kind.SINGLE)
+            posted.issued = self.order.issue([posted], Kind.SINGLE)
         try:
             if options.verify and (inputs or outputs):
-                place = posting.channel, posting.position
+                place = posted.channel, posted.position
                 factor = None
                 if call.op == "premul_sum" and (factor := reader.factor(args[1:])) is None:
-                    tracker.doubts.add(_NO_FACTOR, call.line)
-                posting.evidence = Evidence(place, call, inputs, outputs, tracker.link.tell, factor)
+                    tracker.deferred_warnings.add(_NO_FACTOR, call.line)
+                posted.copies = TensorCopies(
+                    place, call, inputs, outputs, tracker.link.tell, factor
+                )
                 if is_direct:
-                    args = posting.evidence.watch_writes(args)
+                    args = posted.copies.watch_writes(args)
             result = launch(*args)
         except Exception as error:
-            tracker.note_error(error, posting)  # first, so that a report can show the call
+            tracker.note_error(error, posted)  # first, so that a report can show the call
             # NCCL raises this once the members have met, so the call counts for all of them.
             if not isinstance(error, dist.DistBackendError):
-                tracker.retract(posting)
-                self.order.withdraw(posting.issued)
+                tracker.retract(posted)
+                self.order.withdraw(posted.issued)
             raise
         if batch is not None:
-            batch.append(posting)
+            batch.append(posted)
             return result
-        return self.works.follow(posting, result, from_python)
+        return self.works.follow(posted, result, from_python)
 
     def _ranks_of(self, group: dist.ProcessGroup, line: Line) -> tuple[int, ...] | None:
         tracker, ranks = self._tracker, groups.ranks_of(group)
@@ -345,11 +347,9 @@ class Interceptor:
         times_out = self._ends_in_time(timeouts.in_seconds(given.get("timeout")))
         callers_ranks = new_ranks if is_local else everyone
         call = Call(NEW_GROUP, callers_ranks, line, new_ranks=new_ranks, times_out=times_out)
-        posting = tracker.post(
-            tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}")
-        )
+        posted = tracker.post(tracker.prepare(call, f"{NEW_GROUP} {new_ranks if is_local else ''}"))
         make = functools.partial(original, *args, **kwargs)
-        return self._make_group(posting, make, is_member=tracker.rank in new_ranks)
+        return self._make_group(posted, make, is_member=tracker.rank in new_ranks)
 
     def _split_group(
         self, original: Any, parent: dist.ProcessGroup, /, *args: Any, **kwargs: Any
@@ -363,19 +363,21 @@ class Interceptor:
             return split()
         times_out = self._ends_in_time(timeouts.in_seconds(kwargs.get("timeout")))
         call = Call(NEW_GROUP, ranks, line, new_ranks=ranks, op=SPLIT, times_out=times_out)
-        posting = tracker.post(tracker.prepare(call, f"{SPLIT} {nccl.shared_name(parent)}"))
-        return self._make_group(posting, split, is_member=True)
+        posted = tracker.post(tracker.prepare(call, f"{SPLIT} {nccl.shared_name(parent)}"))
+        return self._make_group(posted, split, is_member=True)
 
-    def _make_group(self, posting: Posting, make: Callable[[], object], is_member: bool) -> object:
+    def _make_group(
+        self, posted: PostedCall, make: Callable[[], object], is_member: bool
+    ) -> object:
         __tracebackhide__ = True
         tracker = self._tracker
         try:
-            return tracker.block_on(posting, make) if is_member else make()
+            return tracker.block_on(posted, make) if is_member else make()
         except (TypeError, ValueError):
-            tracker.retract(posting)
+            tracker.retract(posted)
             raise
         except RuntimeError as error:
-            tracker.note_error(error, posting)
+            tracker.note_error(error, posted)
             raise
 
 

@@ -2,16 +2,16 @@
 
 from typing import Protocol
 
-from harness.collectives.in_rank.tracker import Prepared
+from harness.collectives.in_rank.tracker import PreparedCall
 
 
 class Observer(Protocol):
     """Is told of each call, in the caller's thread."""
 
-    def called(self, prepared: Prepared, is_shared: bool) -> None:
+    def called(self, prepared: PreparedCall, is_shared: bool) -> None:
         """Note a call, before the checks. A fake group's is not shared with any other process."""
 
-    def returned(self, prepared: Prepared, error: Exception | None) -> None:
+    def returned(self, prepared: PreparedCall, error: Exception | None) -> None:
         """Note that the call was launched, or has raised ``error``.
 
         Not called if the rank is stopped.

@@ -16,7 +16,7 @@ from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_batches,
 from harness.collectives import launches
 from harness.collectives.calls import SEND, stable_hash
 from harness.collectives.in_rank import nccl, syncs
-from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
+from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Tracker
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
 Clock = dict[int, int]  # by queue: how many of its launches have ended by then
@@ -70,10 +70,10 @@ class _Queue:
 
 
 class _FunctionalBatch(threading.local):
-    postings: list[Posting] | None = None
+    posted_calls: list[PostedCall] | None = None
 
 
-class Issued(NamedTuple):
+class IssuedLaunch(NamedTuple):
     """A launch that is in the log."""
 
     route: Route
@@ -110,7 +110,7 @@ class Order(syncs.Listener):
             self._groups.clear()
 
     def route(
-        self, prepared: Prepared, group: dist.ProcessGroup, device: torch.device
+        self, prepared: PreparedCall, group: dist.ProcessGroup, device: torch.device
     ) -> Route | None:
         """Find where NCCL runs the call.
 
@@ -129,15 +129,15 @@ class Order(syncs.Listener):
         is_simulated = devices.current().traits(backend.name()).is_simulated
         return Route(self._groups[group], device, is_simulated)
 
-    def issue(self, postings: Sequence[Posting], kind: Kind) -> Issued | None:
+    def issue(self, posted_calls: Sequence[PostedCall], kind: Kind) -> IssuedLaunch | None:
         """Log a launch. Call it before the launch itself, which on a GPU may not return."""
-        if self._batch.postings is not None:
-            self._batch.postings += postings
+        if self._batch.posted_calls is not None:
+            self._batch.posted_calls += posted_calls
             return None
-        postings = [posting for posting in postings if posting.route is not None]
-        if not postings or (route := postings[0].route) is None:
+        posted_calls = [posted for posted in posted_calls if posted.route is not None]
+        if not posted_calls or (route := posted_calls[0].route) is None:
             return None
-        group, first = route.group, postings[0].prepared
+        group, first = route.group, posted_calls[0].prepared
         communicator: Communicator = (group.name,)
         if group.has_pairs and kind is Kind.SINGLE and first.call.is_point_to_point:
             communicator += tuple(sorted((self._tracker.rank, *first.peers)))
@@ -149,15 +149,15 @@ class Order(syncs.Listener):
                 making = self._make(thread, route, communicator, first)
             queue = self._queue((thread.runs_callbacks, group, communicator), route)
             thread.issued[queue] = queue.count + 1
-            parts = tuple([self._part(communicator, posting.prepared) for posting in postings])
+            parts = tuple([self._part(communicator, posted.prepared) for posted in posted_calls])
             clocks = thread.host, thread.streams[stream]
             launch = self._log(kind, thread, queue, communicator, clocks, parts, route)
-            has_work = any(posting.is_async for posting in postings)
-            return Issued(
+            has_work = any(posted.is_async for posted in posted_calls)
+            return IssuedLaunch(
                 route, launch, queue.count, first.call.name == "barrier", has_work, making
             )
 
-    def withdraw(self, issued: Issued | None) -> None:
+    def withdraw(self, issued: IssuedLaunch | None) -> None:
         """Take back a launch that the backend has refused."""
         if issued is None:
             return
@@ -170,7 +170,7 @@ class Order(syncs.Listener):
                 withdrawal = launch._replace(kind=int(Kind.WITHDRAWAL))
                 self._tracker.log(launches.encode(withdrawal))
 
-    def note_wait(self, issued: Issued | None, has_timeout: bool = False) -> None:
+    def note_wait(self, issued: IssuedLaunch | None, has_timeout: bool = False) -> None:
         """A wait orders the current stream. Only some make the host wait too."""
         if issued is None:
             return
@@ -214,13 +214,13 @@ class Order(syncs.Listener):
     def _functional_batch(self, op: Any, keys: Any, /, *args: Any) -> Any:
         """C++ starts and ends this batch unseen."""
         __tracebackhide__ = True
-        postings: list[Posting] = []
-        self._batch.postings = postings
+        posted_calls: list[PostedCall] = []
+        self._batch.posted_calls = posted_calls
         try:
             result = op.redispatch(keys & BELOW_BACKEND_SELECT, *args)
         finally:
-            self._batch.postings = None
-        self.issue(postings, Kind.BATCH)
+            self._batch.posted_calls = None
+        self.issue(posted_calls, Kind.BATCH)
         return result
 
     def _waiting_thread(self) -> _Thread | None:
@@ -247,7 +247,7 @@ class Order(syncs.Listener):
         return self._queues[key]
 
     def _make(
-        self, thread: _Thread, route: Route, communicator: Communicator, first: Prepared
+        self, thread: _Thread, route: Route, communicator: Communicator, first: PreparedCall
     ) -> Launch:
         """The host stays in the call until all members have come to make the communicator."""
         route.group.made.add(communicator)
@@ -260,7 +260,7 @@ class Order(syncs.Listener):
         thread.host[queue.number] = queue.count
         return launch
 
-    def _part(self, communicator: Communicator, prepared: Prepared) -> Part:
+    def _part(self, communicator: Communicator, prepared: PreparedCall) -> Part:
         ends: tuple[int, ...] = ()
         if prepared.call.is_point_to_point:
             ends = self._tracker.rank, *prepared.peers

@@ -37,10 +37,12 @@ class RelayedPeers(Peers):
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def doubtful(self, ranks: Sequence[int], channel: int, position: int, digest: int) -> list[int]:
+    def may_disagree(
+        self, ranks: Sequence[int], channel: int, position: int, digest: int
+    ) -> list[int]:
         if not (ranks and self._link.in_task):
             return []
-        return self._link.ask(LedgerRead(Peers.doubtful, (ranks, channel, position, digest)))
+        return self._link.ask(LedgerRead(Peers.may_disagree, (ranks, channel, position, digest)))
 
     def call_at(self, rank: int, channel: int, position: int) -> Call | None:
         return self._link.ask(LedgerRead(Peers.call_at, (rank, channel, position)))

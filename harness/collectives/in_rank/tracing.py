@@ -11,7 +11,7 @@ from harness._util.text import name_ranks
 from harness.collectives.calls import SEND
 from harness.collectives.in_rank import timeouts
 from harness.collectives.in_rank.observers import observers
-from harness.collectives.in_rank.tracker import Prepared
+from harness.collectives.in_rank.tracker import PreparedCall
 from harness.tracing.logs import Log
 from harness.tracing.records import Called, Job, Returned, now
 
@@ -35,7 +35,7 @@ class _Recorder:
         self._log = log
         self._counts: collections.Counter[tuple[Job, int]] = collections.Counter()
 
-    def called(self, prepared: Prepared, is_shared: bool) -> None:
+    def called(self, prepared: PreparedCall, is_shared: bool) -> None:
         call, rank, channel = prepared.call, dist.get_rank(), self._channel(prepared)
         members = () if call.is_wildcard else call.members(rank) if is_shared else (rank,)
         position = self._counts[channel]
@@ -45,7 +45,7 @@ class _Recorder:
             Called(now(), threading.get_ident(), *what, rank, members, channel, position)
         )
 
-    def returned(self, prepared: Prepared, error: Exception | None) -> None:
+    def returned(self, prepared: PreparedCall, error: Exception | None) -> None:
         # A call that has timed out, or lost a peer, was made all the same.
         was_refused = error is not None and not timeouts.may_have_broken_the_group(error)
         self._counts[self._channel(prepared)] -= was_refused
@@ -53,12 +53,12 @@ class _Recorder:
         if error is not None:
             self._log.mark(error)
 
-    def _channel(self, prepared: Prepared) -> tuple[Job, int]:
+    def _channel(self, prepared: PreparedCall) -> tuple[Job, int]:
         seat = self._log.seat
         return "" if seat is None else seat.job, prepared.name_hash
 
 
-def _track(prepared: Prepared) -> str:
+def _track(prepared: PreparedCall) -> str:
     call = prepared.call
     if not call.is_point_to_point:
         return f"collectives of {name_ranks(call.ranks)}"

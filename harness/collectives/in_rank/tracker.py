@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from harness.collectives import ledger
 from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
 from harness.collectives.in_rank import timeouts
-from harness.collectives.in_rank.doubts import Doubts, Line
-from harness.collectives.in_rank.evidence import Evidence
+from harness.collectives.in_rank.deferred_warnings import DeferredWarnings, Line
+from harness.collectives.in_rank.tensor_copies import TensorCopies
 from harness.collectives.messages import Disagreed, LogSegment, Traffic
 from harness.errors import CollectiveWarning, PeerLeft
 from harness.options import Options
 from harness.wire.link import Link
 
 if TYPE_CHECKING:
-    from harness.collectives.in_rank.order import Issued, Route
+    from harness.collectives.in_rank.order import IssuedLaunch, Route
 
 Result = TypeVar("Result")
 
@@ -37,7 +37,7 @@ _FORGOTTEN = (
 )
 
 
-class Prepared:
+class PreparedCall:
     """A call with all that is needed to post it, cached because a loop repeats its calls."""
 
     __slots__ = (
@@ -72,10 +72,10 @@ class Prepared:
 
 
 @dataclasses.dataclass(slots=True)
-class Posting:
+class PostedCall:
     """One call that this rank has posted to the ledger, until its wait. The tracker owns it."""
 
-    prepared: Prepared
+    prepared: PreparedCall
     channel: int
     position: int
     number: int  # of its record in the ledger
@@ -83,18 +83,18 @@ class Posting:
     is_async: bool = True
     is_stream_ordered: bool = False
     timeout: float = math.inf  # in seconds
-    evidence: Evidence | None = None
+    copies: TensorCopies | None = None
     future: Any = None  # completes once the outputs are copied
-    batched: "Sequence[Posting]" = ()  # other calls that have no work but this one's
+    batched: "Sequence[PostedCall]" = ()  # other calls that have no work but this one's
     route: "Route | None" = None  # if NCCL runs it
-    issued: "Issued | None" = None
+    issued: "IssuedLaunch | None" = None
 
     @property
     def call(self) -> Call:
         return self.prepared.call
 
-    def all_evidence(self) -> list[Evidence]:
-        return [each.evidence for each in (self, *self.batched) if each.evidence is not None]
+    def all_copies(self) -> list[TensorCopies]:
+        return [each.copies for each in (self, *self.batched) if each.copies is not None]
 
 
 class Tracker:
@@ -108,8 +108,8 @@ class Tracker:
         self.size = size
         self.options: Options | None = None
         self.is_on = False
-        self.unwaited: dict[Any, Posting] = {}  # by Work
-        self.doubts = Doubts()
+        self.unwaited: dict[Any, PostedCall] = {}  # by Work
+        self.deferred_warnings = DeferredWarnings()
         self.has_skipped_checks = False  # in this epoch
         self._page = page
         self._peers = peers
@@ -139,7 +139,9 @@ class Tracker:
         """
         if self.is_on:
             self.has_skipped_checks = True
-            self.doubts.add(f"{why} verify=False turns off the checks and this warning.", line)
+            self.deferred_warnings.add(
+                f"{why} verify=False turns off the checks and this warning.", line
+            )
 
     def turn_off(self, why: str, line: Line) -> None:
         """Turn the checks off for the rest of the epoch. The driver then trusts no rank's page."""
@@ -167,26 +169,26 @@ class Tracker:
     def note_broken_group(self) -> None:
         self._has_broken_group = True
 
-    def note_error(self, error: BaseException, posting: Posting | None = None) -> None:
+    def note_error(self, error: BaseException, posted: PostedCall | None = None) -> None:
         """Record that a launch or a wait has failed. The program may expect that, and go on."""
         if not timeouts.may_have_broken_the_group(error):
             return
         self._has_broken_group = True
-        if posting is None:
+        if posted is None:
             return
-        ended = [posting]
-        if posting.call.is_point_to_point or posting.call.times_out:  # gloo closed the connections
-            group = posting.prepared.group_name
+        ended = [posted]
+        if posted.call.is_point_to_point or posted.call.times_out:  # gloo closed the connections
+            group = posted.prepared.group_name
             ended += (p for p in list(self.unwaited.values()) if p.prepared.group_name == group)
         for each in ended:
             each.is_direct = False
             self._deadlines[each.channel] = -math.inf
 
-    def note_unseen_wait(self, posting: Posting) -> None:
+    def note_unseen_wait(self, posted: PostedCall) -> None:
         """Record a call that C++ waits for. Only the clock can tell that it may have timed out."""
-        self._last_unseen = posting.channel
-        if posting.call.times_out:
-            self._deadlines.setdefault(posting.channel, time.monotonic() + posting.timeout)
+        self._last_unseen = posted.channel
+        if posted.call.times_out:
+            self._deadlines.setdefault(posted.channel, time.monotonic() + posted.timeout)
 
     def note_unknown_timeout(self) -> None:
         """Record a failed timed wait for a work that we never saw, as from ``group.allreduce``."""
@@ -197,11 +199,11 @@ class Tracker:
         if not self._page.has_futures:
             self._page.note_future()
 
-    def prepare(self, call: Call, group_name: str) -> Prepared:
+    def prepare(self, call: Call, group_name: str) -> PreparedCall:
         assert self.options is not None
-        return Prepared(call, group_name, self.rank, self.options.same_line)
+        return PreparedCall(call, group_name, self.rank, self.options.same_line)
 
-    def post(self, prepared: Prepared) -> Posting:
+    def post(self, prepared: PreparedCall) -> PostedCall:
         """Publish a call, and stop this rank if a peer has published a different one.
 
         Each rank writes before it reads, so of two that disagree, at least one sees it and does not
@@ -219,52 +221,54 @@ class Tracker:
                 page.add_wildcards(1)
             else:
                 self._tallies[channel] = position + 1, len(prepared.peers) + 1
-        posting = Posting(prepared, channel, position, number)
+        posted = PostedCall(prepared, channel, position, number)
         if prepared.call.name == RECV:
             self._last_recv = 0 if prepared.call.unchecked else number
         if number:
-            for rank in self._peers.doubtful(prepared.compared, channel, position, prepared.digest):
-                self._compare(posting, rank)
-        return posting
+            for rank in self._peers.may_disagree(
+                prepared.compared, channel, position, prepared.digest
+            ):
+                self._compare(posted, rank)
+        return posted
 
-    def retract(self, posting: Posting) -> None:
-        if not posting.number:
+    def retract(self, posted: PostedCall) -> None:
+        if not posted.number:
             return
         with self._lock:
-            self._page.retract(posting.channel, posting.number)
-            if posting.prepared.is_wildcard:
+            self._page.retract(posted.channel, posted.number)
+            if posted.prepared.is_wildcard:
                 self._page.add_wildcards(-1)
-            elif posting.position:
-                self._tallies[posting.channel] = posting.position, self._tallies[posting.channel][1]
+            elif posted.position:
+                self._tallies[posted.channel] = posted.position, self._tallies[posted.channel][1]
             else:
-                del self._tallies[posting.channel]
+                del self._tallies[posted.channel]
 
     def log(self, record: bytes) -> None:
         """Add to the log of launches. One thread at a time may call it."""
         if full := self._page.log(record):
             self.link.tell(LogSegment(self._page.epoch, *full))
 
-    def await_comparison(self, posting: Posting) -> None:
+    def await_comparison(self, posted: PostedCall) -> None:
         """Give the peers a moment to post their side of a call that will not be launched."""
         give_up = time.monotonic() + _PEER_SECONDS
-        for rank in posting.prepared.peers:
-            place = rank, posting.channel, posting.position
+        for rank in posted.prepared.peers:
+            place = rank, posted.channel, posted.position
             while self._peers.call_at(*place) is None and time.monotonic() < give_up:
                 time.sleep(0.002)
-            self._compare(posting, rank)
+            self._compare(posted, rank)
 
-    def resolve_wildcard(self, posting: Posting, source: int) -> Posting:
+    def resolve_wildcard(self, posted: PostedCall, source: int) -> PostedCall:
         """Post a finished recv from any source again, as one from ``source``."""
         with self._lock:
             self._page.add_wildcards(-1)
         # Among several receives, which message went to which is the backend's secret.
-        resolved = posting.call._replace(peer=source, unchecked=posting.number != self._last_recv)
-        return self.post(self.prepare(resolved, posting.prepared.group_name))
+        resolved = posted.call._replace(peer=source, unchecked=posted.number != self._last_recv)
+        return self.post(self.prepare(resolved, posted.prepared.group_name))
 
-    def block_on(self, posting: Posting, wait: Callable[..., Result], *args: Any) -> Result:
+    def block_on(self, posted: PostedCall, wait: Callable[..., Result], *args: Any) -> Result:
         if threading.get_ident() != self._main_thread:
             return wait(*args)
-        self._page.set_waiting(posting.number)
+        self._page.set_waiting(posted.number)
         try:
             return wait(*args)
         finally:
@@ -301,10 +305,10 @@ class Tracker:
         now = time.monotonic()
         return tuple(channel for channel, end in list(self._deadlines.items()) if end <= now)
 
-    def _compare(self, posting: Posting, rank: int) -> None:
+    def _compare(self, posted: PostedCall, rank: int) -> None:
         assert self.options is not None
-        place = rank, posting.channel, posting.position
-        ours, theirs = posting.call, self._peers.call_at(*place)
+        place = rank, posted.channel, posted.position
+        ours, theirs = posted.call, self._peers.call_at(*place)
         if theirs is None and not ours.unchecked and self._peers.has_forgotten(*place):
             self.skip_checks(_FORGOTTEN, ours.line)
         subject = theirs and disagreement(ours, self.rank, theirs, rank, self.options.same_line)
@@ -312,10 +316,10 @@ class Tracker:
             try:
                 _warn_of_shapes(*((ours, theirs) if self.rank < rank else (theirs, ours)))
             except Warning:  # the filters made it an error
-                self.retract(posting)
+                self.retract(posted)
                 raise
         elif subject:
-            self.link.tell(Disagreed(posting.channel, posting.position, ours, subject))
+            self.link.tell(Disagreed(posted.channel, posted.position, ours, subject))
             raise PeerLeft
 
 

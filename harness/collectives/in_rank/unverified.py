@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from harness._compat.autograd import unobserved
 from harness.collectives.buffers import Index, Use
-from harness.collectives.in_rank.tracker import Posting, Tracker
+from harness.collectives.in_rank.tracker import PostedCall, Tracker
 
 
 class _Call:
@@ -38,7 +38,7 @@ class _Call:
                 work.wait()
 
 
-class Unverified:
+class UnverifiedCalls:
     """Makes a rank's host wait where a new call would overwrite outputs not yet copied."""
 
     def __init__(self, tracker: Tracker) -> None:
@@ -47,12 +47,12 @@ class Unverified:
         self._by_work = weakref.WeakKeyDictionary[dist.Work, _Call]()
         self._lock = threading.Lock()
 
-    def add(self, work: dist.Work, posting: Posting) -> None:
-        if posting.route is not None and (evidence := posting.all_evidence()):
-            uses = [use for each in evidence for use in each.uses()]
+    def add(self, work: dist.Work, posted: PostedCall) -> None:
+        if posted.route is not None and (copies := posted.all_copies()):
+            uses = [use for each in copies for use in each.uses()]
             call = self._by_work[work] = _Call(self._tracker, work, uses)
             with self._lock:
-                self._by_group.setdefault(posting.prepared.group_name, Index()).add(call)
+                self._by_group.setdefault(posted.prepared.group_name, Index()).add(call)
 
     def note_future(self, work: dist.Work, future: Any) -> None:
         """Record that the program took the future of ``work``.

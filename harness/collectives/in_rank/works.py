@@ -16,9 +16,9 @@ from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_waits, o
 from harness._util.patching import wrap
 from harness.collectives.in_rank import nccl, syncs
 from harness.collectives.in_rank.order import Order
-from harness.collectives.in_rank.queues import Queues
-from harness.collectives.in_rank.tracker import Posting, Tracker
-from harness.collectives.in_rank.unverified import Unverified
+from harness.collectives.in_rank.queues import WorkQueues
+from harness.collectives.in_rank.tracker import PostedCall, Tracker
+from harness.collectives.in_rank.unverified import UnverifiedCalls
 from harness.collectives.launches import Kind
 from harness.collectives.ledger import DESTROY, DEVICE
 
@@ -29,10 +29,10 @@ class Works(syncs.Listener):
     def __init__(self, tracker: Tracker, order: Order) -> None:
         self._tracker = tracker
         self._order = order
-        self._queues = Queues(tracker)
-        self.unverified = Unverified(tracker)
+        self._queues = WorkQueues(tracker)
+        self.unverified = UnverifiedCalls(tracker)
         self._hooks_functional_waits = False
-        self._batches: dict[str, list[Posting]] = {}  # being coalesced, by group
+        self._batches: dict[str, list[PostedCall]] = {}  # being coalesced, by group
         self._holding_tensors: collections.deque[dist.Work] = collections.deque()
         groups.wrap_batches(self._start_batch, self._end_batch)
         wrap(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
@@ -57,39 +57,39 @@ class Works(syncs.Listener):
         __tracebackhide__ = True
         tracker = self._tracker
         for work in self._queues.of_group(nccl.shared_name(group)):
-            if (posting := tracker.unwaited.pop(work, None)) is None:
+            if (posted := tracker.unwaited.pop(work, None)) is None:
                 continue
-            self._queues.discard(work, posting)
+            self._queues.discard(work, posted)
             # The program never sees an error here, so unlike one in its own wait, it excuses no
             # call from the final verdict.
             with unobserved(), tracker.waiting_for(DESTROY), contextlib.suppress(RuntimeError):
-                self._block(posting, work.wait)
-                for evidence in posting.all_evidence():
-                    evidence.release()
+                self._block(posted, work.wait)
+                for copies in posted.all_copies():
+                    copies.release()
 
-    def open_batch(self, posting: Posting) -> list[Posting] | None:
+    def open_batch(self, posted: PostedCall) -> list[PostedCall] | None:
         """Return the batch that the call joins, or None unless its group is coalescing.
 
         The call's own work then stands for nothing.
         """
-        return self._batches.get(posting.prepared.group_name)
+        return self._batches.get(posted.prepared.group_name)
 
-    def follow(self, posting: Posting, result: Any, from_python: bool) -> Any:
+    def follow(self, posted: PostedCall, result: Any, from_python: bool) -> Any:
         """Takes what the op returned, which ends in its work, and gives what the caller gets."""
-        if posting.is_stream_ordered:
-            self._follow_on_stream(posting, _work_in(result), from_python)
+        if posted.is_stream_ordered:
+            self._follow_on_stream(posted, _work_in(result), from_python)
             return result
         if not from_python:
-            self._tracker.note_unseen_wait(posting)
+            self._tracker.note_unseen_wait(posted)
         # C++ waits out of sight, so holding its works would only keep their tensors alive.
-        if not (from_python or posting.call.is_point_to_point or posting.evidence):
+        if not (from_python or posted.call.is_point_to_point or posted.copies):
             return result
         if (work := _work_in(result)) is None:
-            self._end_without_work(posting)
-        elif posting.evidence is None or not self._finish_when_done(posting, work) or from_python:
-            self._hold(work, posting, from_python)
+            self._end_without_work(posted)
+        elif posted.copies is None or not self._finish_when_done(posted, work) or from_python:
+            self._hold(work, posted, from_python)
         else:  # C++ must not see the work as done until the outputs are copied
-            boxed = groups.work_from_future(posting.future).boxed()
+            boxed = groups.work_from_future(posted.future).boxed()
             return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
         return result
 
@@ -105,33 +105,33 @@ class Works(syncs.Listener):
         self._queues.clear()
         self._tracker.drop_works()
 
-    def _hold(self, work: dist.Work, posting: Posting, from_python: bool = True) -> None:
-        self._tracker.unwaited[work] = posting
-        self.unverified.add(work, posting)
+    def _hold(self, work: dist.Work, posted: PostedCall, from_python: bool = True) -> None:
+        self._tracker.unwaited[work] = posted
+        self.unverified.add(work, posted)
         if from_python:  # or else C++ waits for it, and gloo hangs in a second wait for a message
-            self._queues.add(work, posting)
+            self._queues.add(work, posted)
 
     def _follow_on_stream(
-        self, posting: Posting, work: dist.Work | None, from_python: bool
+        self, posted: PostedCall, work: dist.Work | None, from_python: bool
     ) -> None:
         """Follow a stream-ordered call.
 
         No future tells its end, so its outputs are copied after a wait.
         """
         if work is None:
-            self._end_without_work(posting)
+            self._end_without_work(posted)
         elif from_python:
-            self._hold(work, posting)
+            self._hold(work, posted)
         else:
-            self._follow_unseen_wait(posting, work)
+            self._follow_unseen_wait(posted, work)
 
-    def _follow_unseen_wait(self, posting: Posting, work: dist.Work) -> None:
+    def _follow_unseen_wait(self, posted: PostedCall, work: dist.Work) -> None:
         options = self._tracker.options
-        if posting.evidence is not None:
+        if posted.copies is not None:
             with unobserved():
                 work.wait()
-            for evidence in posting.all_evidence():
-                evidence.finish()
+            for copies in posted.all_copies():
+                copies.finish()
         elif options is not None and options.check_leaks:
             held = self._holding_tensors
             with unobserved():
@@ -139,25 +139,25 @@ class Works(syncs.Listener):
                     held.popleft().wait()
             held.append(work)
 
-    def _end_without_work(self, posting: Posting) -> None:
+    def _end_without_work(self, posted: PostedCall) -> None:
         """End a call that is ordered on the current stream, and so has no work."""
-        self._order.note_wait(posting.issued)
-        if posting.evidence is not None and not posting.call.is_point_to_point:
-            posting.evidence.finish()
-        self._end_earlier(posting)
-        self._release_before(posting)
+        self._order.note_wait(posted.issued)
+        if posted.copies is not None and not posted.call.is_point_to_point:
+            posted.copies.finish()
+        self._end_earlier(posted)
+        self._release_before(posted)
 
-    def _end_earlier(self, posting: Posting, *args: Any, **kwargs: Any) -> None:
+    def _end_earlier(self, posted: PostedCall, *args: Any, **kwargs: Any) -> None:
         """NCCL ends a communicator's calls in order, so a wait for one is a wait for those before.
 
         gloo does not, so in NCCL's place it is made to. The arguments are those of the wait.
         """
         __tracebackhide__ = True
-        while (earlier := self._queues.oldest_before(posting)) is not None:
-            if posting.is_stream_ordered:
+        while (earlier := self._queues.oldest_before(posted)) is not None:
+            if posted.is_stream_ordered:
                 self._release(earlier)
             else:
-                with unobserved(), self._tracker.waiting_for(posting.number):
+                with unobserved(), self._tracker.waiting_for(posted.number):
                     earlier.wait(*args, **kwargs)
 
     def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
@@ -168,36 +168,36 @@ class Works(syncs.Listener):
     def _end_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
         """Only now are the calls launched, as by ``batch_isend_irecv``, and with one work."""
         __tracebackhide__ = True
-        postings = self._batches.pop(nccl.shared_name(group), [])
-        issued = self._order.issue(postings, Kind.BATCH)
+        posted_calls = self._batches.pop(nccl.shared_name(group), [])
+        issued = self._order.issue(posted_calls, Kind.BATCH)
         try:
             work = original(group, *args)
         except Exception as error:
             self._tracker.note_error(error)
             if not isinstance(error, dist.DistBackendError):  # a refusal excuses no call
-                for posting in postings:
-                    self._tracker.note_error(error, posting)
+                for posted in posted_calls:
+                    self._tracker.note_error(error, posted)
             self._order.withdraw(issued)
-            for posting in reversed(postings):
-                self._tracker.retract(posting)
+            for posted in reversed(posted_calls):
+                self._tracker.retract(posted)
             raise
         if work is None:
             self._order.note_wait(issued)
-            for evidence in filter(None, (posting.evidence for posting in postings)):
-                evidence.finish()
-        elif postings:
-            postings[0].batched, postings[0].issued = postings[1:], issued
-            self._hold(work, postings[0])
+            for copies in filter(None, (posted.copies for posted in posted_calls)):
+                copies.finish()
+        elif posted_calls:
+            posted_calls[0].batched, posted_calls[0].issued = posted_calls[1:], issued
+            self._hold(work, posted_calls[0])
         return work
 
-    def _finish_when_done(self, posting: Posting, work: dist.Work) -> bool:
+    def _finish_when_done(self, posted: PostedCall, work: dist.Work) -> bool:
         """Copy the outputs when the work's future is done.
 
         False if it has none, so that its wait must.
         """
-        if not posting.call.is_point_to_point:  # whose future would need a thread that waits
+        if not posted.call.is_point_to_point:  # whose future would need a thread that waits
             with contextlib.suppress(RuntimeError):
-                posting.future = _with_evidence(work.get_future(), posting)
+                posted.future = _with_copies(work.get_future(), posted)
                 return True
         if not self._hooks_functional_waits:
             self._hooks_functional_waits = True
@@ -209,33 +209,33 @@ class Works(syncs.Listener):
     def _wait(self, original: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         tracker = self._tracker
-        if (posting := tracker.unwaited.get(work)) is not None:
-            posting.is_direct = False  # waited for, even if that fails
-            self._queues.discard(work, posting)
+        if (posted := tracker.unwaited.get(work)) is not None:
+            posted.is_direct = False  # waited for, even if that fails
+            self._queues.discard(work, posted)
         has_timeout = any((*args, *kwargs.values()))  # a timeout of 0 means none
         try:
             if has_timeout:
                 result = tracker.wait_timed(functools.partial(original, work, *args, **kwargs))
-            elif posting is None:
+            elif posted is None:
                 return original(work, *args, **kwargs)
             else:
-                result = self._block(posting, original, work)
+                result = self._block(posted, original, work)
         except Exception as error:
-            tracker.note_error(error, posting)
-            if has_timeout and posting is None:
+            tracker.note_error(error, posted)
+            if has_timeout and posted is None:
                 tracker.note_unknown_timeout()
             raise
-        if posting is not None:
-            self._order.note_wait(posting.issued, has_timeout)
-            self._end_earlier(posting, *args, **kwargs)
+        if posted is not None:
+            self._order.note_wait(posted.issued, has_timeout)
+            self._end_earlier(posted, *args, **kwargs)
         self._release(work)
         return result
 
-    def _block(self, posting: Posting, wait: Callable[..., Any], *args: Any) -> Any:
+    def _block(self, posted: PostedCall, wait: Callable[..., Any], *args: Any) -> Any:
         __tracebackhide__ = True
-        if posting.batched:  # no one call is the awaited one: any may be unanswered
+        if posted.batched:  # no one call is the awaited one: any may be unanswered
             return wait(*args)
-        return self._tracker.block_on(posting, wait, *args)
+        return self._tracker.block_on(posted, wait, *args)
 
     def _monitored_barrier(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The one call that waits without a work."""
@@ -249,8 +249,8 @@ class Works(syncs.Listener):
     def _is_completed(self, original: Any, work: dist.Work) -> Any:
         if not original(work):
             return False
-        if (posting := self._tracker.unwaited.get(work)) is not None:
-            while (earlier := self._queues.oldest_before(posting)) is not None:
+        if (posted := self._tracker.unwaited.get(work)) is not None:
+            while (earlier := self._queues.oldest_before(posted)) is not None:
                 with unobserved():
                     if not earlier.is_completed():
                         return False
@@ -259,59 +259,59 @@ class Works(syncs.Listener):
 
     def _get_future(self, original: Any, work: dist.Work) -> Any:
         future = original(work)
-        posting = self._tracker.unwaited.pop(work, None)
+        posted = self._tracker.unwaited.pop(work, None)
         self._tracker.note_future()
-        if posting is None:
+        if posted is None:
             return future
-        self._queues.discard(work, posting)
-        self._tracker.note_unseen_wait(posting)
-        if posting.is_stream_ordered:
-            self._follow_unseen_wait(posting, work)
-        elif posting.future is None and posting.all_evidence():  # of a message or a batch
-            posting.future = _with_evidence(future, posting)
-        if posting.future is None:
+        self._queues.discard(work, posted)
+        self._tracker.note_unseen_wait(posted)
+        if posted.is_stream_ordered:
+            self._follow_unseen_wait(posted, work)
+        elif posted.future is None and posted.all_copies():  # of a message or a batch
+            posted.future = _with_copies(future, posted)
+        if posted.future is None:
             return future
-        self.unverified.note_future(work, posting.future)
-        return posting.future
+        self.unverified.note_future(work, posted.future)
+        return posted.future
 
     def _functional_wait(self, op: Any, keys: Any, awaited: Tensor | list[Tensor]) -> Any:
         result = op.redispatch(keys & BELOW_BACKEND_SELECT, awaited)
         tensors = awaited if isinstance(awaited, list) else [awaited]
-        for work, posting in list(self._tracker.unwaited.items()):
-            evidence = posting.evidence
-            if evidence and posting.future is None and any(map(evidence.writes_to, tensors)):
+        for work, posted in list(self._tracker.unwaited.items()):
+            copies = posted.copies
+            if copies and posted.future is None and any(map(copies.writes_to, tensors)):
                 self._release(work)
         return result
 
     def _release(self, work: dist.Work) -> None:
         tracker = self._tracker
-        if (posting := tracker.unwaited.pop(work, None)) is None:
+        if (posted := tracker.unwaited.pop(work, None)) is None:
             return
-        self._queues.discard(work, posting)
-        if posting.prepared.is_wildcard and tracker.is_on:
-            resolved = tracker.resolve_wildcard(posting, groups.source_of(work))
-            if posting.evidence is not None:
-                posting.evidence.place = resolved.channel, resolved.position
-                posting.evidence.call = resolved.call
-        for evidence in posting.all_evidence():
-            evidence.release()
-        self._release_before(posting)
+        self._queues.discard(work, posted)
+        if posted.prepared.is_wildcard and tracker.is_on:
+            resolved = tracker.resolve_wildcard(posted, groups.source_of(work))
+            if posted.copies is not None:
+                posted.copies.place = resolved.channel, resolved.position
+                posted.copies.call = resolved.call
+        for copies in posted.all_copies():
+            copies.release()
+        self._release_before(posted)
 
-    def _release_before(self, posting: Posting) -> None:
-        if posting.call.name == "barrier":  # which ends only after the group's earlier collectives
-            for earlier in self._queues.in_channel_before(posting):
+    def _release_before(self, posted: PostedCall) -> None:
+        if posted.call.name == "barrier":  # which ends only after the group's earlier collectives
+            for earlier in self._queues.in_channel_before(posted):
                 with unobserved():
                     earlier.is_completed()  # which releases it, if so
 
 
-def _with_evidence(future: Future[Any], posting: Posting) -> Future[Any]:
+def _with_copies(future: Future[Any], posted: PostedCall) -> Future[Any]:
     """Return a future with the same value, which is done only once the outputs are copied."""
-    pending = posting.all_evidence()
+    pending = posted.all_copies()
 
     def finish(done: Future[Any]) -> Any:
         value = done.value()
-        for evidence in pending:
-            evidence.finish()
+        for copies in pending:
+            copies.finish()
         return value
 
     return future.then(finish)

@@ -8,7 +8,7 @@ from harness.errors import CollectiveHazard, CollectiveWarning
 Line = tuple[str, int] | None
 
 
-class Doubts:
+class DeferredWarnings:
     """The warnings that a rank owes its driver.
 
     They wait for the end of the task. Only then is it known what became of a hazard, and a warning

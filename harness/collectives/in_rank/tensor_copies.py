@@ -23,7 +23,7 @@ class _Watched(NamedTuple):
     alias: Tensor  # the backend's: the same memory, with a version counter of its own
 
 
-class Evidence:
+class TensorCopies:
     """Copies of one call's tensors, from its launch until its wait. The rank's tracker owns it."""
 
     def __init__(
