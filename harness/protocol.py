@@ -1,6 +1,6 @@
 """What the driver and a rank say to each other. docs/architecture.md follows one test through it.
 
-The driver sends an ``Order``, and the rank ends it with ``Done``. In between, the rank may send
+The driver sends a ``RunTask``, and the rank ends it with ``Done``. In between, the rank may send
 notices and questions. The collective checks and the pytest plugin add kinds of their own.
 """
 
@@ -13,7 +13,7 @@ from harness.devices import Seat
 from harness.options import Options, WorldSpec
 from harness.wire.failures import Failure
 from harness.wire.messages import Notice, Question
-from harness.wire.mirror import Changes, Surroundings
+from harness.wire.mirror import Changes, ProcessState
 from harness.wire.parcels import Parcel
 
 # Makes a rank write its stacks. Real-time signals are the ones that users' code leaves alone.
@@ -38,7 +38,7 @@ class Start(Task):
     spec: WorldSpec
     variables: dict[str, str]  # which the driver's environment never replaces
     defaults: dict[str, str]  # which apply only where the rank has no value
-    surroundings: Surroundings
+    surroundings: ProcessState
     inherited: dict[str, str] | None  # on another machine: the driver's variables that stay there
     preload: tuple[str, ...]
 
@@ -80,7 +80,7 @@ class Update(NamedTuple):
     initializer: Task | None  # a front end's, once for each rank and again when it changes
 
 
-class Order(NamedTuple):
+class RunTask(NamedTuple):
     """A task on its way to a rank."""
 
     task: Task

@@ -13,7 +13,7 @@ from harness.driver.crew import Crew
 from harness.driver.listener import Listener
 from harness.errors import HarnessError, PicklingError
 from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
-from harness.protocol import CallFunction, Order
+from harness.protocol import CallFunction, RunTask
 from harness.wire.parcels import Parcel, pack, pack_for_all_ranks
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Booking:
             self.crew = self._fleet.take(options, listener)
         return self.crew
 
-    def run(self, order: Order, listener: Listener, timeout: float | None = None) -> list[Any]:
+    def run(self, order: RunTask, listener: Listener, timeout: float | None = None) -> list[Any]:
         __tracebackhide__ = True
         assert self.crew is not None
         if self._options.fresh:
@@ -133,7 +133,7 @@ class RankPool:
         self._make_ready()
         self._calls += 1
         task = CallFunction(seeds.derive(name, self._calls), self._options, function, arguments)
-        results = self._booking.run(Order(task), self._listener())
+        results = self._booking.run(RunTask(task), self._listener())
         return [result.open() for result in results]
 
     def close(self) -> None:

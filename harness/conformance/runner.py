@@ -75,7 +75,7 @@ def run(
     cells = []
     for world in worlds:
         with RankPool(world.size, device=world.device, **options) as pool:
-            bench = _Bench(pool, examples, seed, compile_backend)
+            bench = _CellRunner(pool, examples, seed, compile_backend)
             for api in apis:
                 if api.resolve() is None or (api.needs_gpus and not world.kind.has_torch_cuda):
                     continue
@@ -110,7 +110,7 @@ def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[
 
 
 @dataclasses.dataclass
-class _Bench:
+class _CellRunner:
     """Judges the cells of one world, in the driver, by running their calls on that world's pool."""
 
     pool: RankPool

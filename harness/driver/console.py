@@ -27,7 +27,7 @@ def read_command(rank: int, asked: Prompt) -> str:
     return line
 
 
-class Turns:
+class DebuggerQueue:
     """One supervisor's queue of the ranks whose debuggers wait for a line."""
 
     def __init__(self) -> None:

@@ -77,7 +77,7 @@ class Crew:
         self._held.enter_context(self._selector)
         if lease is not None:
             self._held.callback(lease.release)
-        self._surroundings = mirror.Surroundings.current()
+        self._surroundings = mirror.ProcessState.current()
         self._filters: list[object] | None = None
         self._initializer: protocol.Task | None = None
 
@@ -103,7 +103,7 @@ class Crew:
 
             def task_for(rank: int) -> messages.Pieces:
                 start = self._describe(seats[rank], port, (*helpers, *self._launcher.preload))
-                return [messages.encode(protocol.Order(start))]
+                return [messages.encode(protocol.RunTask(start))]
 
             threads = self._supervise(
                 task_for, listener, START_UP_SECONDS, Monitor(self._pages, ())
@@ -143,7 +143,7 @@ class Crew:
 
     def _update(self, initializer: protocol.Task | None, options: Options) -> protocol.Update:
         """What the ranks need to catch up with this process."""
-        old, self._surroundings = self._surroundings, mirror.Surroundings.current()
+        old, self._surroundings = self._surroundings, mirror.ProcessState.current()
         filters = None
         if self._filters != warnings.filters:
             self._filters, filters = list(warnings.filters), mirror.pack_filters()
@@ -153,7 +153,7 @@ class Crew:
 
     def run(
         self,
-        order: protocol.Order,
+        order: protocol.RunTask,
         listener: Listener,
         options: Options,
         timeout: float | None = None,
@@ -188,7 +188,7 @@ class Crew:
             results = []
             try:
                 results = self.run(
-                    protocol.Order(task, show_locals=True), listener, options, timeout
+                    protocol.RunTask(task, show_locals=True), listener, options, timeout
                 )
             except (CollectiveMismatch, Deadlock, NodeLost, RankTimeout) as error:
                 if not (is_broken if isinstance(error, RankTimeout) else failed):

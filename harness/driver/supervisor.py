@@ -9,7 +9,7 @@ from typing import Any
 
 from harness import protocol
 from harness._util.text import indent, name_ranks, ranks_by_value
-from harness.collectives.in_driver.monitor import Monitor, Situation, Stranded
+from harness.collectives.in_driver.monitor import Monitor, RankStates, Stranded
 from harness.collectives.messages import CallTensors
 from harness.driver import console, probes, stacks
 from harness.driver.clock import Clock
@@ -74,7 +74,7 @@ class Supervisor:
         self._first_exit: float | None = None
         self._first_failure: float | None = None
         self._stopping = False
-        self._turns = console.Turns()
+        self._turns = console.DebuggerQueue()
 
     def run(self, task_for: Callable[[int], messages.Pieces]) -> None:
         try:
@@ -274,8 +274,8 @@ class Supervisor:
     def _check_collectives(self) -> bool:
         """Ask the monitor for a fault, and return whether the task was stopped."""
         failed = [o.rank for o in self.outcomes if o.rank not in self._running and not o.returned]
-        situation = Situation(self._running, self._gathering.keys(), failed)
-        finding = self._monitor.check(situation, self._probe)
+        states = RankStates(self._running, self._gathering.keys(), failed)
+        finding = self._monitor.check(states, self._probe)
         if isinstance(finding, Stranded):
             self._hang_up_ended_ranks()
             for rank in finding.in_new_group:

@@ -18,7 +18,7 @@ from harness.plugin.local.hooks import Plugin
 from harness.plugin.local.integrations import torchrun
 from harness.plugin.local.integrations.debugging import Debugging
 from harness.plugin.local.integrations.snapshots import SnapshotWriter
-from harness.plugin.local.integrations.timeouts import Clocks
+from harness.plugin.local.integrations.timeouts import TimeoutPauser
 from harness.plugin.local.reporting.hardware import Hardware
 from harness.plugin.local.reporting.replay import ReplayCommands
 
@@ -62,17 +62,17 @@ def pytest_configure(config: pytest.Config) -> None:
         "gpu_memory=None): run the test's body on that many ranks, once for each size and device.",
     )
     chosen, machines = settings.read(config), config.stash.get(torchrun.MACHINES, Machines())
-    snapshots, clocks = SnapshotWriter(), Clocks()
+    snapshots, timeouts = SnapshotWriter(), TimeoutPauser()
     hooks = Plugin(config, chosen, snapshots)
-    hooks.stage.fleet.machines = machines
-    hooks.stage.fleet.gpus.waiting = clocks.stopped
+    hooks.state.fleet.machines = machines
+    hooks.state.fleet.gpus.waiting = timeouts.stopped
     for name, plugin in {
         "snapshots": snapshots,
-        "clocks": clocks,
+        "timeouts": timeouts,
         "hooks": hooks,
-        "head-start": head_start.HeadStart(config, chosen, hooks.stage.fleet),
+        "head-start": head_start.HeadStart(config, chosen, hooks.state.fleet),
         "test-cases": TestCases(chosen),
-        "debugging": Debugging(config, hooks.stage),
+        "debugging": Debugging(config, hooks.state),
         "hardware": Hardware(chosen, machines),
         "replay": ReplayCommands(chosen),
     }.items():
@@ -80,7 +80,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if chosen.trace is not None:
         from harness.plugin.local.reporting.traces import Traces
 
-        config.pluginmanager.register(Traces(chosen.trace, hooks.stage.fleet), "harness-traces")
+        config.pluginmanager.register(Traces(chosen.trace, hooks.state.fleet), "harness-traces")
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ def main(channel: int, stacks: int, *shared: int) -> NoReturn:
     _exit(0)
 
 
-def _run_task(runtime: Runtime, order: protocol.Order) -> None:
+def _run_task(runtime: Runtime, order: protocol.RunTask) -> None:
     link = runtime.link
     result, failure, error = None, None, None
     if not isinstance(order.task, protocol.PostMortem):

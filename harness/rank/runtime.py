@@ -78,7 +78,7 @@ class Runtime:
     def start(self, start: Start) -> None:
         seat, spec, descriptors = start.seat, start.spec, list(self._shared_descriptors)
         self._own_variables = start.variables
-        here = mirror.Surroundings.current()
+        here = mirror.ProcessState.current()
         if start.inherited is not None:
             here = here._replace(environment=start.inherited)
         start.surroundings.changes_since(here).apply()

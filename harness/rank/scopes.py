@@ -5,7 +5,7 @@ import torch.distributed as dist
 from harness._compat import groups as torch_groups
 from harness._compat import settings
 from harness.rank import groups
-from harness.wire.mirror import Changes, Surroundings
+from harness.wire.mirror import Changes, ProcessState
 
 
 class Scope:
@@ -17,7 +17,7 @@ class Scope:
         self.made: list[dist.ProcessGroup] = []
         self._groups_before = torch_groups.alive()
         self._count_before = torch_groups.made_so_far()
-        self._surroundings = Surroundings.current()
+        self._surroundings = ProcessState.current()
         self._settings = settings.read()
         self._undo: tuple[Changes, dict[str, object], bool] | None = None
 
@@ -26,7 +26,7 @@ class Scope:
         self.made = [group for group in torch_groups.alive() if group not in known]
         now = settings.read()
         self._undo = (
-            self._surroundings.changes_since(Surroundings.current()),
+            self._surroundings.changes_since(ProcessState.current()),
             {name: old for name, old in self._settings.items() if now[name] != old},
             # Counted, because the test may have destroyed its groups itself.
             bool(self.made) or torch_groups.made_so_far() != self._count_before,

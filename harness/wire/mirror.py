@@ -11,7 +11,7 @@ from harness.errors import PicklingError
 from harness.wire import parcels
 
 
-class Surroundings(NamedTuple):
+class ProcessState(NamedTuple):
     """One process's environment, working directory and ``sys.path`` at one moment."""
 
     environment: dict[str, str]
@@ -19,14 +19,14 @@ class Surroundings(NamedTuple):
     path: list[str]
 
     @classmethod
-    def current(cls) -> "Surroundings":
+    def current(cls) -> "ProcessState":
         try:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = None
         return cls(_read_environment(), directory, list(sys.path))
 
-    def changes_since(self, old: "Surroundings") -> "Changes":
+    def changes_since(self, old: "ProcessState") -> "Changes":
         variables: dict[str, str | None] = {}
         if self.environment != old.environment:
             variables.update(dict.fromkeys(old.environment.keys() - self.environment.keys()))

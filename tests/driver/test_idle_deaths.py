@@ -12,7 +12,7 @@ from harness.driver import deaths, fleet
 from harness.driver.crew import State
 from harness.driver.listener import Listener
 from harness.options import parse_options
-from harness.protocol import CallFunction, Order
+from harness.protocol import CallFunction, RunTask
 from harness.wire.parcels import pack
 
 OPTIONS = parse_options(2, {"fresh": True})
@@ -47,14 +47,14 @@ def killed_unreported(pid):
 
 
 def test_a_crew_is_not_ready_once_a_rank_has_been_sent_sigkill(crew):
-    pids = pids_in(crew.run(Order(TELL_PID), Listener(), OPTIONS))
+    pids = pids_in(crew.run(RunTask(TELL_PID), Listener(), OPTIONS))
     assert crew.is_ready()
     with killed_unreported(pids[1]):
         assert not crew.is_ready()
 
 
 def test_only_the_survivors_clean_up_and_the_late_report_fails_nothing(crew):
-    pids = pids_in(crew.run(Order(TELL_PID), Listener(), OPTIONS))
+    pids = pids_in(crew.run(RunTask(TELL_PID), Listener(), OPTIONS))
     victim = psutil.Process(pids[1])
     with killed_unreported(pids[1]):
         crew.accept_idle_deaths()

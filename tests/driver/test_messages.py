@@ -6,7 +6,7 @@ import harness
 from harness.driver import fleet
 from harness.driver.listener import Listener
 from harness.options import parse_options
-from harness.protocol import Order, Task
+from harness.protocol import RunTask, Task
 from harness.spawn import Booking
 from harness.wire import link, messages
 
@@ -35,6 +35,6 @@ def test_a_rank_drops_no_task():
     booking = Booking(fleet.current(), parse_options(1, {}))
     crew = booking.ready_crew(Listener())
     with pytest.raises(harness.HarnessError, match=r"a task that it does not know.*Undone"):
-        booking.run(Order(Undone()), Listener())
+        booking.run(RunTask(Undone()), Listener())
     assert not crew.is_ready()
     booking.release()

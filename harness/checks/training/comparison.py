@@ -14,7 +14,7 @@ from harness.checks.training import hints, hyperparameters, results, scale
 from harness.checks.training.job import Job
 from harness.checks.training.judge import Judge
 from harness.checks.training.model_state import NamedPieces, merge_ranks
-from harness.checks.training.noise import Copies, Noise
+from harness.checks.training.noise import ModelCopies, Noise
 from harness.checks.training.phases import (
     BUFFER,
     GRADIENT,
@@ -58,7 +58,7 @@ class TrainingComparison:
         self._reference = ReferenceRun(job, device)
         self._aliases = aliases_of(self._reference.model)
         self.tally = Tally()
-        self._copies = Copies(job, device)
+        self._copies = ModelCopies(job, device)
         self._losses_are_reduced: list[bool] = []  # by step
         self._unmeasured: list[tuple[Noise, dict[Key, scale.Fit]]] = []  # for the sharpness
         self._has_seen_update = self._has_changed_weights = self._has_overflowed = False

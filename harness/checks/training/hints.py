@@ -14,7 +14,7 @@ from harness._compat.modules import BatchNorm
 from harness._util.text import indent
 from harness.checks.training.hyperparameters import Finding
 from harness.checks.training.job import Job
-from harness.checks.training.noise import Copies
+from harness.checks.training.noise import ModelCopies
 from harness.checks.training.recording import StepRecord
 from harness.checks.training.reference_run import ReferenceRun, Snapshot, StepInputs, random_state
 from harness.errors import TrainingMismatch
@@ -34,7 +34,7 @@ def add(
     error: TrainingMismatch,
     job: Job,
     reference: ReferenceRun,
-    copies: Copies,
+    copies: ModelCopies,
     start: Snapshot,
     given: StepInputs,
 ) -> None:

@@ -27,7 +27,7 @@ __tracebackhide__ = True
 _NOISY_RUNS = 16
 
 
-class Copies:
+class ModelCopies:
     """More unsharded models, on rank 0, to repeat a step on. All share the memory of one.
 
     A step cannot be taken twice on one model, since the model, its scheduler and its scaler may
@@ -76,7 +76,7 @@ class Noise:
 
     def __init__(
         self,
-        copies: Copies,
+        copies: ModelCopies,
         start: Snapshot,
         given: StepInputs,
         result: StepResult,

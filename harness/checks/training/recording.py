@@ -53,7 +53,7 @@ class StepRecord:
     outputs: NamedPieces = dataclasses.field(default_factory=dict)  # each in one piece
     global_outputs: frozenset[str] = frozenset()  # DTensors, which may span the whole batch
     main_outputs: frozenset[str] = frozenset()  # not numbers, nor an inner object's attributes
-    portion: shares.Portion = shares.NO_PORTION  # of the batch
+    share_info: shares.ShareInfo = shares.NO_INFO  # of the batch
     input_gradients: dict[str, inputs.InputGradient] = dataclasses.field(default_factory=dict)
     # The sum of the losses that it ran backward from. Only input gradients and shrinking need it.
     backward_loss: float | None = None
@@ -163,7 +163,7 @@ class ShardedRun:
             outputs=outputs,
             global_outputs=frozenset(n for n, t in results.items() if isinstance(t, DTensor)),
             main_outputs=main_outputs(output),
-            portion=shares.portion_of(whole, share),
+            share_info=shares.info_of(whole, share),
             input_gradients=inputs.whole_batch_gradients(whole, share, used),
             backward_loss=backward.total(losses),
         )

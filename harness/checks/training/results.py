@@ -23,7 +23,7 @@ def compare_outputs(judge: Judge, records: Sequence[StepRecord], transfer: Trans
     if not any(record.outputs for record in records):
         uncompared |= dict.fromkeys(result.outputs)
     for rank, record in enumerate(records):
-        if not (record.outputs and result.outputs and (own := record.portion.share)):
+        if not (record.outputs and result.outputs and (own := record.share_info.share)):
             uncompared |= dict.fromkeys(record.outputs)
             continue
         for name in {**result.outputs, **record.outputs}:
@@ -60,13 +60,13 @@ def compare_loss(
     Return whether each rank's is a mean over its own tokens, of unequal number. ``is_reduced`` says
     that each rank reports the loss of the whole batch.
     """
-    (losses, portions), wanted = _losses(records), judge.result.loss
+    (losses, share_infos), wanted = _losses(records), judge.result.loss
     if wanted is None or not losses:
         if losses or wanted is not None:
             judge.tally.uncompared[LOSS] = None
         return False
-    plain = shares.combined_losses(losses, [portion.share for portion in portions])
-    by_tokens = shares.losses_by_tokens(losses, portions)
+    plain = shares.combined_losses(losses, [share_info.share for share_info in share_infos])
+    by_tokens = shares.losses_by_tokens(losses, share_infos)
     # A step may scale its loss by its share, so that the plain mean over the ranks is right.
     scaled = [sum(losses[1:], losses[0].double()) / len(losses)] if has_own_step else []
     candidates = plain[:1] if is_reduced else [*plain, *scaled, *by_tokens]
@@ -108,7 +108,9 @@ def compare_input_gradients(
             is_reduced = (
                 len({each.value for each in losses})
                 == 1
-                < len({each.portion.digest for each in records if each.backward_loss is not None})
+                < len(
+                    {each.share_info.digest for each in records if each.backward_loss is not None}
+                )
             )
             wanted = None if is_reduced else judge.result.backward_loss
             whole, is_sure = inputs.combined(
@@ -119,9 +121,9 @@ def compare_input_gradients(
             judge.compare(Key(GRADIENT, name), whole, expected)
 
 
-def _losses(records: Sequence[StepRecord]) -> tuple[list[Tensor], list[shares.Portion]]:
-    held = [(record.loss, record.portion) for record in records if record.loss is not None]
-    return [loss for loss, _ in held], [portion for _, portion in held]
+def _losses(records: Sequence[StepRecord]) -> tuple[list[Tensor], list[shares.ShareInfo]]:
+    held = [(record.loss, record.share_info) for record in records if record.loss is not None]
+    return [loss for loss, _ in held], [share_info for _, share_info in held]
 
 
 def _is_all_nan(*tensors: Tensor) -> bool:

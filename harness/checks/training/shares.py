@@ -41,7 +41,7 @@ WHOLE = Share(0, 0, None)
 _IGNORED_LABEL = -100  # cross_entropy's default
 
 
-class Portion(NamedTuple):
+class ShareInfo(NamedTuple):
     """What rank 0 needs to know of another rank's part of the batch."""
 
     share: Share | None
@@ -49,13 +49,13 @@ class Portion(NamedTuple):
     token_counts: tuple[int, ...]  # by each of the ways in which a loss may count them
 
 
-NO_PORTION = Portion(None, b"", ())
+NO_INFO = ShareInfo(None, b"", ())
 
 
-def portion_of(batch: object, local: object) -> Portion:
+def info_of(batch: object, local: object) -> ShareInfo:
     tensors = tensors_of(local)
     digest = hashlib.sha256(b"".join(_slices(tensor[None], 0)[0] for tensor in tensors)).digest()
-    return Portion(share_of(batch, local), digest, tuple(_token_counts(tensors)))
+    return ShareInfo(share_of(batch, local), digest, tuple(_token_counts(tensors)))
 
 
 def _token_counts(tensors: Sequence[Tensor]) -> Iterator[int]:
@@ -110,18 +110,18 @@ def combined_losses(losses: Sequence[Tensor], shares: Sequence[Share | None]) ->
     return [(stacked * weights).sum() / sum(sizes), stacked.sum() * total / sum(sizes)]
 
 
-def losses_by_tokens(losses: Sequence[Tensor], portions: Sequence[Portion]) -> list[Tensor]:
+def losses_by_tokens(losses: Sequence[Tensor], share_infos: Sequence[ShareInfo]) -> list[Tensor]:
     """What it could be if each rank's loss is a mean over its own tokens, of unequal number."""
     stacked = torch.stack([loss.double() for loss in losses])
-    ways = zip(*(portion.token_counts for portion in portions), strict=False)
+    ways = zip(*(share_info.token_counts for share_info in share_infos), strict=False)
     weights = [torch.tensor(counts, device="cpu") for counts in ways if len(set(counts)) > 1]
     # The mean over no token is NaN.
     return [(stacked * each).where(each > 0, 0).sum() / each.sum() for each in weights]
 
 
-def is_loss_reduced(losses: Sequence[Tensor], portions: Sequence[Portion]) -> bool:
+def is_loss_reduced(losses: Sequence[Tensor], share_infos: Sequence[ShareInfo]) -> bool:
     """Whether ranks with different data report one loss. In a single step that may be chance."""
-    return len({*map(float, losses)}) == 1 < len({portion.digest for portion in portions})
+    return len({*map(float, losses)}) == 1 < len({share_info.digest for share_info in share_infos})
 
 
 def _slices(tensor: Tensor, dim: int) -> list[bytes]:

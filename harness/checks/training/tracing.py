@@ -20,7 +20,7 @@ from harness.checks.training.comparison import aliases_of
 from harness.checks.training.jitter import Jitter
 from harness.checks.training.job import Job
 from harness.checks.training.model_state import NamedPieces, merge_ranks
-from harness.checks.training.noise import Copies
+from harness.checks.training.noise import ModelCopies
 from harness.checks.training.phases import BUFFER, PARAMETER
 from harness.checks.training.recording import ShardedRun, StepRecord
 from harness.checks.training.reference_run import Snapshot, StepInputs, Values
@@ -51,7 +51,7 @@ def first_module(
     start = run.record_state(step - 1, f"in step {step - 1}")
     start.state = {phase: start.state[phase] for phase in (PARAMETER, BUFFER)}
     outputs: Values = {}
-    share = run.train(step, lambda: _tracing(run.model_state.prefixes(), outputs)).portion.share
+    share = run.train(step, lambda: _tracing(run.model_state.prefixes(), outputs)).share_info.share
     own = _Trace(start, {name: pieces_of(value) for name, value in outputs.items()}, share)
     return transfer.on_rank_zero(
         [own], lambda traces: _compare(job, run.world.device, step, traces[0], transfer)
@@ -90,7 +90,7 @@ def _tracing(prefixes: Mapping[nn.Module, str], outputs: Values) -> Iterator[Non
 def _compare(
     job: Job, device: torch.device, step: int, traces: Sequence[_Trace], transfer: Transfer
 ) -> tuple[str, str] | None:
-    copies, declared = Copies(job, device), traces[0].start.dtypes
+    copies, declared = ModelCopies(job, device), traces[0].start.dtypes
     model = copies.ready_for(1, Snapshot({}, {}, []), declared).model
     held = (named for trace in traces for named in trace.start.state.values())
     start = Snapshot(transfer.wholes(merge_ranks(held, aliases_of(model))), {}, [])

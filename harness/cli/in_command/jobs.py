@@ -13,7 +13,7 @@ from harness.cli.settings import Settings
 from harness.collectives import deadlocks, ledger
 from harness.collectives.calls import NEW_GROUP
 from harness.collectives.in_driver import reports
-from harness.collectives.in_driver.monitor import Monitor, Situation
+from harness.collectives.in_driver.monitor import Monitor, RankStates
 from harness.collectives.messages import Disagreed, Traffic
 from harness.driver import probes
 from harness.driver.process import RankProcess
@@ -123,7 +123,7 @@ class Job:
             self._note(self._monitor.mismatch(()) or self._monitor.conclude(self._returned))
         elif len(self.members) == self.size > 1:
             failed = self.members.keys() - running - self._returned.keys()
-            finding = self._monitor.check(Situation(running, (), failed), self._probe)
+            finding = self._monitor.check(RankStates(running, (), failed), self._probe)
             if isinstance(finding, Exception):  # ranks that a failure strands are the launcher's
                 self._end(finding)
 

@@ -28,7 +28,7 @@ def is_unreached(mapped: bytes) -> bool:
     return _TORCH in mapped and _MARK not in mapped and _LAST in mapped
 
 
-class Unreached:
+class UnreachedProcesses:
     """Looks for such processes, during one run of harness-sim."""
 
     def __init__(self) -> None:

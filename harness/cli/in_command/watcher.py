@@ -32,7 +32,7 @@ class Watcher:
         self._jobs: list[Job] = []
         self._job_of: dict[Client, Job] = {}
         self._next_check = 0.0
-        self._unreached = unreached.Unreached()
+        self._unreached = unreached.UnreachedProcesses()
         self._listener = socket.create_server(
             settings.socket_path, family=socket.AF_UNIX, backlog=1024
         )

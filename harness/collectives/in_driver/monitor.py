@@ -26,7 +26,7 @@ _LONGEST_PROBE_PAUSE = 1.0
 _STILL_SECONDS = 0.5
 
 
-class Situation(NamedTuple):
+class RankStates(NamedTuple):
     running: Collection[int]
     gathering: Collection[int]
     failed: Collection[int]  # ended, but did not return
@@ -104,9 +104,9 @@ class Monitor:
             return reports.mismatch(self._pages, members, channel, position, subject)
         return None
 
-    def check(self, situation: Situation, probe: Probe) -> Exception | Stranded | None:
+    def check(self, states: RankStates, probe: Probe) -> Exception | Stranded | None:
         if self._mismatch is not None:
-            return self.mismatch(situation.running)
+            return self.mismatch(states.running)
         pages = self._pages
         before, self._progress = self._progress, [page.progress() for page in pages]
         if not self.is_on or len({page.epoch for page in pages}) > 1:
@@ -118,22 +118,22 @@ class Monitor:
         if cycle := self._order.check(self._allowed_hazards, is_still):
             return cycle
         # Only to save work: a rank that is making calls is not stuck.
-        still = [rank for rank in situation.running if before[rank] == self._progress[rank]]
-        needs = {rank: own for rank in still if (own := self._needs_of(rank, situation))}
-        ended = set(range(len(pages))).difference(situation.running)
+        still = [rank for rank in states.running if before[rank] == self._progress[rank]]
+        needs = {rank: own for rank in still if (own := self._needs_of(rank, states))}
+        ended = set(range(len(pages))).difference(states.running)
         stuck = deadlocks.stuck_ranks(needs, ended)
         if not stuck:
             self._suspected_at = 0.0
             return None
-        if deadlocks.stuck_ranks(stuck, situation.failed) and situation.failed:
+        if deadlocks.stuck_ranks(stuck, states.failed) and states.failed:
             in_new_group = (r for r, own in stuck.items() if own[0].call.name == NEW_GROUP)
             return Stranded([*stuck], [rank for rank in in_new_group if pages[rank].is_waiting])
         # Let the other ranks get there too, so that the report is whole and the same each time.
         self._suspected_at = self._suspected_at or time.monotonic()
         is_early = time.monotonic() < self._suspected_at + _LATECOMER_SECONDS
-        if is_early and len(stuck) < len(situation.running):
+        if is_early and len(stuck) < len(states.running):
             return None
-        return self._prove(stuck, ended, situation, probe)
+        return self._prove(stuck, ended, states, probe)
 
     def conclude(self, traffic: Mapping[int, Traffic | None]) -> Exception | None:
         """What is wrong with the work left when every rank has returned."""
@@ -159,11 +159,11 @@ class Monitor:
             return self._order.deadlock(self._allowed_hazards)
         return self._order.conclude(self._allowed_hazards)
 
-    def _needs_of(self, rank: int, situation: Situation) -> list[Need]:
+    def _needs_of(self, rank: int, states: RankStates) -> list[Need]:
         pages = self._pages
-        if rank in situation.gathering:
+        if rank in states.gathering:
             everyone = tuple(range(len(pages)))
-            absent = frozenset(everyone).difference(situation.gathering)
+            absent = frozenset(everyone).difference(states.gathering)
             return [Need(Call(deadlocks.GATHER, everyone, None), absent)]
         if entry := pages[rank].awaited():
             needs = [deadlocks.awaited(pages, rank, entry)]
@@ -176,21 +176,19 @@ class Monitor:
         if not needs or pages[rank].has_futures:
             needs += [n for n in deadlocks.unanswered(pages, rank) if n.call.name != NEW_GROUP]
         ends_by_itself = pages[rank].has_timed_wait or any(n.call.times_out for n in needs)
-        if ends_by_itself and not any(n.is_hopeless(situation.failed) for n in needs):
+        if ends_by_itself and not any(n.is_hopeless(states.failed) for n in needs):
             return []
         if any(n.call.name == SEND and pages[r].has_wildcard for n in needs for r in n.absent):
             return []
         return needs
 
     def _prove(
-        self, stuck: dict[int, list[Need]], ended: set[int], situation: Situation, probe: Probe
+        self, stuck: dict[int, list[Need]], ended: set[int], states: RankStates, probe: Probe
     ) -> Exception | None:
         if time.monotonic() < self._next_probe:
             return None
         pages = self._pages
-        known = {
-            r: own for r, own in stuck.items() if pages[r].is_waiting or r in situation.gathering
-        }
+        known = {r: own for r, own in stuck.items() if pages[r].is_waiting or r in states.gathering}
         # First without the ranks that only might be waiting, since one of those may be slow.
         for suspects in (deadlocks.stuck_ranks(known, ended), stuck):
             if suspects and probe(suspects, suspects.keys() - known.keys()):

@@ -4,14 +4,14 @@ import dataclasses
 from pathlib import Path
 
 from harness.errors import Severity
-from harness.plugin.common.plans import Delivery, Lent
+from harness.plugin.common.plans import Delivery, Proxied
 from harness.wire.failures import Failure
 from harness.wire.messages import Notice, Question
 from harness.wire.parcels import Parcel
 
 
 @dataclasses.dataclass(frozen=True)
-class UseObject(Question[Parcel | Lent | None]):
+class UseObject(Question[Parcel | Proxied | None]):
     """Read an attribute of a proxied object, or call it. None answers that it is a method."""
 
     number: int
@@ -40,7 +40,7 @@ class RewriteAsserts(Question[Parcel]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Weigh(Question[Severity]):
+class IsExpectedFailure(Question[Severity]):
     """Whether the test's xfail expects this failure."""
 
     failure: Failure

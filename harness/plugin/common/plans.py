@@ -40,7 +40,7 @@ class Sent(NamedTuple):
     position: int
 
 
-class Lent(NamedTuple):
+class Proxied(NamedTuple):
     """An argument that stays in the driver, and that ranks use through a proxy."""
 
     number: int
@@ -50,7 +50,7 @@ class Special(NamedTuple):
     name: str  # "world" or "request"
 
 
-Argument = Built | Sent | Lent | Special
+Argument = Built | Sent | Proxied | Special
 
 
 class Recipe(NamedTuple):
@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
     is_method: bool
     arguments: dict[str, Argument]
     param: Sent | None
-    node: Lent
+    node: Proxied
     seed: int
 
 
@@ -101,7 +101,7 @@ class Test(NamedTuple):
     """All that a rank needs to set one test up."""
 
     node_id: str
-    node: Lent
+    node: Proxied
     seed: int
     options: Options
     definition: Parcel  # the module, the class and the function

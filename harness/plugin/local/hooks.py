@@ -19,7 +19,7 @@ from harness.plugin.common.finalizers import raise_all
 from harness.plugin.common.plans import STATE_MACHINE_REFUSAL
 from harness.plugin.common.verdicts import is_early_exit
 from harness.plugin.local.arguments.copies import warn_of_lost_changes
-from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.arguments.proxies import ProxyTable
 from harness.plugin.local.collection import marker
 from harness.plugin.local.collection.testcases import RankTestCase
 from harness.plugin.local.fixtures import placement
@@ -28,12 +28,12 @@ from harness.plugin.local.running import line_coverage
 from harness.plugin.local.running.capture import Capture
 from harness.plugin.local.running.execution import RankTest, seed_of
 from harness.plugin.local.running.session import SessionMirror
-from harness.plugin.local.running.stage import Stage
+from harness.plugin.local.running.state import SessionState
 from harness.plugin.local.settings import Settings
 
 
 class Plugin:
-    """pytest's hooks for the marker. It owns the session's ``Stage``, in the pytest process."""
+    """pytest's hooks for the marker. It owns the ``SessionState``, in the pytest process."""
 
     def __init__(
         self, config: pytest.Config, settings: Settings, snapshots: SnapshotWriter
@@ -47,19 +47,21 @@ class Plugin:
         self._has_marked = False
         self._placeholders: dict[pytest.FixtureDef[Any], placement.RankFixture] = {}
         self._driver_is_seeded = False
-        self.stage = stage = Stage(fleet.Fleet(settings.fleet), Lender(), Capture(config))
-        self._mirror = SessionMirror(config, stage.lender)
-        stage.fleet.initializer = self._mirror.initializer
-        stage.fleet.handlers = {
-            messages.UseObject: stage.lender.serve,
+        self.state = state = SessionState(
+            fleet.Fleet(settings.fleet), ProxyTable(), Capture(config)
+        )
+        self._mirror = SessionMirror(config, state.proxies)
+        state.fleet.initializer = self._mirror.initializer
+        state.fleet.handlers = {
+            messages.UseObject: state.proxies.serve,
             messages.RewriteAsserts: self._mirror.rewritten,
-            messages.Logged: stage.capture.log,
+            messages.Logged: state.capture.log,
             messages.SnapshotSeen: snapshots.hear,
             messages.Covered: line_coverage.add,
         }
         closing = contextlib.ExitStack()
         closing.enter_context(self._mirror.installed())
-        closing.enter_context(fleet.activated(stage.fleet))
+        closing.enter_context(fleet.activated(state.fleet))
         config.add_cleanup(closing.close)
 
     # Collection
@@ -121,7 +123,7 @@ class Plugin:
                 del self._in_both_processes[definition]
                 definition.finish(request)
         if is_marked:
-            self.stage.test = self._prepare(item)
+            self.state.test = self._prepare(item)
             self._driver_is_seeded = False
         elif placement.needs_world(item):
             _refuse(
@@ -145,11 +147,11 @@ class Plugin:
                 "Move it below @given."
             )
         try:
-            sharing.require_gpus(options.world, self.stage.fleet.machines)
+            sharing.require_gpus(options.world, self.state.fleet.machines)
         except DeviceUnavailable as shortage:
             raise pytest.skip.Exception(str(shortage), _use_item_location=True) from None
         places = placement.FixturePlacement(item, self._plugin_packages)
-        return RankTest(item, options, seed_of(item, self._settings.seed), self.stage, places)
+        return RankTest(item, options, seed_of(item, self._settings.seed), self.state, places)
 
     @functools.cached_property
     def _plugin_packages(self) -> frozenset[str]:
@@ -161,12 +163,12 @@ class Plugin:
     def pytest_fixture_setup_choosing_its_process(
         self, fixturedef: pytest.FixtureDef[Any], request: Any
     ) -> Generator[None, object, object]:
-        test = self.stage.test
+        test = self.state.test
         is_wide = request.scope != "function"
         if is_wide and placement.prefers_ranks(fixturedef):
             self._in_both_processes[fixturedef] = request, test is not None
         if test is not None and (fixture := test.placement.place(fixturedef, request)) is not None:
-            request.addfinalizer(functools.partial(self.stage.tear_down, fixture, test.options))
+            request.addfinalizer(functools.partial(self.state.tear_down, fixture, test.options))
             if test.placement.twins.get(fixture.name) is not fixture:
                 self._placeholders[fixturedef] = fixture
             return (yield)
@@ -175,7 +177,7 @@ class Plugin:
         if test is None and not (is_wide and self._has_marked):
             return (yield)
         is_plugins = placement.is_plugins_autouse(fixturedef, self._plugin_packages)
-        return (yield from self.stage.driver_fixtures.watch(fixturedef, request, is_plugins))
+        return (yield from self.state.driver_fixtures.watch(fixturedef, request, is_plugins))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> object:
@@ -185,7 +187,7 @@ class Plugin:
         return fixture
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        self.stage.driver_fixtures.forget(fixturedef)
+        self.state.driver_fixtures.forget(fixturedef)
 
     def _seed_driver_for(self, definition: pytest.FixtureDef[Any], scope: str) -> None:
         """Seed this process before a fixture's set-up.
@@ -196,15 +198,15 @@ class Plugin:
             return
         if scope != "function" and definition in self._used_by_marked:
             seeds.seed_all(placement.seed_for(definition))
-        elif scope == "function" and self.stage.test and not self._driver_is_seeded:
+        elif scope == "function" and self.state.test and not self._driver_is_seeded:
             self._driver_is_seeded = True
-            seeds.seed_all(self.stage.test.seed)
+            seeds.seed_all(self.state.test.seed)
 
     @pytest.hookimpl(trylast=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_in_ranks(self, item: pytest.Item) -> None:
         if self._has_marked:
-            warn_of_lost_changes(item, self.stage.driver_fixtures.in_doubt_for(item))
-        if (test := self.stage.test) is None or self._config.getoption("setupplan", False):
+            warn_of_lost_changes(item, self.state.driver_fixtures.unsettled_for(item))
+        if (test := self.state.test) is None or self._config.getoption("setupplan", False):
             return
         if "request" in test.argument_names:
             item.addfinalizer(test.run_finalizers)
@@ -219,7 +221,7 @@ class Plugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         __tracebackhide__ = True
-        if (test := self.stage.test) is None:
+        if (test := self.state.test) is None:
             return None
         try:
             if hasattr(pyfuncitem.function, "hypothesis"):
@@ -239,13 +241,13 @@ class Plugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         with self._phase(item, "call"):
             yield
-        if self.stage.test is not None and not self.stage.test.was_called:
+        if self.state.test is not None and not self.state.test.was_called:
             _refuse("another plugin ran this test in the pytest process, and not on its ranks.")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        if (test := self.stage.test) is not None:
+        if (test := self.state.test) is not None:
             test.note_missed_effects()  # now, while its fixtures are still set up
         with self._phase(item, "teardown"):
             errors = []
@@ -253,20 +255,20 @@ class Plugin:
                 yield
             except BaseException as error:
                 errors.append(error)
-            if (test := self.stage.test) is not None:
+            if (test := self.state.test) is not None:
                 for step in (test.finish, test.give_warnings):
                     try:
                         step()
                     except BaseException as error:
                         errors.append(error)
-                self.stage.test = None
+                self.state.test = None
             raise_all(errors)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         result = yield
         try:
-            for host in self.stage.fleet.machines.hosts:
+            for host in self.state.fleet.machines.hosts:
                 host.check()
         except NodeLost as error:
             pytest.exit(str(error), pytest.ExitCode.INTERRUPTED)  # which still prints the report
@@ -274,11 +276,11 @@ class Plugin:
 
     @contextlib.contextmanager
     def _phase(self, item: pytest.Item, when: str) -> Iterator[None]:
-        is_marked = self.stage.test is not None
+        is_marked = self.state.test is not None
         try:
             yield
         finally:
-            self.stage.capture.attach(item, when)
+            self.state.capture.attach(item, when)
             if is_marked:  # each rank recorded its own copy
                 seen = item.user_properties
                 seen[:] = {repr(each): each for each in seen}.values()

@@ -121,8 +121,8 @@ class FixtureStore:
         self._runtime = runtime
         self._built: dict[int, _Built] = {}
 
-    def borrow(self, lent: plans.Lent, **local: object) -> DriverObject:
-        return DriverObject(self._runtime.link, lent.number, **local)
+    def proxy_for(self, proxied: plans.Proxied, **local: object) -> DriverObject:
+        return DriverObject(self._runtime.link, proxied.number, **local)
 
     def resolve(
         self, arguments: dict[str, plans.Argument], values: list[Any], request: object
@@ -133,8 +133,8 @@ class FixtureStore:
                 resolved[name] = self._built[argument.key].value
             elif isinstance(argument, plans.Sent):
                 resolved[name] = values[argument.position]
-            elif isinstance(argument, plans.Lent):
-                resolved[name] = self.borrow(argument)
+            elif isinstance(argument, plans.Proxied):
+                resolved[name] = self.proxy_for(argument)
             else:
                 resolved[name] = self._runtime.world if argument.name == "world" else request
         return resolved
@@ -151,7 +151,7 @@ class FixtureStore:
             test.finalizers.begin_section(recipe.key)
         else:
             built.attributes = test.attributes
-            node = self.borrow(recipe.node, addfinalizer=built.node_finalizers.append)
+            node = self.proxy_for(recipe.node, addfinalizer=built.node_finalizers.append)
         request = RankRequest(self, test, built.finalizers.append, recipe, node)
         if recipe.param is not None:
             vars(request)["param"] = values[recipe.param.position]

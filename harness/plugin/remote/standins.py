@@ -41,7 +41,7 @@ class DriverObject:
         return self._open(self._link.ask(messages.UseObject(self._number, name, call)))
 
     def _open(self, answer: Any) -> Any:
-        if isinstance(answer, plans.Lent):
+        if isinstance(answer, plans.Proxied):
             return DriverObject(self._link, answer.number)
         return answer.open()
 

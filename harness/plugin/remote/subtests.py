@@ -38,7 +38,7 @@ class Subtests:
                 return
             labels = [*([] if msg is None else [msg]), *(f"{k}={v!r}" for k, v in params.items())]
             add_note(error, f"In the subTest ({', '.join(map(str, labels))}).")
-            severity = self._link.ask(messages.Weigh(failures.capture(error)))
+            severity = self._link.ask(messages.IsExpectedFailure(failures.capture(error)))
             self._errors.setdefault(severity, error)
             if severity is Severity.FAILURE:
                 raise

@@ -8,8 +8,8 @@ import pytest
 from harness.driver.crew import Crew
 from harness.errors import PicklingError
 from harness.plugin.common import plans
-from harness.plugin.local.arguments.lending import Lender
 from harness.plugin.local.arguments.losses import LossFinder
+from harness.plugin.local.arguments.proxies import ProxyTable
 from harness.plugin.local.fixtures.placement import NO_PARAM, WORLD, RankFixture
 from harness.wire.parcels import pack, pack_for_all_ranks
 
@@ -34,9 +34,9 @@ _ADVICE = (
 class Packer:
     """Collects one delivery for one crew, in the pytest process."""
 
-    def __init__(self, crew: Crew, lender: Lender) -> None:
+    def __init__(self, crew: Crew, proxies: ProxyTable) -> None:
         self._crew = crew
-        self._lender = lender
+        self._proxies = proxies
         self.values: list[tuple[str, object]] = []  # with their labels
         self.watches: list[plans.Watch] = []
         self.losses = LossFinder()
@@ -61,7 +61,7 @@ class Packer:
             self.add_fixtures([value])
             return plans.Built(value.key)
         if name in _LENT:
-            return self._lender.lend(value)
+            return self._proxies.register(value)
         return self.send(f"the value of the fixture or parameter {name!r}", value)
 
     def send(self, label: str, value: object) -> plans.Sent:
@@ -107,7 +107,7 @@ class Packer:
             None
             if fixture.param is NO_PARAM
             else self.send(f"the param of the fixture {fixture.name!r}", fixture.param),
-            self._lender.lend(fixture.node),
+            self._proxies.register(fixture.node),
             fixture.seed,
         )
 

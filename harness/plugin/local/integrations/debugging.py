@@ -12,18 +12,18 @@ from _pytest import debugging
 from harness.driver import console
 from harness.errors import HarnessError
 from harness.plugin.local.running.execution import RankTest
-from harness.plugin.local.running.stage import Stage
+from harness.plugin.local.running.state import SessionState
 from harness.protocol import PostMortem, Prompt
 
 
 class Debugging:
     """A pytest plugin that lends the terminal to the ranks' debuggers."""
 
-    def __init__(self, config: pytest.Config, stage: Stage) -> None:
+    def __init__(self, config: pytest.Config, state: SessionState) -> None:
         self._config = config
-        self._stage = stage
+        self._state = state
         self._prompts = 0
-        stage.fleet.handlers[Prompt] = self._read_command
+        state.fleet.handlers[Prompt] = self._read_command
 
     def _read_command(self, rank: int, prompt: Prompt) -> str:
         if hasattr(self._config, "workerinput"):
@@ -57,7 +57,7 @@ class Debugging:
     @pytest.hookimpl(wrapper=True)
     def pytest_exception_interact(self) -> Generator[None, object, object]:
         """Open the failed rank's debugger in place of pytest's own, after the usual report."""
-        test, in_driver = self._stage.test, debugging.post_mortem
+        test, in_driver = self._state.test, debugging.post_mortem
 
         def post_mortem(failure: Any) -> None:
             if not (test and self._debug_failed_rank(test)):
@@ -74,7 +74,7 @@ class Debugging:
             return False
         reason = "it waited for ranks that have stopped"
         try:
-            if any(crew.clean_up(PostMortem(rank), self._stage.listener(), test.options)):
+            if any(crew.clean_up(PostMortem(rank), self._state.listener(), test.options)):
                 return True
         except HarnessError as error:  # raised from this hook, it would end the session
             reason = str(error)

@@ -119,7 +119,7 @@ class _Runner:
 
     def run(self, drawn: dict[str, object]) -> None:
         self._restore_crew()
-        conversation = _Conversation(self._test.options.world.size)
+        conversation = _ExampleDraws(self._test.options.world.size)
         parcel = conversation.pack(drawn)
         example = plans.Example(parcel, control.should_note())
         self._crew_is_used = True
@@ -176,7 +176,7 @@ class _Runner:
         return min(full, max(_SHORTEST_TIMEOUT, estimate))
 
 
-class _Conversation:
+class _ExampleDraws:
     """The draws and notes of one example.
 
     The first rank to ask causes a draw, and the others get the same value when they ask. A draw

@@ -17,7 +17,7 @@ from harness.plugin.common.messages import SnapshotSeen
 _ATTRIBUTE = "harness_snapshots"
 
 
-class Sighting(NamedTuple):
+class ObservedSnapshot(NamedTuple):
     filename: str
     line: int
     actual: str
@@ -29,15 +29,15 @@ class SnapshotWriter:
     """A pytest plugin that writes the snapshots. In xdist's workers it only passes them on."""
 
     def __init__(self) -> None:
-        self._unreported: list[Sighting] = []
-        self._first: dict[tuple[str, int], tuple[str, Sighting]] = {}
+        self._unreported: list[ObservedSnapshot] = []
+        self._first: dict[tuple[str, int], tuple[str, ObservedSnapshot]] = {}
         self._disputed: set[tuple[str, int]] = set()
         self._messages: list[str] = []
         self._patches = pytest.MonkeyPatch()
 
     def hear(self, rank: int, seen: SnapshotSeen) -> None:
         self._unreported.append(
-            Sighting(seen.filename, seen.line, seen.actual, seen.is_new, f"rank {rank}")
+            ObservedSnapshot(seen.filename, seen.line, seen.actual, seen.is_new, f"rank {rank}")
         )
 
     def take_over_from_expecttest(self) -> None:
@@ -48,7 +48,9 @@ class SnapshotWriter:
         import expecttest
 
         def postpone(pos: Any, actual: str, debug_suffix: str) -> None:
-            self._unreported.append(Sighting(pos.filename, pos.lineno, actual, True, "the test"))
+            self._unreported.append(
+                ObservedSnapshot(pos.filename, pos.lineno, actual, True, "the test")
+            )
 
         self._patches.setattr(expecttest, "_accept_output", postpone)
 
@@ -62,7 +64,7 @@ class SnapshotWriter:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
-        for sighting in map(Sighting._make, getattr(report, _ATTRIBUTE, ())):
+        for sighting in map(ObservedSnapshot._make, getattr(report, _ATTRIBUTE, ())):
             place = sighting.filename, sighting.line
             test, first = self._first.setdefault(place, (report.nodeid, sighting))
             if first.actual != sighting.actual:
@@ -89,7 +91,7 @@ class SnapshotWriter:
     def pytest_unconfigure(self) -> None:
         self._patches.undo()
 
-    def _write(self, sighting: Sighting) -> bool:
+    def _write(self, sighting: ObservedSnapshot) -> bool:
         import expecttest
 
         position = expecttest.PositionInfo(sighting.filename, sighting.line)
@@ -103,7 +105,9 @@ class SnapshotWriter:
         return True
 
 
-def _describe_dispute(first_test: str, first: Sighting, test: str, second: Sighting) -> str:
+def _describe_dispute(
+    first_test: str, first: ObservedSnapshot, test: str, second: ObservedSnapshot
+) -> str:
     return (
         f"The snapshot at {first.filename}:{first.line} was not accepted, because its callers "
         f"disagree.\nIn {first_test}, {first.witness} has:\n{indent(first.actual)}\n"

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 import pytest
 
 
-class Clocks:
+class TimeoutPauser:
     """A pytest plugin that can stop the running test's timer."""
 
     def __init__(self) -> None:

@@ -21,8 +21,8 @@ from harness.plugin.local.arguments.copies import CopyWatch
 from harness.plugin.local.arguments.packing import Packer
 from harness.plugin.local.fixtures.driver_fixtures import missed_effects
 from harness.plugin.local.fixtures.placement import FixturePlacement, RankFixture
-from harness.plugin.local.running.stage import Stage
-from harness.protocol import Order, Task
+from harness.plugin.local.running.state import SessionState
+from harness.protocol import RunTask, Task
 from harness.spawn import Booking
 from harness.wire import frames
 from harness.wire.parcels import Parcel, pack
@@ -40,20 +40,20 @@ class RankTest:
         item: pytest.Function,
         options: Options,
         seed: int,
-        stage: Stage,
+        state: SessionState,
         placement: FixturePlacement,
     ) -> None:
         self.item = item
         self.options = options
         self.placement = placement
-        self.booking = Booking(stage.fleet, options)
+        self.booking = Booking(state.fleet, options)
         self.seed = seed
         self.was_called = False
         self.copies = CopyWatch(item)
-        self._stage = stage
+        self._state = state
         self._sent_attributes: set[Attribute] = set()
         self._was_planned = False
-        self._doubts: list[str] = []
+        self._warnings: list[str] = []
         self._unsent_plan: plans.Test | None = None
         self._needs_ending = False
         self._has_finalizers = "request" in self.argument_names
@@ -67,8 +67,8 @@ class RankTest:
 
     def set_up(self) -> None:
         """Take a crew, and build there the fixtures that pytest has just set up in name only."""
-        crew = self.booking.ready_crew(self._stage.listener())
-        packer = Packer(crew, self._stage.lender)
+        crew = self.booking.ready_crew(self._state.listener())
+        packer = Packer(crew, self._state.proxies)
         values = {**self.item.funcargs, **self.placement.twins}
         packer.add_fixtures(v for v in values.values() if isinstance(v, RankFixture))
         plan = self._plan(crew, packer, values)
@@ -77,7 +77,7 @@ class RankTest:
             return
         self._needs_ending = True
         self._has_finalizers |= any(fixture.scope == "function" for fixture in packer.fixtures)
-        self._stage.hand_over(crew, packer.fixtures, self.options)
+        self._state.hand_over(crew, packer.fixtures, self.options)
         self._run(plans.SetUp(plan))
         for fixture in packer.fixtures:
             fixture.built_on.add(crew)
@@ -108,8 +108,8 @@ class RankTest:
         show_locals: bool = True,
     ) -> list[Any]:
         handlers = {messages.GetFixture: self._serve_fixture, **(handlers or {})}
-        listener = self._stage.listener(handlers, self.crew, self.options)
-        order = Order(task, None, show_locals, self.item.config.getoption("usepdb", False))
+        listener = self._state.listener(handlers, self.crew, self.options)
+        order = RunTask(task, None, show_locals, self.item.config.getoption("usepdb", False))
         try:
             return self.booking.run(order, listener, timeout)
         except Exception as error:
@@ -124,7 +124,7 @@ class RankTest:
         """
         if self.crew is not None and self._needs_ending and not self._has_finalizers:
             self._needs_ending = False
-            self._stage.finalize(self.crew, plans.End(), self.options)
+            self._state.finalize(self.crew, plans.End(), self.options)
 
     def replace_crew(self) -> None:
         """Go on with new ranks and new fixtures, in the middle of the test."""
@@ -134,11 +134,11 @@ class RankTest:
 
     def retire_if_spoilt(self) -> None:
         if self.crew is not None:
-            self.crew.retire_if_spoilt(self._stage.listener(), self.options)
+            self.crew.retire_if_spoilt(self._state.listener(), self.options)
 
     def run_finalizers(self) -> None:
         if self.crew is not None and self._needs_ending:
-            self._stage.finalize(self.crew, plans.TearDown(None), self.options)
+            self._state.finalize(self.crew, plans.TearDown(None), self.options)
 
     def finish(self) -> None:
         if (crew := self.crew) is None:
@@ -148,13 +148,13 @@ class RankTest:
         is_sound = crew.state is State.READY or (self.options.fresh and not crew.failed)
         if self._needs_ending and (is_sound or self._has_finalizers or self.copies.is_watching):
             task = plans.End() if is_sound else plans.Abandon()
-            steps.append(functools.partial(self._stage.finalize, crew, task, self.options))
+            steps.append(functools.partial(self._state.finalize, crew, task, self.options))
         self._unsent_plan, self._needs_ending = None, False
         run_finalizers(steps)
 
     def note_missed_effects(self) -> None:
-        fixtures = self._stage.driver_fixtures.in_doubt() if self._was_planned else []
-        self._doubts += missed_effects(fixtures, self._sent_attributes)
+        fixtures = self._state.driver_fixtures.unsettled() if self._was_planned else []
+        self._warnings += missed_effects(fixtures, self._sent_attributes)
 
     def give_warnings(self) -> None:
         """Give the test's warnings.
@@ -162,7 +162,7 @@ class RankTest:
         This comes at the very end, so that a filter which makes them errors cannot hide the
         verdict.
         """
-        for message in (*self._doubts, *self.copies.messages):
+        for message in (*self._warnings, *self.copies.messages):
             self.item.warn(HarnessWarning(message))
 
     @property
@@ -177,7 +177,7 @@ class RankTest:
             for name, value in getattr(item.instance, "__dict__", {}).items()
         ]
         self._sent_attributes = {
-            *self._stage.driver_fixtures.attributes_for(item),
+            *self._state.driver_fixtures.attributes_for(item),
             *self.copies.own_globals(packer),
         }
         for attribute in sorted(self._sent_attributes, key=str):
@@ -187,7 +187,7 @@ class RankTest:
         self.copies.forget_values()
         built = [v for v in values.values() if isinstance(v, RankFixture) and crew in v.built_on]
         delivery = self._deliver(packer, wanted, built)
-        node = self._stage.lender.lend(item)
+        node = self._state.proxies.register(item)
         return plans.Test(
             item.nodeid,
             node,
@@ -214,8 +214,8 @@ class RankTest:
     def _deliver(
         self, packer: Packer, wanted: dict[str, plans.Argument], built_earlier: list[RankFixture]
     ) -> plans.Delivery:
-        in_doubt = self._stage.driver_fixtures.in_doubt()
-        self.copies.add_watches(packer, in_doubt, built_earlier)
+        unsettled = self._state.driver_fixtures.unsettled()
+        self.copies.add_watches(packer, unsettled, built_earlier)
         delivery = packer.finish(wanted)
         self.copies.add_losses(packer.losses.suspects)
         return delivery
@@ -228,9 +228,9 @@ class RankTest:
             value = self.item._request.getfixturevalue(name)
         except pytest.FixtureLookupError:
             raise LookupError(f"fixture {name!r} not found") from None
-        packer = Packer(self.crew, self._stage.lender)
+        packer = Packer(self.crew, self._state.proxies)
         wanted = {name: packer.argument(name, self.placement.twins.get(name, value))}
-        self._stage.hand_over(self.crew, packer.fixtures, self.options)
+        self._state.hand_over(self.crew, packer.fixtures, self.options)
         return self._deliver(packer, wanted, [])
 
     def _traceback_at_definition(self) -> TracebackType | None:

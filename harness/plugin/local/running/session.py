@@ -10,7 +10,7 @@ from _pytest.assertion.rewrite import _rewrite_test, assertstate_key
 from _pytest.logging import get_log_level_for_setting
 
 from harness.plugin.common import messages, plans, sources
-from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.arguments.proxies import ProxyTable
 from harness.plugin.local.running import line_coverage
 from harness.wire import parcels
 
@@ -18,9 +18,9 @@ from harness.wire import parcels
 class SessionMirror:
     """Knows the session's test modules and conftests, in the pytest process."""
 
-    def __init__(self, config: pytest.Config, lender: Lender) -> None:
+    def __init__(self, config: pytest.Config, proxies: ProxyTable) -> None:
         self._config = config
-        self._lender = lender
+        self._proxies = proxies
         self._sources: dict[ModuleType, sources.Source] = {}
         self._code: dict[Path, parcels.Parcel] = {}
         self._initializer: plans.JoinSession | None = None
@@ -72,7 +72,7 @@ class SessionMirror:
         hook = getattr(config.stash.get(assertstate_key, None), "hook", None)
         logs = config.pluginmanager.has_plugin("logging")
         return plans.JoinSession(
-            config=self._lender.lend(config).number,
+            config=self._proxies.register(config).number,
             root=str(config.rootpath),
             import_mode=config.getoption("importmode"),
             namespace_packages=config.getini("consider_namespace_packages"),

@@ -13,7 +13,7 @@ from harness.driver.listener import Handler, Handlers, Listener
 from harness.options import Options
 from harness.plugin.common import messages, plans, verdicts
 from harness.plugin.common.finalizers import raise_all
-from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.arguments.proxies import ProxyTable
 from harness.plugin.local.fixtures.driver_fixtures import DriverFixtures
 from harness.plugin.local.fixtures.placement import NO_PARAM, RankFixture
 from harness.plugin.local.running.capture import Capture
@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-class Stage:
+class SessionState:
     """The crews, the running test and the fixtures of one session, in the pytest process."""
 
-    def __init__(self, fleet: Fleet, lender: Lender, capture: Capture) -> None:
+    def __init__(self, fleet: Fleet, proxies: ProxyTable, capture: Capture) -> None:
         self.fleet = fleet
-        self.lender = lender
+        self.proxies = proxies
         self.capture = capture
         self.test: RankTest | None = None
         self.driver_fixtures = DriverFixtures()
         self._begun: weakref.WeakKeyDictionary[Crew, list[RankFixture]] = (
             weakref.WeakKeyDictionary()
         )
-        self._finalizers_of: dict[int, RankFixture] = {}  # by the number of a lent node
+        self._finalizers_of: dict[int, RankFixture] = {}  # by the number of a proxied node
 
     def listener(
         self,
@@ -47,7 +47,7 @@ class Stage:
     ) -> Listener:
         severity = functools.partial(verdicts.severity, self.test.item if self.test else None)
         own: dict[type, Handler] = {
-            messages.Weigh: lambda _, asked: severity(asked.failure.rebuild())
+            messages.IsExpectedFailure: lambda _, asked: severity(asked.failure.rebuild())
         }
         # Without a test, these could only be of one that has been reported already.
         own[messages.CopiesChanged] = self.test.copies.hear if self.test else lambda *_: None
@@ -106,7 +106,7 @@ class Stage:
         It is kept like a fixture's.
         """
         if (number := asked.number) not in self._finalizers_of:
-            owner = self.lender.original(number)
+            owner = self.proxies.original(number)
             add = owner.add_cleanup if isinstance(owner, pytest.Config) else owner.addfinalizer
             add(lambda: self.tear_down(self._finalizers_of.pop(number), options))
             self._finalizers_of[number] = RankFixture(

@@ -6,24 +6,24 @@ from typing import Any
 
 from harness.errors import PicklingError
 from harness.plugin.common.messages import UseObject
-from harness.plugin.common.plans import Lent
+from harness.plugin.common.plans import Proxied
 from harness.wire.parcels import Parcel, pack
 
 
-class Lender:
+class ProxyTable:
     """Keeps each proxied object under a number for the session, in the pytest process."""
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
 
-    def lend(self, target: object) -> Lent:
+    def register(self, target: object) -> Proxied:
         self._objects[id(target)] = target
-        return Lent(id(target))
+        return Proxied(id(target))
 
     def original(self, number: int) -> Any:
         return self._objects[number]
 
-    def serve(self, rank: int, use: UseObject) -> Parcel | Lent | None:
+    def serve(self, rank: int, use: UseObject) -> Parcel | Proxied | None:
         number, name, call = use.number, use.name, use.arguments
         value = getattr(self._objects[number], name)
         if call is not None:
@@ -36,4 +36,4 @@ class Lender:
                 return pack(list(value) if isinstance(value, Iterator) else value, name)
             except PicklingError:
                 pass
-        return self.lend(value)
+        return self.register(value)
