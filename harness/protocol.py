@@ -1,6 +1,6 @@
 """What the driver and a rank say to each other. docs/architecture.md follows one test through it.
 
-The driver sends an ``Order``, and the rank ends it with ``Done``. In between, the rank may send
+The driver sends a ``RunTask``, and the rank ends it with ``Done``. In between, the rank may send
 notices and questions. The collective checks and the pytest plugin add kinds of their own.
 """
 
@@ -13,7 +13,7 @@ from harness.devices import Seat
 from harness.options import Options, WorldSpec
 from harness.wire.failures import Failure
 from harness.wire.messages import Notice, Question
-from harness.wire.mirror import Changes, Surroundings
+from harness.wire.mirror import Changes, ProcessState
 from harness.wire.parcels import Parcel
 
 # Makes a rank write its stacks. Real-time signals are the ones that users' code leaves alone.
@@ -38,14 +38,14 @@ class Start(Task):
     spec: WorldSpec
     variables: dict[str, str]  # which the driver's environment never replaces
     defaults: dict[str, str]  # which apply only where the rank has no value
-    surroundings: Surroundings
+    surroundings: ProcessState
     inherited: dict[str, str] | None  # on another machine: the driver's variables that stay there
     preload: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class CallFunction(Task):
-    """For ``harness.run``."""
+    """Call a function, for ``harness.run``."""
 
     begins_test = True
     seed: int
@@ -55,7 +55,10 @@ class CallFunction(Task):
 
 
 class CheckDevice(Task):
-    """After a failure. It raises, or hangs, if the device or a communicator cannot go on."""
+    """Check the device after a failure.
+
+    It raises, or hangs, if that or a communicator cannot go on.
+    """
 
     may_leave_work = True
 
@@ -77,7 +80,7 @@ class Update(NamedTuple):
     initializer: Task | None  # a front end's, once for each rank and again when it changes
 
 
-class Order(NamedTuple):
+class RunTask(NamedTuple):
     """A task on its way to a rank."""
 
     task: Task
@@ -117,7 +120,7 @@ class Prompt(Question[str]):
 
 @dataclasses.dataclass(frozen=True)
 class Failing(Notice):
-    """Sent ahead of Done, because showing a frame's variables can hang or crash the rank."""
+    """A failure, sent ahead of Done: showing a frame's variables can hang or crash the rank."""
 
     failure: Failure
 

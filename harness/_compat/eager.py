@@ -18,7 +18,7 @@ def premul_sum(factor: float) -> dist.ReduceOp:
 
 
 def premul_factor(boxed: object) -> float | torch.Tensor | None:
-    """Of a ``PREMUL_SUM`` that the dispatcher is passing on. None if this torch cannot tell."""
+    """Return the factor of a dispatched ``PREMUL_SUM``, or None if this torch cannot tell."""
     unbox = vars(dist.ReduceOp).get("unbox")
     op: Any = unbox(boxed) if unbox else _op_of_caller()
     return None if op is None else op.__getstate__()[1]

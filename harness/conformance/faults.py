@@ -123,7 +123,7 @@ FAULTS = [
 
 
 def annotate(cell: Cell) -> Cell:
-    """With the fault that covers it. That predicts a status only where it has been measured."""
+    """Mark the cell with the fault that covers it, which predicts a status only where measured."""
     for fault in FAULTS:
         if fault.covers(cell):
             is_gloo = _traits(cell) == backends.GLOO
@@ -135,7 +135,7 @@ def annotate(cell: Cell) -> Cell:
 
 
 def _traits(cell: Cell) -> backends.Backend:
-    """Of the backend that carries the cell's tensors."""
+    """Return the traits of the backend that carries the cell's tensors."""
     kind, names = devices.named(cell.device), backends.names_in(cell.backend)
     own = names.get(kind.device_type) or [*names.values()][-1]
     return kind.traits(own)

@@ -44,7 +44,7 @@ def performer(task: Task, runtime: "Runtime") -> object:
 
 
 class Runtime:
-    """One for each rank's process. Every task that the driver sends gets it first."""
+    """The state of one rank's process. Every task that the driver sends gets it first."""
 
     world: World
     tracker: Tracker
@@ -78,7 +78,7 @@ class Runtime:
     def start(self, start: Start) -> None:
         seat, spec, descriptors = start.seat, start.spec, list(self._shared_descriptors)
         self._own_variables = start.variables
-        here = mirror.Surroundings.current()
+        here = mirror.ProcessState.current()
         if start.inherited is not None:
             here = here._replace(environment=start.inherited)
         start.surroundings.changes_since(here).apply()
@@ -118,7 +118,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def on_the_device(self, name: str) -> Iterator[None]:
-        """Around a body. A kernel's error comes late, and must not be left to the next test."""
+        """Run a body, then wait for the device, so that a kernel's late error fails this test."""
         with self.kind.named_range(name):
             yield
             self.synchronize()
@@ -243,10 +243,10 @@ class Runtime:
                 scope.exempt += [group for group in torch_groups.alive() if group not in before]
         return cast(Made, owner.meshes[key])
 
-    def warn_of_doubts(self, error: BaseException | None) -> None:
-        """At the end of a task, which raised ``error``."""
+    def give_warnings(self, error: BaseException | None) -> None:
+        """Give the deferred warnings at the end of a task, which raised ``error``."""
         if hasattr(self, "tracker"):
-            self.tracker.doubts.warn(error)
+            self.tracker.deferred_warnings.warn(error)
 
     def health(self) -> Health:
         # Without a default group of our own, its keys in the store would mislead the next one.

@@ -221,7 +221,7 @@ def test_gather_and_meshes():
         ({"world_size": 257}, "from 1 to 256, not 257"),
         ({"world_size": "2"}, "without the quotes"),
         ({"world_size": True}, "must be an int"),
-        ({"device": "tpu"}, "unknown device 'tpu': choose from cpu, .*cuda, simcuda"),
+        ({"device": "tpu"}, "unknown device 'tpu': choose from cpu, cuda, simcuda"),
         ({"device": "cuda:0"}, "Leave the index out"),
         ({"timeout": 0}, "above 0 seconds"),
         ({"timeout": "5"}, "number of seconds"),

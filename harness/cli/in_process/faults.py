@@ -6,8 +6,8 @@ from typing import cast
 import torch
 
 from harness._util import callers
-from harness.cli.messages import Doubt, Fault, Faults
-from harness.collectives.in_rank.doubts import Doubts, Line
+from harness.cli.messages import Fault, Faults, Unchecked
+from harness.collectives.in_rank.deferred_warnings import DeferredWarnings, Line
 from harness.errors import CollectiveHazard, StreamRace
 from harness.wire.link import Link
 
@@ -15,12 +15,15 @@ _MOST_TOLD = 20
 
 
 def current_test() -> str | None:
-    """pytest names it in a variable, which the processes that a test starts inherit."""
+    """Return the running test's id, if any.
+
+    pytest names it in a variable, which the processes that a test starts inherit.
+    """
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
 
 
-class ToldDoubts(Doubts):
-    """It tells at once, since a process under another's launcher may end in any way.
+class ForwardedWarnings(DeferredWarnings):
+    """Sends faults and warnings to harness-sim at once, since this process may end in any way.
 
     A fault counts from when it is raised, unless ``pytest.raises`` or ``assertRaises`` takes it.
     """
@@ -35,7 +38,7 @@ class ToldDoubts(Doubts):
     def add(self, text: str, line: Line) -> None:
         if text not in self._warnings:
             super().add(text, line)
-            self._link.tell(Doubt(f"{callers.describe(line)}: {text}"))
+            self._link.tell(Unchecked(f"{callers.describe(line)}: {text}"))
 
     def follow(self, hazard: CollectiveHazard, line: Line) -> CollectiveHazard:
         job, rank = self.seat
@@ -55,7 +58,7 @@ class ToldDoubts(Doubts):
             self.follow(cast(CollectiveHazard, error), None)
 
     def forget(self) -> None:
-        """In a forked child. Its parent answers for what it has raised."""
+        """Drop the faults in a forked child. Its parent answers for what it has raised."""
         self._hazards.clear()
         self._told, self.seat = (), (None, None)
 

@@ -38,14 +38,17 @@ class Subtests:
                 return
             labels = [*([] if msg is None else [msg]), *(f"{k}={v!r}" for k, v in params.items())]
             add_note(error, f"In the subTest ({', '.join(map(str, labels))}).")
-            severity = self._link.ask(messages.Weigh(failures.capture(error)))
+            severity = self._link.ask(messages.IsExpectedFailure(failures.capture(error)))
             self._errors.setdefault(severity, error)
             if severity is Severity.FAILURE:
                 raise
 
     @contextlib.contextmanager
     def reported(self) -> Iterator[None]:
-        """Around a phase of the test, whose own code may have caught the error, or skipped."""
+        """Raise the worst failed subtest after a phase of the test.
+
+        The test's own code may have caught the error, or skipped.
+        """
         try:
             yield
         except BaseException as error:

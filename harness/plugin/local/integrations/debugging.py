@@ -12,18 +12,18 @@ from _pytest import debugging
 from harness.driver import console
 from harness.errors import HarnessError
 from harness.plugin.local.running.execution import RankTest
-from harness.plugin.local.running.stage import Stage
+from harness.plugin.local.running.state import SessionState
 from harness.protocol import PostMortem, Prompt
 
 
 class Debugging:
     """A pytest plugin that lends the terminal to the ranks' debuggers."""
 
-    def __init__(self, config: pytest.Config, stage: Stage) -> None:
+    def __init__(self, config: pytest.Config, state: SessionState) -> None:
         self._config = config
-        self._stage = stage
+        self._state = state
         self._prompts = 0
-        stage.fleet.handlers[Prompt] = self._read_command
+        state.fleet.handlers[Prompt] = self._read_command
 
     def _read_command(self, rank: int, prompt: Prompt) -> str:
         if hasattr(self._config, "workerinput"):
@@ -56,8 +56,8 @@ class Debugging:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_exception_interact(self) -> Generator[None, object, object]:
-        """pytest prints the report as usual, and then the rank's debugger takes its own's place."""
-        test, in_driver = self._stage.test, debugging.post_mortem
+        """Open the failed rank's debugger in place of pytest's own, after the usual report."""
+        test, in_driver = self._state.test, debugging.post_mortem
 
         def post_mortem(failure: Any) -> None:
             if not (test and self._debug_failed_rank(test)):
@@ -68,13 +68,13 @@ class Debugging:
             return (yield)
 
     def _debug_failed_rank(self, test: RankTest) -> bool:
-        """False if no rank has the failure to show."""
+        """Open a post-mortem in the rank that failed. False if no rank has the failure to show."""
         crew, prompts = test.crew, self._prompts
         if crew is None or crew.failed is None or (rank := crew.failed.rank) is None:
             return False
         reason = "it waited for ranks that have stopped"
         try:
-            if any(crew.clean_up(PostMortem(rank), self._stage.listener(), test.options)):
+            if any(crew.clean_up(PostMortem(rank), self._state.listener(), test.options)):
                 return True
         except HarnessError as error:  # raised from this hook, it would end the session
             reason = str(error)

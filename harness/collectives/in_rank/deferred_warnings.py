@@ -8,7 +8,7 @@ from harness.errors import CollectiveHazard, CollectiveWarning
 Line = tuple[str, int] | None
 
 
-class Doubts:
+class DeferredWarnings:
     """The warnings that a rank owes its driver.
 
     They wait for the end of the task. Only then is it known what became of a hazard, and a warning
@@ -31,7 +31,7 @@ class Doubts:
         return hazard
 
     def warn(self, error: BaseException | None) -> None:
-        """Call it when a task ends, with the error that ended it, if any."""
+        """Give the warnings. Call it when a task ends, with the error that ended it, if any."""
         __tracebackhide__ = True
         if not (self._hazards or self._warnings):
             return
@@ -50,7 +50,7 @@ class Doubts:
                     raise
 
     def _account_for(self, error: BaseException | None) -> None:
-        """``error`` is, wraps or was caused by hazards that were not dropped."""
+        """Forget the hazards that ``error`` is, wraps or was caused by: they were not dropped."""
         if not self._hazards:
             return
         for message in expected.messages_in(error):

@@ -13,7 +13,7 @@ from harness.driver.listener import Handler, Handlers, Listener
 from harness.options import Options
 from harness.plugin.common import messages, plans, verdicts
 from harness.plugin.common.finalizers import raise_all
-from harness.plugin.local.arguments.lending import Lender
+from harness.plugin.local.arguments.proxies import ProxyTable
 from harness.plugin.local.fixtures.driver_fixtures import DriverFixtures
 from harness.plugin.local.fixtures.placement import NO_PARAM, RankFixture
 from harness.plugin.local.running.capture import Capture
@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-class Stage:
+class SessionState:
     """The crews, the running test and the fixtures of one session, in the pytest process."""
 
-    def __init__(self, fleet: Fleet, lender: Lender, capture: Capture) -> None:
+    def __init__(self, fleet: Fleet, proxies: ProxyTable, capture: Capture) -> None:
         self.fleet = fleet
-        self.lender = lender
+        self.proxies = proxies
         self.capture = capture
         self.test: RankTest | None = None
         self.driver_fixtures = DriverFixtures()
         self._begun: weakref.WeakKeyDictionary[Crew, list[RankFixture]] = (
             weakref.WeakKeyDictionary()
         )
-        self._finalizers_of: dict[int, RankFixture] = {}  # by the number of a lent node
+        self._finalizers_of: dict[int, RankFixture] = {}  # by the number of a proxied node
 
     def listener(
         self,
@@ -47,7 +47,7 @@ class Stage:
     ) -> Listener:
         severity = functools.partial(verdicts.severity, self.test.item if self.test else None)
         own: dict[type, Handler] = {
-            messages.Weigh: lambda _, asked: severity(asked.failure.rebuild())
+            messages.IsExpectedFailure: lambda _, asked: severity(asked.failure.rebuild())
         }
         # Without a test, these could only be of one that has been reported already.
         own[messages.CopiesChanged] = self.test.copies.hear if self.test else lambda *_: None
@@ -58,7 +58,7 @@ class Stage:
         )
 
     def hand_over(self, crew: Crew, fixtures: Iterable[RankFixture], options: Options) -> None:
-        """From now on the crew must tear these down, when pytest does or before it stops."""
+        """Have the crew tear these fixtures down, when pytest does or before it stops."""
         for fixture in fixtures:
             if crew not in fixture.begun_on:
                 fixture.begun_on.add(crew)
@@ -66,7 +66,7 @@ class Stage:
         crew.before_close = functools.partial(self._tear_down_early, crew, options)
 
     def tear_down(self, fixture: RankFixture, options: Options) -> None:
-        """A wide fixture may have been built by several crews. One's error spares no other."""
+        """Tear a fixture down on each crew that built it. One's error spares no other."""
         for crew in list(fixture.begun_on):
             if self.test is None or crew is not self.test.crew:
                 crew.accept_idle_deaths()
@@ -80,7 +80,10 @@ class Stage:
         crew.clean_up(task, self.listener(None, crew, options), options)
 
     def _tear_down_early(self, crew: Crew, options: Options) -> None:
-        """Errors wait for the fixture's turn. The running test's xfail must not excuse them."""
+        """Tear down the fixtures of a crew that is about to stop.
+
+        Errors wait for the fixture's turn. The running test's xfail must not excuse them.
+        """
         while fixtures := self._begun.get(crew):
             self._tear_down_on(crew, fixtures[-1], options)
 
@@ -98,9 +101,12 @@ class Stage:
     def _serve_finalizer(
         self, crew: Crew, options: Options, rank: int, asked: messages.AddFinalizer
     ) -> int:
-        """A rank has a finalizer for a wider node, or the config. It is kept like a fixture's."""
+        """Register a rank's finalizer for a wider node, or the config.
+
+        It is kept like a fixture's.
+        """
         if (number := asked.number) not in self._finalizers_of:
-            owner = self.lender.original(number)
+            owner = self.proxies.original(number)
             add = owner.add_cleanup if isinstance(owner, pytest.Config) else owner.addfinalizer
             add(lambda: self.tear_down(self._finalizers_of.pop(number), options))
             self._finalizers_of[number] = RankFixture(
