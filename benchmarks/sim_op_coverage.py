@@ -20,8 +20,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from harness import devices
+from harness._compat.dispatcher import op_names
 from harness.sim.machine import machine
-from harness.sim.ops import generators
+from harness.sim.ops import generators, host_arguments
 from harness.sim.ops.rules import dtypes
 
 SAMPLES = 40  # of each pair. A disagreement is confirmed if they all show it.
@@ -128,21 +129,21 @@ def write_table(ops):
     """Run every sample without the table, and see which aten ops the disagreements come from."""
     calls, errors, widenings = set(), set(), set()
 
-    def recording(name, compute):
-        def run(*args, **kwargs):
-            calls.add(case := dtypes.case_of(name, args))
-            try:
-                return compute(*args, **kwargs)
-            except RuntimeError as error:
-                errors.add(case)
-                if not has or (lacking := dtypes.lacking_in(error)) is None:
-                    raise
-            widenings.add((name, dtypes.name_of(lacking)))
-            return dtypes.widened(lacking, compute, args, kwargs)
+    def record(name, compute, /, *args, **kwargs):
+        case = dtypes.case_of(name, args)
+        calls.add(case := case if case[1] and dtypes.launches_a_dense_kernel(args) else None)
+        try:
+            return compute(*args, **kwargs)
+        except RuntimeError as error:
+            errors.add(case)
+            if not has or (lacking := dtypes.lacking_in(error)) is None:
+                raise
+        widenings.add((name, dtypes.name_of(lacking)))
+        return dtypes.widened(lacking, compute, args, kwargs)
 
-        return run
-
-    dtypes.around, has = recording, False
+    dtypes.REFUSING.clear()
+    dtypes.SUPPLYING.update(dict.fromkeys(map(host_arguments.family, op_names("aten")), record))
+    has = False
     innocent, cpu_lacks, passing, failing = {None}, set(), [], set()
     for op, dtype, has, samples in pairs(ops):
         found = []

@@ -13,6 +13,7 @@ from harness._util import PACKAGE_ROOT
 Site = tuple[CodeType, int] | None  # an instruction in the user's code
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_passed: set[str] = set()  # files of machinery, which are quicker to find here than by a call
 outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
 
 
@@ -41,13 +42,17 @@ def user_line(start: FrameType | None = None) -> tuple[str, int] | None:
     return None
 
 
-def user_site() -> Site:
-    """``user_line`` for hot paths. It leaves the line's number, which is slow, to ``line_of``."""
-    frame: FrameType | None = sys._getframe(1)
+def user_site(skipped: int = 0) -> Site:
+    """Find the user's frame on a hot path, above ``skipped`` callers that are known to be ours.
+
+    It leaves the line's number, which is slow, to ``line_of``.
+    """
+    frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None:
-        code = frame.f_code
-        if not is_machinery(code.co_filename):
-            return code, frame.f_lasti
+        if (filename := frame.f_code.co_filename) not in _passed:
+            if not is_machinery(filename):
+                return frame.f_code, frame.f_lasti
+            _passed.add(filename)
         frame = frame.f_back
     return None
 

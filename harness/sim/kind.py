@@ -45,7 +45,7 @@ class _Simulated(DeviceKind):
         return findings.conclude(error)
 
     def may_interrupt(self, frame: FrameType) -> bool:
-        """Not in the device guard, which C++ calls where an exception would abort the process."""
+        """Forbid it in the device guard, where an exception would abort the process."""
         from harness.sim.torch_api import backward
 
         return frame.f_code is not backward.DeviceGuard.type_.__code__

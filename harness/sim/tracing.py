@@ -62,5 +62,5 @@ class _Tracer:
 
 @functools.lru_cache(4096)
 def _line_of(filename: str, site: callers.Site) -> Line:
-    """The file is a part of the key, since equal code in two files compares equal."""
+    """Find a site's line. The file is in the key, since equal code in two files is equal."""
     return callers.line_of(site)

@@ -102,7 +102,7 @@ def _rms_norm(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _nansum(values: Tensor, *args: Any, **options: Any) -> Any:
-    """CUDA also takes complex numbers."""
+    """Sum without NaNs, also for complex numbers, which CUDA takes."""
     if not values.is_complex():
         return torch.nansum(values, *args, **options)
     dtype = options.pop("dtype", None) or options.get("out", values).dtype

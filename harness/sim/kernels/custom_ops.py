@@ -48,13 +48,13 @@ def _run(name: str, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwar
 
 
 def _autocast(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Such a kernel calls its op again, after it has switched off only CUDA's autocast."""
+    """Run a CUDA autocast kernel, which calls its op again with only CUDA's autocast off."""
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
         return kernel(*args, **kwargs)
 
 
 def _adopt(owner: Any, name: str, key: str, kernel: Callable[..., Any] | None) -> None:
-    """``kernel`` takes the dispatch keys first. None is one that falls through."""
+    """Give the device a CUDA kernel, which takes the dispatch keys first. None falls through."""
     if kernel is None:
         kernel = torch.library.fallthrough_kernel
     elif key == "CUDA":
@@ -65,7 +65,7 @@ def _adopt(owner: Any, name: str, key: str, kernel: Callable[..., Any] | None) -
 
 
 def _is_torchs_own(frame: FrameType) -> bool:
-    """torch overrides some aten ops with kernels in GPU languages, which change only the speed."""
+    """Tell whether torch itself overrides this aten op, which changes only the speed."""
     modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
     return any(name.startswith("torch._native") for name in modules)
 
@@ -97,7 +97,7 @@ def _impl(
 
 
 def _adopt_earlier_kernels() -> None:
-    """Those of modules that were imported before the simulator was installed."""
+    """Adopt the kernels of modules that were imported before the simulator was installed."""
     for entry in list(torch.library._impls):
         namespace, overload, key = entry.split("/")
         name = f"{namespace}::{overload}"
@@ -111,7 +111,7 @@ def _adopt_earlier_kernels() -> None:
 
 
 def _let_autocast_through_higher_order_ops() -> None:
-    """``cond``, ``flex_attention`` and their like have a dispatcher of their own, in Python."""
+    """Let autocast through ``cond`` and its like, which have a dispatcher of their own."""
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_AUTOCAST)
     for op in torch._ops._higher_order_ops.values():
         if (kernel := op.py_kernels.get(torch._C.DispatchKey.AutocastCUDA)) is None:

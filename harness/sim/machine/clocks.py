@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 
 
 def join(first: Clock, second: Clock) -> Clock:
-    """What either knows. It is ``first`` itself if ``second`` adds nothing."""
+    """Merge two clocks. The result is ``first`` itself if ``second`` adds nothing."""
     if first is second:
         return first
     news = {

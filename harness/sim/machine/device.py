@@ -29,12 +29,12 @@ class Device:
         return stream
 
     def next_stream_id(self, priority: int) -> int:
-        """Laid out as torch's are: the place in the pool, then the priority, then a set bit."""
+        """Make an id as torch does: the place in the pool, the priority, and a set bit."""
         level = -max(HIGHEST_PRIORITY, min(priority, LOWEST_PRIORITY))
         return (next(self._turns[level]) % POOL_SIZE) << 5 | (level + 1) << 1 | 1
 
     def callback_stream(self, turn: int) -> Stream:
-        """From a pool of its own, so that a callback never orders the program's by chance."""
+        """Take a stream from a separate pool, so that no callback orders the program's."""
         return self.stream((POOL_SIZE + turn % POOL_SIZE) << 5 | 0b11)
 
     def new_group_stream(self, name: str) -> Stream:
@@ -48,7 +48,7 @@ class Device:
             return [*self._by_id.values(), *self._of_groups]
 
     def clock(self) -> Clock:
-        """All its work so far."""
+        """Return the clock of all its work so far."""
         work: Clock = {}
         for stream in self.streams():
             if stream.now > stream.settled or stream.seen:
@@ -56,5 +56,5 @@ class Device:
         return work
 
     def suppose_earlier_work(self) -> None:
-        """A test stands for a piece of a program, which has used the default stream before."""
+        """Count the default stream as used, since a test stands for a piece of a program."""
         self.default_stream.now += 1

@@ -17,7 +17,7 @@ class Driver:
         os.register_at_fork(after_in_child=self._note_fork)
 
     def start_at_first_use(self, find_slots: Callable[[], Sequence[int]]) -> None:
-        """As CUDA does. Until then the process may fork, and choose which devices it sees."""
+        """Put off the start, as CUDA does. Until then the process may fork and pick devices."""
         self._find_slots, self.awaits_init = find_slots, True
 
     def start(self) -> int:

@@ -98,7 +98,7 @@ class Observers:
             self.remove(observer)
 
     def tell(self, event: str, /, *args: object) -> None:
-        """Hot paths loop over the attribute themselves."""
+        """Call that method of each observer. Hot paths loop over the attribute themselves."""
         for method in getattr(self, event):
             method(*args)
 

@@ -119,7 +119,7 @@ class Machine:
         return thread.streams.get(index) or self.devices[index].default_stream
 
     def set_stream(self, stream: Stream) -> None:
-        """As on CUDA, this also makes the stream's device current."""
+        """Make the stream current, and its device too, as on CUDA."""
         self.exchange_index(index := stream.device_index)
         if self.current_stream(index) is not stream:
             thread = self.here.thread
@@ -138,7 +138,7 @@ class Machine:
 
     @property
     def host(self) -> Host | None:
-        """None if what this thread does now is none of the program's doing."""
+        """This thread's host clock, or None if the program has no part in what it does now."""
         return self.here.thread.host
 
     @contextlib.contextmanager
@@ -158,14 +158,14 @@ class Machine:
         """Queue work on a stream. With no ``ticks`` it is only an allocation there."""
         if (host := self.here.thread.host) is None:
             return None
-        launch = stream.launch(host, name, user_site(), ticks)
+        launch = stream.launch(host, name, user_site(2), ticks)
         if ticks:
             for tell in self.observers.launched:
                 tell(launch, touches)
         return launch
 
     def record(self, stream: Stream) -> Event:
-        """It fires after the stream's work, and after all that this thread has waited for."""
+        """Make an event that follows the stream's work and all that this thread waited for."""
         if (host := self.host) is None:
             return Event()
         stream.wait(host.clock)
@@ -184,13 +184,13 @@ class Machine:
             host.wait(event.clock)
 
     def query(self, poll: Poll, work: Clock) -> bool:
-        """A true answer is a wait, but for a new event: it proves no hang, being up to timing."""
+        """Tell whether the event has fired. True counts as a wait that proves no hang."""
         if has_ended := self.host is None or poll.ask(work):
             self.wait_on_host(Event(work))
         return has_ended
 
     def synchronize(self, event: Event) -> None:
-        """A wait that the program asks for, in which an error of earlier work comes out."""
+        """Make the host wait at the program's wish, and raise an error of earlier work."""
         self.wait_on_host(event)
         self.raise_late_error()
 

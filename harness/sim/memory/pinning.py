@@ -47,7 +47,7 @@ def label(tensor: Tensor) -> Tensor:
 
 
 def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
-    tensor: Tensor = original.call_boxed(CPU_KEYS, *args, **kwargs)
+    tensor: Tensor = original(CPU_KEYS, *args, **kwargs)
     return label(tensor) if pin_memory else tensor
 
 
@@ -60,7 +60,7 @@ def _is_pinned(tensor: Tensor, device: object = None) -> bool:
 
 def install() -> None:
     for name in ("aten::empty.memory_format", "aten::empty_strided"):
-        original = torch.library.get_kernel(op_named(name), "CPU")
+        original = torch.library.get_kernel(op_named(name), "CPU").call_boxed
         register(name, "CPU", functools.partial(_allocate, original))
     register("aten::_pin_memory", "CPU", lambda tensor, device=None: label(tensor.clone()))
     register("aten::is_pinned", "CPU", _is_pinned)

@@ -34,8 +34,7 @@ class Backing(Block):
     is_autograds = False  # made in a backward pass that changes streams, and freed when torch likes
 
     def __del__(self) -> None:
-        if self.nbytes:
-            self.count(0)
+        self.count(0)
         for tell in _observers.freed:
             tell(self)
 
@@ -68,11 +67,17 @@ def host_view(tensor: Tensor) -> Tensor:
     return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor), True)
 
 
-def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool) -> Tensor:
+def view_on_host(
+    tensor: Tensor, backing: Backing, place: View, is_write: bool, keeps_shape: bool = False
+) -> Tensor:
     if _driver.is_forked:
         _driver.refuse_if_forked()
     base, has_bits = backing.base, tensor.is_conj() or tensor.is_neg()
-    if not (may_change or has_bits or _observers.using) and place == backing.place:
+    if (
+        (keeps_shape or not is_write)
+        and place == backing.place
+        and not (has_bits or _observers.using)
+    ):
         return base
     sizes, strides, offset, dtype = place
     if base.dtype is not dtype:
@@ -85,7 +90,7 @@ def view_on_host(tensor: Tensor, backing: Backing, place: View, may_change: bool
             f"has only {backing.host.nbytes()} bytes. It was freed, as FSDP does when it reshards."
         ) from error
     for tell in _observers.using:
-        tell(view, may_change)
+        tell(view, is_write)
     return _with_bits_of(tensor, view) if has_bits else view
 
 
@@ -104,7 +109,7 @@ def to_device(
     host_storage: Any = host.untyped_storage()
     owner = getattr(host_storage, "device_storage", None)
     storage = None if owner is None else owner()
-    sizes, strides, offset, dtype = place = view_of(host)
+    sizes, strides, offset, dtype = host.shape, host.stride(), host.storage_offset(), host.dtype
     has_bits = host.is_conj() or host.is_neg()
     if is_new := storage is None:
         if _driver.is_forked:
@@ -121,12 +126,12 @@ def to_device(
         if has_bits:
             backing.base = _tensor_over(host_storage, dtype)
         else:
-            backing.base, backing.place = host, place
+            backing.base, backing.place = host, (sizes, strides, offset, dtype)
         storage = point_at(host_storage.data_ptr(), device, nbytes)
         storage.backing, host_storage.device_storage = backing, weakref.ref(storage)
         for tell in _observers.allocated:
             tell(backing, launch, is_written)
-    tensor: Tensor = _alias(_template(device, dtype, torch.is_inference_mode_enabled()))
+    tensor: Tensor = _template(device, dtype, torch.is_inference_mode_enabled()).data
     set_storage(tensor, storage, offset, sizes, strides)
     if is_new:
         for tell in _observers.created:
@@ -176,7 +181,7 @@ def poison(host: Tensor) -> Tensor:
 
 
 def holds_poison(tensor: Tensor) -> bool:
-    """New memory is a NaN with every bit set, which arithmetic passes on but never makes."""
+    """Tell whether it holds new memory: a NaN with every bit set, which arithmetic never makes."""
     bits = {torch.float32: torch.int32, torch.float64: torch.int64}.get(tensor.dtype)
     if bits is None or tensor.layout is not torch.strided:
         return False
@@ -229,8 +234,6 @@ class Shell(Tensor):
 def _template(device: torch.device, dtype: torch.dtype, inference: bool) -> Tensor:
     """An empty plain tensor, whose aliases get a storage each."""
     with torch.inference_mode(inference):
-        # The native alias keeps the device and drops the subclass.
-        template: Tensor = _alias(
-            Tensor._make_wrapper_subclass(Shell, (0,), dtype=dtype, device=device)
-        )
+        shell = Tensor._make_wrapper_subclass(Shell, (0,), dtype=dtype, device=device)
+        template: Tensor = _alias(shell)  # which keeps the device and drops the subclass
     return template

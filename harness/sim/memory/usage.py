@@ -1,7 +1,6 @@
 """Counting the memory that this process holds on each simulated device."""
 
 import dataclasses
-import threading
 
 from torch import Tensor
 
@@ -30,19 +29,17 @@ def rounded(nbytes: int) -> int:
 
 @dataclasses.dataclass(slots=True)
 class Counter:
-    """One figure of ``memory_stats()``, under its names there."""
+    """One figure of ``memory_stats()``. Both sums only grow, so threads need no lock."""
 
-    current: int = 0
-    peak: int = 0
     allocated: int = 0
     freed: int = 0
+    peak: int = 0
+    forgotten: tuple[int, int] = (0, 0)  # of the first two, when they were last reset
 
-    def exchange(self, old: int, new: int) -> None:
-        self.freed += old
-        self.allocated += new
-        self.current = current = self.current + new - old
-        if current > self.peak:
-            self.peak = current
+    def as_dict(self) -> dict[str, int]:
+        totals = self.allocated - self.forgotten[0], self.freed - self.forgotten[1]
+        figures = self.allocated - self.freed, self.peak, *totals
+        return dict(zip(("current", "peak", "allocated", "freed"), figures, strict=True))
 
 
 class Usage:
@@ -51,12 +48,12 @@ class Usage:
     def __init__(self, index: int | None = None) -> None:
         self.index = index  # None for memory that is counted elsewhere
         self.limit = None if index is None else capacity
-        self.sizes, self.requested, self.blocks = Counter(), Counter(), Counter()
+        self.counters = self.sizes, self.requested, self.blocks = Counter(), Counter(), Counter()
         self.refusals = 0
 
     @property
     def allocated(self) -> int:
-        return self.sizes.current
+        return self.sizes.allocated - self.sizes.freed
 
     def admit(self, nbytes: int) -> None:
         """Raise ``torch.OutOfMemoryError`` unless a new block of that size fits."""
@@ -66,17 +63,17 @@ class Usage:
             raise _told(out_of_memory.error(self, size, capacity, Block))
 
     def reset_peaks(self) -> None:
-        for counter in (self.sizes, self.requested, self.blocks):
-            counter.peak = counter.current
+        for counter in self.counters:
+            counter.peak = counter.allocated - counter.freed
 
     def reset_totals(self) -> None:
         self.refusals = 0
-        for counter in (self.sizes, self.requested, self.blocks):
-            counter.allocated = counter.freed = 0
+        for counter in self.counters:
+            counter.forgotten = counter.allocated, counter.freed
 
 
 def _told(error: Exception) -> Exception:
-    """A function, since a variable in the frame that raises would keep its tensors in a cycle."""
+    """Tell the observers of the error. Held by the frame that raises, it would make a cycle."""
     machine.observers.tell("faulted", error)
     return error
 
@@ -88,7 +85,6 @@ class _ByDevice(dict[int, Usage]):
 
 by_device = _ByDevice()
 _observers = machine.observers
-_counting = threading.RLock()  # tensors are also freed by gloo's threads, and by the collector
 
 
 def configure(nbytes: int | None, *, round_up: bool) -> None:
@@ -102,23 +98,29 @@ def configure(nbytes: int | None, *, round_up: bool) -> None:
 
 
 class Block:
-    """One storage's share of a device's memory. Its owner calls ``count`` when its size changes."""
+    """One storage's share of a device's memory."""
 
     def __init__(self, usage: Usage, nbytes: int, made_at: callers.Site, base: Tensor) -> None:
-        self.usage = usage
-        self.made_at = made_at
+        self.usage, self.made_at, self.nbytes, self.size = usage, made_at, 0, 0
         self.base = base  # the tensor that it was made for
-        self.nbytes = self.size = 0  # as requested, and as counted
         if usage.limit is not None:
             usage.admit(nbytes)
         self.count(nbytes)
 
     def count(self, nbytes: int) -> None:
-        usage, size = self.usage, rounded(nbytes) if is_rounded else nbytes
-        with _counting:
-            usage.sizes.exchange(self.size, size)
-            usage.requested.exchange(self.nbytes, nbytes)
-            usage.blocks.exchange(self.nbytes > 0, nbytes > 0)
-            self.nbytes, self.size = nbytes, size
-            for tell in _observers.memory_changed if usage.index is not None else ():
-                tell(usage)
+        """Change the bytes that it requests, of which ``size`` is what the device gives up."""
+        usage = self.usage
+        if self.nbytes:
+            usage.sizes.freed += self.size
+            usage.requested.freed += self.nbytes
+            usage.blocks.freed += 1
+        self.nbytes, self.size = nbytes, rounded(nbytes) if is_rounded else nbytes
+        if nbytes:
+            usage.sizes.allocated += self.size
+            usage.requested.allocated += nbytes
+            usage.blocks.allocated += 1
+            for counter in usage.counters:
+                if counter.allocated - counter.freed > counter.peak:
+                    counter.peak = counter.allocated - counter.freed
+        if _observers.memory_changed and usage.index is not None:
+            _observers.tell("memory_changed", usage)

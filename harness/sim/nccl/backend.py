@@ -149,14 +149,14 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return self.as_group()._end_coalescing(torch.device("cuda"))
 
     def as_group(self) -> dist.ProcessGroup:
-        """Only a group's calls reach the communicator, so a call on the backend gets a group."""
+        """Make a group for calls on the backend, since only a group's reach the communicator."""
         group = dist.ProcessGroup(self.store, self.rank(), self.size())
         group._set_default_backend(group.BackendType.NCCL)
         group._register_backend(torch.device("cuda"), group.BackendType.NCCL, self)
         return group
 
     def _change_nothing(self, *args: object, **kwargs: object) -> None:
-        """For what makes NCCL faster or more patient, and leaves its results as they are."""
+        """Ignore a setting that makes NCCL faster or more patient, and changes no result."""
 
     _group_start = _group_end = _add_ephemeral_timeout = _change_nothing
     register_mem_pool = deregister_mem_pool = _change_nothing

@@ -116,7 +116,7 @@ class Communicator:
         return work
 
     def flush(self, group: dist.ProcessGroup) -> None:
-        """NCCL ends a group's calls before it shuts down, where gloo would cancel its messages."""
+        """End the group's calls, as NCCL does before it shuts down. gloo would cancel them."""
         # Behind an exception, a call may never be answered, and the hang would hide the cause.
         is_failing = not isinstance(sys.exc_info()[1], SystemExit | None)
         if not (self.is_closed or is_failing or is_unobserved()):
@@ -199,7 +199,7 @@ def attach(
 
 
 def of(group: dist.ProcessGroup, device: torch.device | None = None) -> Communicator | None:
-    """None if the group's backend, for that device if one is given, is not a simulated NCCL."""
+    """Find the group's communicator. None if its backend for the device is not simulated NCCL."""
     entry = _by_group.get(group)
     is_ours = device is None or torch.device(device).type == "cuda"
     return entry[0] if entry and is_ours else None
@@ -217,7 +217,7 @@ def _install_batches() -> None:
     def manager(
         original: Any, group: Any = None, device: Any = None, async_ops: bool = False
     ) -> Iterator[Any]:
-        """After an error torch leaves the batch open, and it would swallow later calls."""
+        """Close a batch after an error, which torch leaves open to swallow later calls."""
         try:
             with original(group, device, async_ops) as opened:
                 yield opened

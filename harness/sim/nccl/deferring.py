@@ -62,7 +62,7 @@ class Deferred:
         threading.Thread(target=self._run_first, args=(channel,), daemon=True).start()
 
     def _run_first(self, channel: Hashable) -> None:
-        """Each call gets a new thread, since a callback of one may wait for the next."""
+        """Run the first call in a new thread, since its callback may wait for the next."""
         calls = self._by_channel[channel]
         call, error = calls[0], None
         with unobserved(), torch.inference_mode():  # in which the caller may have made the tensors

@@ -43,7 +43,7 @@ def _in_a_dtype_of_gloo(tensor: Tensor) -> Tensor:
 
 
 def _gather_into_copies(call: Operation) -> dist.Work:
-    """On the wire it is gloo's usual all-gather, which a peer with other shapes may be making."""
+    """Gather by gloo's usual all-gather, which a peer with other shapes may be making."""
     outputs, own = call.outputs, _bytes(call.inputs[0])
     copies = [torch.empty_like(own) for _ in outputs]
     call.args[:2] = [copies], [own]
@@ -56,7 +56,7 @@ def _all_to_all(
     sent: list[Tensor],
     received: list[Tensor],
 ) -> dist.Work:
-    """Both lists hold equally many tensors for each rank, in the ranks' order."""
+    """Exchange two lists, each with equally many tensors for each rank, in the ranks' order."""
     outgoing = torch.cat([_bytes(tensor) for tensor in sent])
     sizes = [tensor.nbytes for tensor in received]
     incoming = outgoing.new_empty(sum(sizes))

@@ -87,7 +87,7 @@ def _keep(promise: Promise, value: Any) -> None:
 
 
 def _promise_of(future: Any, value: Any) -> Promise:
-    """``collect_all`` hands out new objects for the same futures. Their tensors still tell."""
+    """Find a future's promise, by its tensors if ``collect_all`` has made it a new object."""
     if (promise := promises.get(future)) is not None:
         return promise
     promise = Promise(None)
@@ -154,7 +154,7 @@ def _run(
 
 
 def _lacking_record_stream(callback: Callable[..., Any]) -> Any:
-    """PowerSGD's last callback reads a tensor that is then freed. See docs/faults.md."""
+    """Spot PowerSGD's last callback, which reads a tensor that is then freed (docs/faults.md)."""
     if getattr(callback, "__module__", None) == _POWER_SGD and callback.__name__ == "decompress":
         return inspect.getclosurevars(callback).nonlocals.get("input_tensor_cp")
     return None

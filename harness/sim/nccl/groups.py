@@ -38,7 +38,7 @@ def group_arguments(backend: str, device: torch.device) -> dict[str, object]:
 
 
 def _hash_tensors(tensors: Sequence[torch.Tensor]) -> int:
-    """Only builds with NCCL have it. TORCH_DISTRIBUTED_DEBUG=DETAIL logs it for pickled objects."""
+    """Hash tensors for TORCH_DISTRIBUTED_DEBUG=DETAIL, as only builds with NCCL can."""
     return zlib.crc32(b"".join(each.cpu().numpy().tobytes() for each in tensors))
 
 
@@ -70,7 +70,7 @@ def _split(
     group_desc: str | None = None,
     **rest: Any,
 ) -> dist.ProcessGroup | None:
-    """C++ would split gloo, and know nothing of the communicator."""
+    """Split a group with its communicator, where C++ would split only gloo."""
     if communicators.of(parent) is None:
         return original(parent, ranks, timeout, opts, group_name, group_desc, **rest)  # type: ignore[no-any-return]
     source: Any = parent._get_backend(torch.device("cuda"))
@@ -139,7 +139,7 @@ def _install_groups() -> None:
 
     @wrap(c10d, "_create_process_group_wrapper")
     def for_debugging(original: Any, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
-        """TORCH_DISTRIBUTED_DEBUG=DETAIL would hide our backend. Our checks do its job."""
+        """Skip TORCH_DISTRIBUTED_DEBUG=DETAIL's wrapper, which would hide our backend."""
         is_ours = isinstance(wrapped_pg, ProcessGroupNCCL)
         return wrapped_pg if is_ours else original(wrapped_pg, *args, **kwargs)
 

@@ -41,7 +41,7 @@ class InFlight:
     def add(
         self, transfer: Transfer, pair: int | None, has_collectives: bool
     ) -> Callable[[], None] | None:
-        """Returns what ends the earlier calls, for when this one has been waited for."""
+        """Track a call. Return what ends the earlier ones, once this one has been waited for."""
         with self._lock:
             self._count += 1
             self._index.add(transfer)
@@ -54,7 +54,7 @@ class InFlight:
         return functools.partial(self._note_wait, number, line, blocks) if has_earlier else None
 
     def end_all(self, device_index: int | None = None) -> None:
-        """Those on one device, whose errors come out here, or else all of them."""
+        """End the calls on one device, whose errors come out here, or else all of them."""
         for transfer in self._all():
             if device_index not in (None, transfer.device_index) or transfer.has_ended():
                 continue

@@ -58,7 +58,7 @@ def _refuse_cpu(call: Operation, keys: Any) -> None:
 
 
 def _on_other_backend(call: Operation) -> dist.Work:
-    """Such as gloo under its own name, which takes tensors on any GPU through host copies."""
+    """Launch on another backend, such as gloo, which takes any GPU's tensors by host copies."""
     tensors, device, request = call.outputs, call.tensors[0].device, streams.Request.of(call)
     if call.is_message and call.group._get_backend(tensors[0].device).name() == "gloo":
         raise RuntimeError(
@@ -79,7 +79,7 @@ def _on_other_backend(call: Operation) -> dist.Work:
 
 
 def _reduce_sparse(call: Operation, tensor: Tensor) -> dist.Work:
-    """A sparse tensor has no host view, so a copy is reduced before the call returns."""
+    """Reduce a copy before the call returns, since a sparse tensor has no host view."""
     options, copy = call.with_timeout(dist.AllreduceOptions()), tensor.detach().cpu()
     options.reduceOp = getattr(dist.ReduceOp, call.reduce_op)
     backend: Any = call.group._get_backend(tensor.device)
@@ -129,7 +129,7 @@ def _barrier(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: A
 
 
 def _end_batch(original: Any, group: dist.ProcessGroup, device_type: torch.device) -> Any:
-    """It raises no late error, which the collective checks would take for a refusal to launch."""
+    """Launch a batch. It raises no late error, which the checks would take for a refusal."""
     if (communicator := communicators.of(group, device_type)) is None:
         return original(group, device_type)
     return _from_python(lambda _: communicator.end_batch(), group)

@@ -91,14 +91,14 @@ class Membership:
         self.device, self._places = device, places
 
     def begin_message(self, device: torch.device) -> None:
-        """Only its two ends take part in a message, so they compare through the store."""
+        """Publish this rank's device in the store, since only two ranks take part."""
         if device != (self._message_device or self.device):
             self._publish("messages", device)
             self._message_device = device
             self._unchecked_peers = set(range(self._size)) - {self._rank}
 
     def confirm_message(self, peer: int) -> None:
-        """Once a message has ended, its peer has published all that it had to."""
+        """Compare devices once a message has ended, when its peer has published its own."""
         if peer in self._unchecked_peers and self._message_device is not None:
             if theirs := self._published("messages", peer) or self._places.get(peer):
                 ours = _Place(_node, machine.slot_of(self._message_device.index))

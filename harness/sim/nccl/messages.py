@@ -63,7 +63,7 @@ class Messages:
         return call.on_gloo()
 
     def confirm(self, peers: Sequence[int | None]) -> None:
-        """After a wait for messages with those peers."""
+        """Check the messages with those peers, after a wait for them."""
         for peer in peers:
             if peer == self._rank and self._unpaired:
                 self._unpaired.clear()

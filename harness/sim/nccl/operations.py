@@ -37,7 +37,7 @@ class Operation:
         self._list_tensors()
 
     def get(self, parameter: str) -> Any:
-        """None if the op has no such parameter, or the dispatcher left it out for its default."""
+        """Return an argument. None if the op lacks it, or it was left at its default."""
         index = self._at.get(parameter, len(self.args))
         return self.args[index] if index < len(self.args) else None
 
@@ -47,7 +47,7 @@ class Operation:
         self._list_tensors()
 
     def _list_tensors(self) -> None:
-        """An op that works in place, and a message, have one list that serves as both."""
+        """List the outputs and inputs. In place, and in a message, one list serves as both."""
         self.outputs = leaves(self.args[0])
         self.inputs = self.outputs if self.is_in_place else leaves(self.args[1])
         self.tensors = self.outputs if self.is_in_place else self.inputs + self.outputs
@@ -81,7 +81,7 @@ class Operation:
         return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
     def with_timeout(self, options: Options) -> Options:
-        """For a call that is made directly on gloo, in this one's place."""
+        """Add this call's timeout to the options of one that is made on gloo in its place."""
         if (milliseconds := self.get("timeout") or 0) > 0:
             options.timeout = datetime.timedelta(milliseconds=milliseconds)  # type: ignore[attr-defined]
         return options

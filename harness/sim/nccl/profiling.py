@@ -27,7 +27,7 @@ is_on = torch._C._autograd._profiler_enabled
 
 @contextlib.contextmanager
 def as_nccl(call: Operation) -> Iterator[None]:
-    """Around the launch, so the event's length is the host's time and not the transfer's."""
+    """Record NCCL's event around the launch, so its length is the host's time alone."""
     title = f"nccl:{_TITLES.get(call.name, call.name.removesuffix('_'))}"
     if arrow := _ARROWS.get(call.name):
         title += f" {call.group.rank()}{arrow}{call.peer}"
@@ -46,7 +46,7 @@ def as_nccl(call: Operation) -> Iterator[None]:
 
 
 def _record_only_the_host(original: Any, profile: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Or it would ask for a CUDA event at every op, and log each failure."""
+    """Profile only the host. torch would ask for a CUDA event at each op, and log the failure."""
     original(profile, *args, **kwargs | {"use_cpu": True})
     profile.profiler_kind = torch.autograd.ProfilerState.KINETO
     profile.kineto_activities = {torch.autograd.ProfilerActivity.CPU}

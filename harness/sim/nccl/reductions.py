@@ -57,7 +57,7 @@ def _gloo_agrees(op: str, dtype: torch.dtype) -> bool:
 
 
 def _drops_nan(op: str, dtype: torch.dtype) -> bool:
-    """NCCL compares floats with fmin and fmax, which give NaN only if both values are NaN."""
+    """Tell whether it uses fmin or fmax, as NCCL does, which give NaN only for two NaNs."""
     return op in ("MIN", "MAX") and dtype.is_floating_point
 
 

@@ -71,7 +71,7 @@ class GroupStreams:
         return self._streams[index, pair]
 
     def launch(self, own: Stream, request: Request, is_async: bool) -> Launch | None:
-        """An async call runs on the communicator's stream, and any other on the current one."""
+        """Launch an async call on the communicator's stream, and any other on the current."""
         if machine.host is None:
             return None
         current = machine.current_stream(own.device_index)

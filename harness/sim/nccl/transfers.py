@@ -101,7 +101,7 @@ class Transfer:
 
 
 def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
-    """A work that was made from a future takes no timeout, and keeps its error to itself."""
+    """Wait for a work. One made from a future takes no timeout, and hides its error."""
     try:
         result = _gloo_wait(work, timeout)
     except RuntimeError as error:

@@ -111,7 +111,7 @@ def follow(work: dist.Work, call: Call) -> None:
 
 
 def host_view(tensor: Tensor) -> Tensor:
-    """A work may outlive the caller's tensor, and must still give its result on that device."""
+    """Return a host view that notes its device, since a work may outlive the caller's tensor."""
     host = storages.host_view(tensor)
     vars(host.untyped_storage())["result_device"] = tensor.device
     return host
@@ -233,7 +233,7 @@ def install() -> None:
 
     @wrap(dist.Reducer, "_run_allreduce_hook")
     def reduce_bucket(original: Any, reducer: Any, bucket: Any) -> Any:
-        """DDP's own hooks get their future from C++."""
+        """Follow DDP's own hooks, which get their future from C++."""
         with collecting() as launched:
             future = original(reducer, bucket)
         if launched:

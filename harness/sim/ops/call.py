@@ -53,14 +53,9 @@ class Call:
             if isinstance(value, list):
                 return [self._bind(each, slot) for each in value]
             return value if value is None or self.op.takes_numbers else schemas.tensor_for(value)
-        _, name, is_written, may_be_on_host, may_be_host_scalar, is_template = slot
-        device = value.device
-        is_on_host = value.is_cpu
-        if (
-            is_on_host
-            and not is_written
-            and (may_be_on_host or (may_be_host_scalar and value.dim() == 0))
-        ):
+        _, name, is_written, may_be_on_host, may_be_scalar, is_template = slot
+        device, is_on_host = value.device, value.is_cpu
+        if is_on_host and not is_written and (may_be_on_host or (may_be_scalar and not value.ndim)):
             self.read_on_host += (value,)
             return value
         if self.device is None:
@@ -76,9 +71,10 @@ class Call:
         elif is_template:  # it may have no memory: it was freed, or it is a FakeTensor
             host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
         else:
-            backing = storages.backing_of(value.untyped_storage())
+            storage = value.untyped_storage()
+            backing = getattr(storage, "backing", None) or storages.backing_of(storage)
             view = value.shape, value.stride(), value.storage_offset(), value.dtype
-            host = storages.view_on_host(value, backing, view, is_written)
+            host = storages.view_on_host(value, backing, view, is_written, self.op.keeps_shapes)
             self.touches.append((backing, view, is_written))
         if is_written:
             self.written[id(host)] = host, value
@@ -98,9 +94,10 @@ class Call:
     def wrap(self, result: Any) -> Any:
         """Turn what the host has computed into what the op returns."""
         for host, tensor in self.written.values():
-            (storages if tensor.layout is strided else sparse).follow_host(
-                tensor, host, self.launch
-            )
+            if tensor.layout is not strided:
+                sparse.follow_host(tensor, host, self.launch)
+            elif not self.op.keeps_shapes:
+                storages.follow_host(tensor, host, self.launch)
         if self.index is not None:
             return self._lift(result)
         return pinning.label(result) if self.kwargs.get("pin_memory") else result

@@ -59,7 +59,7 @@ def _launch(call: Call) -> Launch | None:
 
 
 def _between_devices(call: Call, source: int, target: int) -> Launch | None:
-    """It runs on the source's stream, between two waits with the target's."""
+    """Launch a copy on the source's stream, between two waits with the target's."""
     sender, receiver = machine.current_stream(source), machine.current_stream(target)
     machine.wait(sender, machine.record(receiver))
     machine.launch(sender, call.op.short, call.touches)

@@ -104,7 +104,7 @@ class SimGenerator(_NativeGenerator):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a CUDA generator is pickled, so that a GPU can load it."""
+        """Pickle it as a CUDA generator, so that a GPU can load it."""
         state = self.initial_seed(), self.get_offset(), self.get_state()
         return torch.Generator, (self._device,), state
 
@@ -112,7 +112,7 @@ class SimGenerator(_NativeGenerator):
         self.set_state(state[2])
 
     def reduce_for_any_process(self) -> tuple[Any, ...]:
-        """For the harness's own messages, whose receiver may have no such device."""
+        """Pickle it for the harness's own messages, whose receiver may lack the device."""
         return _rebuild, (self._device, self.get_state())
 
     def advance(self) -> int:

@@ -58,7 +58,7 @@ TENSORS: dict[str, tuple[str, ...]] = {
 
 
 def takes_scalar(op: str, argument: str) -> bool:
-    """``op`` is a full name, such as ``aten::add_.Tensor``."""
+    """Tell whether that argument may be a CPU scalar. ``op`` is a full name."""
     if not op.startswith("aten::"):  # a library's own kernel decides, and it cannot be asked
         return True
     return argument in SCALARS.get(family(op), ())

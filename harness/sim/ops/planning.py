@@ -28,13 +28,11 @@ class _Layout(NamedTuple):
 
 
 def plan(call: Call) -> tuple[Tensor, ...]:
-    """Meta tensors for the new results. Without any, they are allocated once they are computed."""
+    """Return meta tensors for the new results. With none, the op computes before it allocates."""
     if call.index is None or call.op.depends_on_values or not call.op.makes_tensors:
         return ()
+    kwargs = call.host_kwargs | ({"device": "meta"} if call.op.takes_device else {})
     try:
-        kwargs = (
-            {**call.host_kwargs, "device": "meta"} if call.op.takes_device else call.host_kwargs
-        )
         arguments = _freeze([call.host_args, [*kwargs.items()]], keeps_floats=not call.touches)
     except RuntimeError:  # a sparse tensor has no strides
         return ()

@@ -58,6 +58,9 @@ class Op:
         self.takes_device = any(each.name == "device" and each.kwarg_only for each in arguments)
         self.may_mix_devices = short in ("copy_", "fill_")
         self.copies_from = {"copy_": 1, "_to_copy": 0}.get(short)  # that argument's position
+        self.keeps_shapes = short.startswith("_foreach_") and short.endswith(
+            "_"
+        )  # as optimizers do
         self.fills_results = short not in _UNINITIALISED
         self.depends_on_values = bool(tags & _DEPENDS_ON_VALUES)
         self.makes_tensors = any(each.alias_info is None for each in op._schema.returns)
@@ -122,7 +125,7 @@ def takes_numbers(name: str) -> bool:
 
 
 def tensor_for(number: complex) -> Tensor:
-    """The dispatcher hands Python a number for a tensor that wraps one."""
+    """Wrap a number again, which the dispatcher has handed Python in place of a tensor."""
     return torch.tensor(number, dtype=_WRAPPED[type(number)], device=CPU)
 
 
@@ -137,7 +140,7 @@ def with_tensors_for_numbers(name: str, args: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def blocks_the_host(short: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """For an op that may: whether the host needs a value or a size from the device in this call."""
+    """Tell whether the host needs a value or a size from the device in this call."""
     if short in _FILLS:
         return isinstance(args[-1], Tensor) and not args[-1].is_cpu
     if short == "index" or short in _PUTS:

@@ -23,9 +23,7 @@ _STRUCTURAL = """
 
 
 def host_view(tensor: Tensor) -> Tensor:
-    return _assemble(
-        tensor, storages.host_view(tensor._indices()), storages.host_view(tensor._values())
-    )
+    return _assemble(tensor, *map(storages.host_view, (tensor._indices(), tensor._values())))
 
 
 def to_device(
@@ -36,18 +34,14 @@ def to_device(
             f"{op_name} cannot run on simcuda, which has only dense and sparse COO "
             f"tensors. Run this test with device='cpu'. Called at {where()}."
         )
-    return _assemble(
-        host,
-        storages.to_device(host._indices(), device, launch),
-        storages.to_device(host._values(), device, launch),
-    )
+    parts = host._indices(), host._values()
+    return _assemble(host, *(storages.to_device(part, device, launch) for part in parts))
 
 
 def follow_host(tensor: Tensor, host: Tensor, launch: Launch | None) -> None:
-    """An op that wrote to ``host`` may have given it new indices and values."""
-    _structural("aten::copy_sparse_to_sparse_")(
-        tensor, to_device(host, tensor.device, launch=launch)
-    )
+    """Give ``tensor`` the indices and values that an op has written to ``host``."""
+    written = to_device(host, tensor.device, launch=launch)
+    _structural("aten::copy_sparse_to_sparse_")(tensor, written)
 
 
 def _assemble(like: Tensor, indices: Tensor, values: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class Archive:
     """One stream's latest read, or latest write, of each element."""
 
     def __init__(self, stream: Stream, unit: int) -> None:
-        """``unit`` is the size in bytes of the elements that it takes."""
+        """Start an archive of elements of ``unit`` bytes."""
         self._stream = stream
         self._unit = unit
         self._marks = np.zeros(0, np.int64)  # a tick, and below it the number of an origin

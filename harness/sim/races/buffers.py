@@ -93,7 +93,7 @@ class Buffer:
         self.limit = Buffer.limit
 
     def prune(self, log: Log) -> None:
-        """Keep memory flat in a loop that takes a new view, or new indexes, at each step."""
+        """Shorten the log, so that memory stays flat in a loop that takes new views."""
         for region, launch in tuple(log.items()):
             if launch.tick <= launch.stream.finished:
                 log.pop(region, None)
@@ -105,7 +105,7 @@ class Buffer:
         self.limit = max(self.limit, 2 * len(log))
 
     def hold(self, launch: Launch) -> None:
-        """Of the collectives on one stream, the latest stands for those before it."""
+        """Note a collective that holds it. On one stream the latest stands for the earlier."""
         self.holders = (
             *(each for each in self.holders if each.stream is not launch.stream),
             launch,
@@ -115,7 +115,7 @@ class Buffer:
         self._recorded |= {stream}
 
     def still_in_use(self, hosts_clock: Clock) -> list[Access]:
-        """If it is freed now: what may run after its pool has given the memory out again."""
+        """Find what may run after its pool has given the memory out again, if freed now."""
         safe = hosts_clock
         for stream in (self.made.stream, *self._recorded):
             safe = join(safe, stream.clock())

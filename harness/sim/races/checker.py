@@ -62,7 +62,7 @@ class Checker:
         buffer_of(block, machine.current_stream(stream.device_index)).record_stream(stream)
 
     def issued(self, call: Any, touches: Sequence[Touch]) -> None:
-        """An async collective holds its tensors until its wait. Others use ``record_stream``."""
+        """Hold an async collective's tensors until its wait, or else use ``record_stream``."""
         blocks = {id(block): block for block, _, _ in touches}.values()
         for block in blocks:
             vars(block.host)["history"] = block.history

@@ -19,7 +19,7 @@ class Frees:
         """Memory that is back in a stream's pool, and that another stream may still use."""
 
     def drop(self, buffer: Buffer, *, at_once: bool) -> None:
-        """Its last tensor has died. A collective may still hold it."""
+        """Free a buffer whose last tensor has died, unless a collective still holds it."""
         if any(each.tick > each.stream.finished for each in buffer.holders):
             buffer.is_freed = True
         else:

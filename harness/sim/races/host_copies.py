@@ -35,7 +35,7 @@ _pending: list[_Copy] = []
 
 
 def note_download(target: Tensor, launch: Launch) -> None:
-    """Call it once ``launch`` has filled ``target``."""
+    """Note that ``launch`` has filled ``target`` from a device."""
     storage, view = target.untyped_storage(), storages.view_of(target)
     array = regions.as_array(view, storage.data_ptr())
     if "host-race" not in findings.allowed:

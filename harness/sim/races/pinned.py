@@ -53,7 +53,7 @@ def is_watched(tensor: Tensor) -> bool:
 
 
 def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None = None) -> None:
-    """The host reads or writes a CPU tensor, or that ``part`` of its storage, now."""
+    """Judge a read or write by the host of a CPU tensor, or of that ``part`` of its storage."""
     if tensor.layout is not torch.strided:
         return
     block = vars(tensor.untyped_storage()).get("block")
@@ -69,7 +69,7 @@ def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None 
 
 @functools.cache
 def _register() -> None:
-    """Only a process that pins memory pays for this. A fallback fails under a dispatch mode."""
+    """Register each op at the first pinning, since a fallback fails under a dispatch mode."""
     for name in (*op_names("aten"), *op_names("c10d")):
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
@@ -80,7 +80,7 @@ def _register() -> None:
 
 
 def _let_through(name: str) -> None:
-    """The key counts as a backend's, so a custom op's default kernel would hide its device's."""
+    """Skip the key for a custom op, whose default kernel would hide its device's there."""
     is_default, is_implicit = (has_kernel(name, f"Composite{each}Autograd") for each in _KINDS)
     if is_default and not (is_implicit or has_kernel(name, _KEY) or name == "aten::detach"):
         register(name, _KEY, torch.library.fallthrough_kernel)
@@ -112,7 +112,7 @@ def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> 
 
 
 def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """``tensor_split`` reads its indexes in C++, with no op."""
+    """Judge the indexes of ``tensor_split``, which C++ reads with no op."""
     for each in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
         if isinstance(each, Tensor) and not torch.compiler.is_compiling() and is_watched(each):
             access("tensor_split", each, False)
@@ -120,7 +120,7 @@ def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _watch_safetensors(module: Any) -> None:
-    """It reads through each tensor's address."""
+    """Judge what safetensors saves, which it reads through each tensor's address."""
     for name in ("save", "save_file"):
 
         @wrap(module, name)

@@ -96,7 +96,7 @@ def _tell_first(original: Any, channel: object, /, *args: Any, **kwargs: Any) ->
 
 
 def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
-    """Unless the wait has failed, which these methods say by returning False."""
+    """Order this thread after the method's wait, unless that fails by returning False."""
     if (result := original(channel, *args, **kwargs)) is not False:
         hear(channel)
     return result
@@ -170,7 +170,7 @@ def _install_futures() -> None:
 
     @wrap(future_type, "done")
     def done(original: Any, future: Any) -> bool:
-        """As with ``query()``, the first answer is false if only the timing has made it true."""
+        """Answer as ``query()`` does: false at first, if only the timing has made it true."""
         if not original(future):
             return False
         ours = known_here().clock

@@ -63,7 +63,7 @@ def _is_eligible(value: object) -> bool:
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    """A float32 weight is cast down once, and that copy serves even if the weight then changes."""
+    """Cast a tensor. A float32 weight's copy is cached, and serves even if the weight changes."""
     if not (
         tensor.requires_grad
         and tensor.is_leaf
@@ -81,7 +81,7 @@ def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 
 def _clear_casts(original: Callable[[], None]) -> None:
-    """The outermost autocast block calls this as it ends."""
+    """Empty the cache of casts, as the outermost autocast block ends."""
     if not torch.compiler.is_dynamo_compiling():  # a compiled graph has casts of its own
         _casts.clear()
     original()
@@ -145,7 +145,7 @@ def autocast_ops() -> dict[str, str]:
 
 
 def _on_the_simulator(original: Any, /, *args: Any) -> Any:
-    """Without a device type, torch's functions for autocast's state mean real CUDA."""
+    """Make the simulator the default of torch's functions for autocast's state."""
     return original(*args) if args and isinstance(args[0], str) else original("cuda", *args)
 
 

@@ -18,7 +18,8 @@ _rescued = threading.local()
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
+    @staticmethod
+    def type_() -> Any:
         """Set a pending Python error aside, which would abort the destructor that calls this."""
         try:
             _complain_if_an_error_is_pending()
@@ -38,7 +39,7 @@ def install() -> None:
 
 
 def _keep_rpc_off_device_threads(module: Any) -> None:
-    """Its backward starts the engine from C++, which would then look for a thread of cuda:1."""
+    """Keep RPC's backward on one thread, or the engine would look for that of cuda:1."""
     if module.is_available():
 
         @wrap(module, "backward")
@@ -54,10 +55,11 @@ def _is_on_device(gradient: object) -> bool:
 def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         if torch.autograd.is_multithreading_enabled() and any(map(_is_on_device, gradients)):
-            stack.enter_context(thread_locals.as_on_autograds_thread())
+            stack.enter_context(thread_locals.AsOnAutogradsThread())
         # The engine has a thread for each device, and believes that the simulator has only one.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(machine.using(-1))  # a hook's set_device is not the caller's
+        # A hook's set_device is not the caller's.
+        stack.callback(setattr, machine.here.thread, "index", machine.current_index())
         if not torch.compiler.is_compiling():
             backward_pass.follow(roots, gradients, stack)
         try:

@@ -164,7 +164,7 @@ class _Pass:
 def install() -> None:
     @wrap(DistributedDataParallel, "_ddp_init_helper")
     def keep_leaves(original: Any, model: Any, parameters: Any, /, *args: Any) -> None:
-        """DDP holds the leaves' nodes, which so stay on the streams that are current now."""
+        """Tie the leaves' nodes, which DDP holds, to the streams that are current now."""
         global _has_moved_leaves
         original(model, parameters, *args)
         streams = machine.here.thread.streams

@@ -24,7 +24,7 @@ _raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 
 def _nothing(*args: Any) -> None:
-    """For what has no effect where nothing is cached and every op has already finished."""
+    """Do nothing, for what has no effect where every op has already finished."""
 
 
 def synchronize(device: Any = None) -> None:
@@ -38,7 +38,7 @@ def synchronize(device: Any = None) -> None:
 
 
 def current_index() -> int:
-    """A plain function, because Dynamo folds it into a constant by its identity."""
+    """Return the current device. Dynamo folds this plain function into a constant."""
     return machine.current_index()
 
 
@@ -47,7 +47,7 @@ def _exchange_device(index: int) -> int:
 
 
 def _maybe_exchange_device(index: int) -> int:
-    """A function of its own, because Dynamo has a rule for each of the two."""
+    """Exchange the device, in a function of its own, as Dynamo has a rule for each."""
     return _exchange_device(index)
 
 
@@ -120,11 +120,7 @@ class _Status(enum.IntEnum):
 
 
 def _succeeding(action: Any) -> Any:
-    def call(*args: Any) -> _Status:
-        action(*args)
-        return _Status.success
-
-    return call
+    return lambda *args: action(*args) or _Status.success
 
 
 _RUNTIME = types.SimpleNamespace(

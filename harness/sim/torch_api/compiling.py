@@ -21,7 +21,7 @@ _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
 
 
 def _compile_graph(_: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-    """Inductor writes kernels for real devices. Tracing, the part that can go wrong, still runs."""
+    """Trace the graph and run it as it is, since Inductor writes kernels for real devices."""
     if wrapper.config.get("triton.cudagraphs"):
         limits.warn_unchecked(
             "torch.compile's CUDA graphs",
@@ -52,7 +52,7 @@ def _resize_storage(tensor: Tensor, nbytes: int) -> None:
 
 
 def _untraced(original: Any, /, *args: Any) -> Any:
-    """A generator's state is real even among fake tensors, since CUDA makes it with no op."""
+    """Call a generator's method outside fake mode, since CUDA makes its state with no op."""
     with torch._C._DisableTorchDispatch():
         return original(*args)
 
@@ -64,7 +64,7 @@ def _refuse_cuda_graphs(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _time_all_ops_alike(module: types.ModuleType) -> None:
-    """AOTAutograd asks Triton for the GPU's speed, to choose where a side stream's tensor dies."""
+    """Give all ops one cost, where AOTAutograd would ask Triton for the GPU's speed."""
     vars(module)["get_roofline_estimate"] = lambda node: 1.0
 
 
@@ -87,7 +87,7 @@ def _replace_inductor() -> None:
 
 
 def _update_dynamos_copies() -> None:
-    """Dynamo takes these out of ``torch.cuda`` when it is imported, perhaps before we came."""
+    """Replace what Dynamo took out of ``torch.cuda`` if it was imported before we came."""
     from torch._dynamo import device_interface, utils
     from torch._dynamo.variables import ctx_manager
 

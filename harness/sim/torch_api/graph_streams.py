@@ -36,7 +36,7 @@ class _OnStreams(fx.Interpreter):
 
 
 def compile_part(graph: fx.GraphModule, inputs: list[Any]) -> Any:
-    """For AOTAutograd's forward or backward graph."""
+    """Compile AOTAutograd's forward or backward graph."""
     from torch._dynamo.backends.debugging import boxed_nop
 
     if all(_label_of(node) is None for node in graph.graph.nodes):

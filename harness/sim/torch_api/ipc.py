@@ -25,7 +25,7 @@ from harness.sim.torch_api import streams
 
 
 def _share(storage: Any) -> tuple[object, ...]:
-    """Returns what ``torch.multiprocessing`` expects. The counter's two fields carry our own."""
+    """Share a storage as ``torch.multiprocessing`` expects. The counter's fields carry ours."""
     if hasattr(storage, "sender"):
         raise RuntimeError(
             "Attempted to send CUDA tensor received from another process; this is not currently "
@@ -49,7 +49,7 @@ def _move_to_shared_memory(storage: Any) -> Any:
 
 
 def _put(original: Any, queue: object, obj: object, *args: Any, **kwargs: Any) -> Any:
-    """A queue pickles in its own thread, where the move could lose the program's next write."""
+    """Move tensors to shared memory now: the queue's own thread could lose the next write."""
     for leaf in tree_leaves(obj):
         if isinstance(leaf, Tensor) and leaf.is_cuda and torch._C._has_storage(leaf):
             storage = leaf.untyped_storage()
@@ -67,7 +67,7 @@ def _reduce(original: Any, tensor: Tensor) -> Any:
 
 
 def _check_ready(tensor: Tensor) -> None:
-    """The receiver waits only for the stream that is current where the tensor is pickled."""
+    """Judge the receiver's read, which waits only for the stream that is current here."""
     if type(tensor) in (Tensor, torch.nn.Parameter):
         checker.check_ready("the process that it is sent to", tensor)
 

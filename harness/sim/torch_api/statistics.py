@@ -4,14 +4,13 @@ Nothing is cached, so reserved is the same as allocated. Each storage is a segme
 the large pool.
 """
 
-import dataclasses
 from typing import Any
 
 from harness.sim.machine import machine
 from harness.sim.memory import usage
 from harness.sim.torch_api import properties
 
-_ZERO = dataclasses.asdict(usage.Counter())
+_ZERO = usage.Counter().as_dict()
 _EVENTS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
 _fractions: dict[int, float] = {}
 
@@ -26,20 +25,18 @@ def _by_pool(counts: dict[str, int]) -> dict[str, dict[str, int]]:
 
 def nested(device: Any = None) -> dict[str, Any]:
     usage = _usage(device)
-    nbytes, blocks, requested = map(
-        dataclasses.asdict, (usage.sizes, usage.blocks, usage.requested)
-    )
+    nbytes, blocks = usage.sizes.as_dict(), usage.blocks.as_dict()
     sizes = ("allocated_bytes", "reserved_bytes", "active_bytes")
     return {
-        "requested_bytes": _by_pool(requested),
+        "requested_bytes": _by_pool(usage.requested.as_dict()),
         **{name: _by_pool(nbytes) for name in sizes},
         **{name: _by_pool(blocks) for name in ("allocation", "segment", "active")},
         **{name: _by_pool(_ZERO) for name in ("inactive_split", "inactive_split_bytes")},
         **{name: dict(_ZERO) for name in ("oversize_allocations", "oversize_segments")},
         **dict.fromkeys(_EVENTS, 0),
         "num_ooms": usage.refusals,
-        "num_device_alloc": usage.blocks.allocated,
-        "num_device_free": usage.blocks.freed,
+        "num_device_alloc": blocks["allocated"],
+        "num_device_free": blocks["freed"],
         "max_split_size": -1,
     }
 

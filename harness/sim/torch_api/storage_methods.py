@@ -32,7 +32,7 @@ def install() -> None:
 
     @wrap(UntypedStorage, "_write_file")
     def write_file(original: Any, storage: UntypedStorage, /, *args: Any) -> Any:
-        """Pickling. C++ would read through a bare address, which the model of streams misses."""
+        """Pickle through a copy. C++ would read a bare address, which the race check misses."""
         is_ours = storage.device.type == "cuda"
         return original(storage.cpu() if is_ours else storage, *args)
 

@@ -30,7 +30,7 @@ def has_side_streams() -> bool:
 
 
 def note(streams: Streams) -> None:
-    """They have become current. That is forgotten unless a node is made before the next change."""
+    """Note that these streams are current. It lasts only if a node is made meanwhile."""
     numbers, known, number = _history.numbers, _history.streams, torch.autograd._get_sequence_nr()
     if numbers[-1] == number:
         del numbers[-1], known[-1]

@@ -1,5 +1,6 @@
 """The arguments of an attention op by name, so that one function serves all of its forms."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -17,13 +18,19 @@ _SYNONYMS = {
 }
 
 
+@functools.cache
+def _defaults(name: str) -> dict[str, Any]:
+    arguments = op_named(f"aten::{name}")._schema.arguments
+    return {_SYNONYMS.get(each.name, each.name): each.default_value for each in arguments}
+
+
 class Arguments:
     """One that the op lacks, in this form or in this version of torch, is None."""
 
     def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {a.name: a.default_value for a in op_named(f"aten::{name}")._schema.arguments}
-        given |= dict(zip(given, args, strict=False)) | kwargs
-        vars(self).update({_SYNONYMS.get(key, key): value for key, value in given.items()})
+        defaults = _defaults(name)
+        vars(self).update(defaults, **kwargs)
+        vars(self).update(zip(defaults, args, strict=False))
         self.is_sdpa = name.startswith("_scaled_dot_product")
         self._has_heads_first = self.is_sdpa or "cudnn" in name
         self.inputs: tuple[Tensor, Tensor, Tensor] = self.query, self.key, self.value

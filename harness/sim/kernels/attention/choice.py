@@ -36,7 +36,7 @@ def _attention(*args: Any, scale: float | None = None, **kwargs: Any) -> Tensor:
 
 
 def _is_valid(request: Request) -> bool:
-    """torch's own function has the errors for what is not."""
+    """Tell whether the dtypes agree. If not, torch's own function has the error."""
     query, key, value, mask = request[:4]
     return query.dtype == key.dtype == value.dtype and (
         mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
@@ -64,7 +64,7 @@ def _choose(request: Request) -> SDPBackend:
 
 
 def _by_torch(request: Request, scale: float | None) -> Tensor:
-    """torch's own function, which on a simulated device is the math backend."""
+    """Call torch's own function, which on a simulated device is the math backend."""
     out: Tensor = _SDPA._op_dk(_COMPOSITE, *request[:6], scale=scale, enable_gqa=request.enable_gqa)
     return out
 

@@ -4,6 +4,7 @@ Backward works from the output and log-sum-exp that it is given, as CUDA's kerne
 attention depends on that: it passes those of the whole sequence along with one block of keys.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from harness.sim.machine import CPU, limits
 
-_fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_fused = torch._scaled_dot_product_flash_attention_for_cpu
+_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default._op
 
 
 class Options(NamedTuple):
@@ -29,7 +30,7 @@ class Options(NamedTuple):
 
 
 def draw_seed(dropout: float) -> int:
-    """With dropout, the kernel runs with the device's random numbers in the default generator."""
+    """Draw dropout's seed. The default generator then holds the device's random numbers."""
     if not 0 <= dropout <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout}")
     return int(torch.randint(2**62, (), device=CPU)) if dropout else 0
@@ -87,9 +88,9 @@ def backward(
 def misaligned(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     """The first input with a row that does not start at a multiple of 16 bytes."""
     for name, each in (("query", query), ("key", key), ("value", value)):
-        rows = zip(each.shape[:-1], each.stride(), strict=False)
-        steps = (each.storage_offset(), *(step for size, step in rows if size > 1))
-        if any(step * each.itemsize % 16 for step in steps):
+        rows = zip(each.shape, each.stride()[:-1], strict=False)
+        steps = [step for size, step in rows if size > 1]
+        if math.gcd(each.storage_offset(), *steps) * each.itemsize % 16:
             return name
     return None
 
@@ -113,7 +114,7 @@ def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
 
 
 def _suits_fused(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
-    """The CPU's fused kernel is quicker, and rounds as a reference on the CPU does."""
+    """Tell whether the CPU's fused kernel serves: it is quicker, and rounds as references do."""
     is_level = not options.aligns_ends or query.shape[2] == key.shape[2]
     return (
         not options.dropout
@@ -153,7 +154,7 @@ def _dropout_factors(scores: Tensor, options: Options) -> Tensor | float:
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """In grouped-query attention, neighbouring heads of the query share one of keys or values."""
+    """Repeat the keys or values that neighbouring heads share, in grouped-query attention."""
     heads, groups = query.shape[1], shared.shape[1]
     if heads == groups:
         return shared

@@ -63,7 +63,7 @@ def _bias_gradient(values: Tensor, bias: Tensor) -> Tensor:
 def _unpadded(lse: Tensor, queries: int) -> Tensor:
     if lse.shape[-1] < queries:
         raise RuntimeError("attention's backward needs a forward with compute_log_sumexp=True")
-    return lse[..., :queries]
+    return lse.narrow(-1, 0, queries)
 
 
 def forward(a: Arguments) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Which inputs each of CUDA's attention backends takes, on a GPU of compute capability 8.0."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +27,11 @@ class Request(NamedTuple):
     enable_gqa: bool = False
 
 
+@functools.cache  # flash says so of every call in float32
+def _other_dtype(dtypes: tuple[torch.dtype, ...], given: torch.dtype) -> str:
+    return f"it needs a query, key and value in one of {dtypes}, and got {given}"
+
+
 def _general_objection(
     request: Request, dtypes: tuple[torch.dtype, ...], takes_groups: bool
 ) -> str | None:
@@ -35,7 +41,7 @@ def _general_objection(
     if not query.ndim == key.ndim == value.ndim == 4:
         return "it needs a query, key and value of 4 dimensions"
     if query.dtype not in dtypes or not query.dtype == key.dtype == value.dtype:
-        return f"it needs a query, key and value in one of {dtypes}, and got {query.dtype}"
+        return _other_dtype(dtypes, query.dtype)
     if query.shape[3] != key.shape[3]:
         return "it needs a query and key with the same head dimension"
     if query.is_nested:

@@ -52,16 +52,13 @@ def fail(culprit: str, words: str) -> NoReturn:
     raise_it()
 
 
-def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
-    if op not in _FAULTS:
-        return compute
+def _asserting(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return compute(*args, **kwargs)
+    except (IndexError, RuntimeError) as raised:
+        if not re.search(_FAULTS[op], words := str(raised).partition("\n")[0]):
+            raise
+    fail(op, words)
 
-    def asserting(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return compute(*args, **kwargs)
-        except (IndexError, RuntimeError) as raised:
-            if not re.search(_FAULTS[op], words := str(raised).partition("\n")[0]):
-                raise
-        fail(op, words)
 
-    return asserting
+RULES = dict.fromkeys(_FAULTS, _asserting)

@@ -55,28 +55,19 @@ _ONLY_IF: dict[str, Callable[..., bool]] = {
 }
 
 
-def _alert(kernel: str) -> None:
-    is_warning = torch.is_deterministic_algorithms_warn_only_enabled()
-    message = (
-        f"{kernel} does not have a deterministic implementation, but you set "
-        f"'torch.use_deterministic_algorithms(True{', warn_only=True' * is_warning})'. "
-    )
-    if not is_warning:
-        raise RuntimeError(
-            f"{message}Turn determinism off for this op, or pass warn_only=True. "
-            f"Called at {where()}."
+def _alerting(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_on = torch.are_deterministic_algorithms_enabled()
+    if is_on and (op not in _ONLY_IF or _ONLY_IF[op](*args, **kwargs)):
+        is_warning = torch.is_deterministic_algorithms_warn_only_enabled()
+        message = (
+            f"{_KERNELS[op]} does not have a deterministic implementation, but you set "
+            f"'torch.use_deterministic_algorithms(True{', warn_only=True' * is_warning})'. "
         )
-    warnings.warn(f"{message}Called at {where()}.", UserWarning, stacklevel=1)
+        if not is_warning:
+            advice = "Turn determinism off for this op, or pass warn_only=True"
+            raise RuntimeError(f"{message}{advice}. Called at {where()}.")
+        warnings.warn(f"{message}Called at {where()}.", UserWarning, stacklevel=1)
+    return compute(*args, **kwargs)
 
 
-def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
-    if op not in _KERNELS:
-        return compute
-
-    def alerting(*args: Any, **kwargs: Any) -> Any:
-        is_on = torch.are_deterministic_algorithms_enabled()
-        if is_on and (op not in _ONLY_IF or _ONLY_IF[op](*args, **kwargs)):
-            _alert(_KERNELS[op])
-        return compute(*args, **kwargs)
-
-    return alerting
+RULES = dict.fromkeys(_KERNELS, _alerting)

@@ -3,7 +3,6 @@
 benchmarks/sim_op_coverage.py writes the table, dtypes.json, from torch's own database of ops.
 """
 
-import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -38,27 +37,33 @@ _WIDER = {
     torch.complex32: torch.complex64,
     torch.bool: torch.uint8,
 }
+_LACKING = {row: frozenset(names.split()) for row, names in _table["cuda lacks"].items()}
 _PROMOTING = ("igamma", "igammac")  # the refused ops whose operands may differ in dtype
 
 
 def name_of(dtype: torch.dtype) -> str:
-    """As torch's C++ calls it."""
+    """Return the dtype's name in torch's C++."""
     return _NAMES.get(dtype, str(dtype))
 
 
-def case_of(op: str, args: tuple[Any, ...]) -> tuple[str, str] | None:
-    """The row and the dtype to look up, or None for a call that launches no dense kernel."""
-    tensors = [each for each in args if isinstance(each, Tensor)]
-    if not tensors or any(each.layout is not torch.strided or not each.numel() for each in tensors):
-        return None
-    dtype = torch.result_type(*args[:2]) if op in _PROMOTING else tensors[0].dtype
-    return f"{op}:{args[4]}" if op == "scatter_reduce" else op, name_of(dtype)
+def case_of(op: str, args: tuple[Any, ...]) -> tuple[str, str | None]:
+    """Return the row of the table and the dtype to look up for a call."""
+    for first in args:
+        if isinstance(first, Tensor):
+            dtype = torch.result_type(*args[:2]) if op in _PROMOTING else first.dtype
+            return f"{op}:{args[4]}" if op == "scatter_reduce" else op, _NAMES.get(dtype)
+    return op, None
+
+
+def launches_a_dense_kernel(args: tuple[Any, ...]) -> bool:
+    return all(t.layout is torch.strided and t.numel() for t in args if isinstance(t, Tensor))
 
 
 def _refusing(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (case := case_of(op, args)) and case[1] in _table["cuda lacks"].get(case[0], "").split():
+    row, dtype = case_of(op, args)
+    if dtype in _LACKING.get(row, ()) and launches_a_dense_kernel(args):
         raise NotImplementedError(
-            f"{_table['words'][op].format(case[1])}. The CPU may have this kernel, but CUDA does "
+            f"{_table['words'][op].format(dtype)}. The CPU may have this kernel, but CUDA does "
             f"not: convert the input, or compute on the CPU. Called at {where()}."
         )
     return compute(*args, **kwargs)
@@ -113,9 +118,5 @@ def _supplying(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: An
     return widened(dtype, compute, args, kwargs)
 
 
-def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
-    if op in _table["cpu lacks"]:
-        compute = functools.partial(_supplying, op, compute)
-    if op in _table["words"]:
-        compute = functools.partial(_refusing, op, compute)
-    return compute
+SUPPLYING = dict.fromkeys(_table["cpu lacks"], _supplying)
+REFUSING = dict.fromkeys(_table["words"], _refusing)

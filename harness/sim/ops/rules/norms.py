@@ -4,7 +4,6 @@ The CPU takes float32 weights for a 16-bit input in every norm, and CUDA only in
 CUDA also takes running statistics of any dtype, though its usual backward kernel does not.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +18,7 @@ _WEIGHTS = {
     "native_group_norm": slice(1, 3),
     "_fused_rms_norm": slice(2, 3),
 }
-_BATCH_NORMS = (
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_native_batch_norm_legit_no_training",
-)
+_BATCH_NORMS = "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"
 
 
 def _in_one_dtype(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +34,7 @@ def _in_one_dtype(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs:
 
 
 def _has_odd_statistics(batch: Tensor, weight: Tensor | None, running: object) -> bool:
-    """cuDNN gets the inputs that this leaves out, and refuses odd statistics as the CPU does."""
+    """Tell whether CUDA's own kernel, not cuDNN, gets running statistics of an odd dtype."""
     return (
         isinstance(running, Tensor)
         and weight is not None
@@ -53,7 +48,7 @@ def _in_float32(tensors: tuple[Tensor | None, ...]) -> list[Any]:
     return [None if each is None else each.float() for each in tensors]
 
 
-def _batch_norm(compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _batch_norm(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _has_odd_statistics(args[0], args[1], args[3]):
         return compute(*args, **kwargs)
     wide = _in_float32(args[1:5])
@@ -63,7 +58,7 @@ def _batch_norm(compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return result
 
 
-def _batch_norm_backward(compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _batch_norm_backward(op: str, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     grad, batch, weight, running, _, _, _, is_training, _, wanted = args
     if not _has_odd_statistics(batch, weight, running):
         return compute(*args, **kwargs)
@@ -78,11 +73,8 @@ def _batch_norm_backward(compute: Callable[..., Any], /, *args: Any, **kwargs: A
     return for_batch, *(None if each is None else each.to(weight.dtype) for each in others)
 
 
-def around(op: str, compute: Callable[..., Any]) -> Callable[..., Any]:
-    if op in _WEIGHTS:
-        return functools.partial(_in_one_dtype, op, compute)
-    if op in _BATCH_NORMS:
-        return functools.partial(_batch_norm, compute)
-    if op == "native_batch_norm_backward":
-        return functools.partial(_batch_norm_backward, compute)
-    return compute
+RULES = {
+    **dict.fromkeys(_WEIGHTS, _in_one_dtype),
+    **dict.fromkeys(_BATCH_NORMS.split(), _batch_norm),
+    "native_batch_norm_backward": _batch_norm_backward,
+}
