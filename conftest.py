@@ -1,13 +1,15 @@
 """How hard the suite tries, and on how many GPUs. ``--hypothesis-profile`` picks a profile."""
 
+import argparse
+import re
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from harness.cuda import gpus
-from harness.plugin.local import marker
 from harness.plugin.local import settings as harness_settings
+from harness.plugin.local.collection import marker
 
 # The clock-based checks measure the machine's load, and ranks outnumber its cores.
 _UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -17,8 +19,21 @@ settings.register_profile("long", max_examples=2000, derandomize=False, **_UNTIM
 settings.load_profile("quick")
 
 
+def _parse_share(text):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no share. Write 1/3, 2/3 or 3/3, say.")
+    return int(match[1]), int(match[2])
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="add the slow sweeps")
+    parser.addoption(
+        "--thorough-share",
+        type=_parse_share,
+        metavar="I/N",
+        help="run only the Ith of N shares of what --thorough adds",
+    )
     parser.addoption(
         "--min-gpus",
         type=int,
@@ -34,18 +49,20 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--thorough"):
-        ids = {item.nodeid for item in items}
-        slow = {i for i in items if i.get_closest_marker("thorough") or _repeats_simcuda(i, ids)}
-        config.hook.pytest_deselected(items=list(slow))
-        items[:] = [item for item in items if item not in slow]
+    left_out = _left_out(config, items)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     _excuse_worlds_that_do_not_fit(config, items)
 
 
-def _repeats_simcuda(item, ids):
-    """sim and simcuda are one simulator, so a quick run takes only its basic rules on both."""
-    twin = item.nodeid.replace("[sim-ws", "[simcuda-ws")
-    return twin != item.nodeid and twin in ids and item.path.name != "test_semantics.py"
+def _left_out(config, items):
+    slow = {item for item in items if item.get_closest_marker("thorough")}
+    if share := config.getoption("--thorough-share"):
+        number, count = share
+        added = [item for item in items if item in slow or "seeds" in item.fixturenames]
+        # Dealt out in turn, since the cases of one test cost alike.
+        return set(items) - set(added[number - 1 :: count])
+    return set() if config.getoption("--thorough") else slow
 
 
 def _excuse_worlds_that_do_not_fit(config, items):
@@ -65,4 +82,5 @@ def _excuse_worlds_that_do_not_fit(config, items):
 
 @pytest.fixture
 def seeds(pytestconfig):
-    return range(20 if pytestconfig.getoption("--thorough") else 1)
+    is_thorough = any(map(pytestconfig.getoption, ("--thorough", "--thorough-share")))
+    return range(20 if is_thorough else 1)

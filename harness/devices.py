@@ -26,11 +26,10 @@ DEFAULT = "cpu"
 SIMULATION = "HARNESS_SIM"  # the variable in which harness-sim describes its machine
 _BUILT_IN = {
     "cpu": "harness.cpu:Cpu",
-    "sim": "harness.sim:Sim",
     "cuda": "harness.cuda:Cuda",
-    "simcuda": "harness.sim:SimCuda",
+    "simcuda": "harness.sim.kind:SimCuda",
 }
-_UNDER_HARNESS_SIM = {"cuda": "harness.sim.as_hardware:SimulatedCuda"}
+_UNDER_HARNESS_SIM = {"cuda": "harness.sim.kind:SimulatedCuda"}
 
 # Called with a c10d op's name, a function that runs it, the dispatch keys and its arguments.
 # It may have a method ``check`` with the same arguments, which only refuses bad ones.
@@ -119,7 +118,10 @@ class DeviceKind:
         """
 
     def set_up(self, index: int, seat: Seat, has_group: bool) -> None:
-        """Once, before all else. ``has_group`` is false where the test makes the default group."""
+        """Set the device up, once, before all else.
+
+        ``has_group`` is false where the test makes the default group.
+        """
         self.reset(self.device(index))
 
     def device(self, index: int) -> "torch.device":
@@ -128,20 +130,19 @@ class DeviceKind:
 
         return torch.device(self.device_type, index)
 
-    def resolve(self, device: "torch.device") -> "torch.device":
-        """Translate another name that this kind answers to."""
-        return device
-
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
-        """For ``init_process_group``."""
+        """Return the keyword arguments for ``init_process_group``."""
         return {"backend": backend}
 
     def collective_launcher(self) -> Launch | None:
         """A function that stands between the checks and the backend, if this kind needs one."""
         return None
 
+    def watch_waits(self, observer: object) -> None:
+        """From now on, tell a ``WaitObserver`` of its streams' and the host's waits, if it can."""
+
     def named_range(self, name: str) -> contextlib.AbstractContextManager[object]:
-        """Around a test's body, for profilers."""
+        """Name the block, which is a test's body, for profilers."""
         return contextlib.nullcontext()
 
     def synchronize(self, device: "torch.device") -> None:
@@ -150,7 +151,7 @@ class DeviceKind:
             self.module.synchronize(device)
 
     def configure_checks(self, *, verify: bool, allow_hazards: Collection[str]) -> None:
-        """Before each test, for a kind that has checks of its own."""
+        """Configure the kind's own checks, if it has any, before each test."""
 
     def conclude(self, error: BaseException | None) -> BaseException | None:
         """What a task that has ended with ``error``, or with None, should end with."""
@@ -192,7 +193,7 @@ class DeviceKind:
         return sum(map(self.module.memory_allocated, range(self.module.device_count())))
 
     def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
-        """For ``gpu_memory``, before a test. None lifts an earlier test's limit."""
+        """Apply ``gpu_memory``, before a test. None lifts an earlier test's limit."""
         total = self.module.get_device_properties(device).total_memory
         self.module.set_per_process_memory_fraction(min(1.0, (nbytes or total) / total), device)
         self.module.empty_cache()  # blocks that are cached would be handed out beyond the limit
@@ -280,13 +281,15 @@ def parse_kind(value: object) -> str:
     hint = ""
     if name.partition(":")[0] in names():
         hint = " Leave the index out: rank r owns device r."
+    elif name == "sim":
+        hint = " 'sim' has been removed: write 'simcuda', the same simulator under CUDA's name."
     elif name == "gpu":
         hint = " GPUs are 'cuda'."
     raise ValueError(f"unknown device {value!r}: choose from {', '.join(names())}.{hint}")
 
 
 def parse_kinds(value: object) -> tuple[str, ...]:
-    """Read ``"CPU, Sim"``, ``"cpu sim"`` or ``["cpu", "sim"]``."""
+    """Read ``"CPU, SimCuda"``, ``"cpu simcuda"`` or ``["cpu", "simcuda"]``."""
     entries = value if isinstance(value, list | tuple) else [value]
     given = [name for entry in entries for name in words(str(entry))]
     if not given:

@@ -59,7 +59,7 @@ class WorldSpec:
 
     @property
     def traits(self) -> list[backends.Backend]:
-        """Of each backend that its default group has."""
+        """The traits of each backend that its default group has."""
         return [*map(self.kind.traits, backends.names_in(self.backend).values())]
 
     @property
@@ -154,7 +154,7 @@ def _parse_gpu_memory(value: object, kind: devices.DeviceKind) -> int | None:
     if not kind.is_accelerator:
         raise ValueError(
             f"gpu_memory cannot be checked on {kind.name}, where torch counts no memory. Add "
-            "device='simcuda', or device='sim' or 'cuda'."
+            "device='simcuda' or 'cuda'."
         )
     return nbytes
 

@@ -8,20 +8,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-blindfolds: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
-"""For watchers that are no mode, such as the simulator's model of streams."""
+_hide: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+def hide_from(hide: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Make ``unobserved`` enter this context too, which hides its ops from the simulator."""
+    global _hide
+    _hide = hide
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """No mode or subclass of the user's sees the block's ops."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        contextlib.ExitStack() as stack,
-    ):
-        for blindfold in blindfolds:
-            stack.enter_context(blindfold())
+    """Hide the block's ops from the user's modes and tensor subclasses."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), _hide():
         yield
 
 
@@ -35,7 +34,7 @@ def is_in_backward() -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It counts the writes to the tensor and its views. An inference tensor has none."""
+    """Return the count of writes to the tensor and its views. An inference tensor has none."""
     return tensor._version
 
 

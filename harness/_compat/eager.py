@@ -18,21 +18,27 @@ def premul_sum(factor: float) -> dist.ReduceOp:
 
 
 def premul_factor(boxed: object) -> float | torch.Tensor | None:
-    """Of a ``PREMUL_SUM`` that the dispatcher is passing on. None if this torch cannot tell."""
+    """Return the factor of a dispatched ``PREMUL_SUM``, or None if this torch cannot tell."""
     unbox = vars(dist.ReduceOp).get("unbox")
     op: Any = unbox(boxed) if unbox else _op_of_caller()
     return None if op is None else op.__getstate__()[1]
 
 
 def _op_of_caller() -> object:
-    """An older torch shows it only in the options that its own function has just made."""
+    """Find it where an older torch shows it: in the options that the group's method was given."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        given: Any = ()
+        if filename.startswith(PACKAGE_ROOT):  # as a wrapper around that method is
+            given = frame.f_locals.get("args", ())
+        elif filename == dist.distributed_c10d.__file__:
+            given = [value for name, value in frame.f_locals.items() if name.endswith("opts")]
+        for each in given:
+            if type(op := getattr(each, "reduceOp", each)) is dist.ReduceOp:
+                return op
         frame = frame.f_back
-    if frame is None or frame.f_code.co_filename != dist.distributed_c10d.__file__:
-        return None
-    options = (value for name, value in frame.f_locals.items() if name.endswith("opts"))
-    return next((each.reduceOp for each in options if hasattr(each, "reduceOp")), None)
+    return None
 
 
 def coalescing(

@@ -56,7 +56,8 @@ def resolve_device(device: Device) -> torch.device:
     if not isinstance(device, Device):
         raise TypeError(f"expected a device such as world.device or 'cpu', not {device!r}.")
     try:
-        resolved = devices.current().resolve(torch.device(device))
+        # By its name, since one made before the simulator took that name means a real GPU.
+        resolved = torch.device(str(torch.device(device)))
     except RuntimeError:
         if (name := str(device).partition(":")[0]) not in devices.names():
             raise
@@ -111,7 +112,7 @@ def _is_allowed(found: Found, allowed: list[Allowed]) -> bool:
 
 
 def _dotted(path: str) -> str:
-    """``blocks[1].cache`` and ``['blocks.1.cache']`` both read ``blocks.1.cache``."""
+    """Write a path with dots: ``blocks[1].cache`` and ``['blocks.1.cache']`` read alike."""
     return ".".join(re.findall(r"""[^.\[\]'"]+""", path))
 
 

@@ -24,7 +24,7 @@ from harness.checks.precision import op_tensors
 from harness.rank import runtime
 
 # Modules that keep CPU or meta tensors on purpose: rank tables, random state, shape inference.
-_BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.generators")
+_BOOKKEEPERS = (*BOOKKEEPING_MODULES, "harness.sim.ops.generators")
 # And these keep integers there: a packed sequence's batch sizes, DDP's map of used parameters.
 _COUNTERS = ("torch.nn.parallel.distributed", "torch.nn.utils.rnn")
 # torch.tensor() and unpickling allocate out of sight, and then show their result to one of these.
@@ -121,7 +121,7 @@ class _Watcher:
         return _ThreadWatcher(self, in_new_thread)
 
     def _see_allocation(self, tensor: torch.Tensor) -> None:
-        """For the threads that were running already, in which no mode can be entered."""
+        """Note a tensor made in a thread that was running already, where no mode can be entered."""
         if tensor.device not in self.fine and not self._thread.has_mode:
             place = f"in thread {threading.current_thread().name}"
             self.note(tensor, _Origin(callers.user_line(), tensor.device, place))

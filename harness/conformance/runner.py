@@ -75,7 +75,7 @@ def run(
     cells = []
     for world in worlds:
         with RankPool(world.size, device=world.device, **options) as pool:
-            bench = _Bench(pool, examples, seed, compile_backend)
+            bench = _CellRunner(pool, examples, seed, compile_backend)
             for api in apis:
                 if api.resolve() is None or (api.needs_gpus and not world.kind.has_torch_cuda):
                     continue
@@ -93,7 +93,10 @@ def run(
 
 
 def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """A collective's pattern may leave out the namespace."""
+    """Select the names that match the patterns.
+
+    A collective's pattern may leave out the namespace.
+    """
 
     def matches(name: str, pattern: str) -> bool:
         forms = (name, name.partition(".")[2])
@@ -107,7 +110,7 @@ def _matching(kind: str, names: Iterable[str], patterns: Sequence[str]) -> list[
 
 
 @dataclasses.dataclass
-class _Bench:
+class _CellRunner:
     """Judges the cells of one world, in the driver, by running their calls on that world's pool."""
 
     pool: RankPool

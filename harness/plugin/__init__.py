@@ -6,14 +6,21 @@ from typing import Any
 import pytest
 
 from harness.driver.hosts import Machines
-from harness.plugin.local import fixtures, head_start, settings, torchrun
-from harness.plugin.local.clocks import Clocks
-from harness.plugin.local.debugging import Debugging
-from harness.plugin.local.hardware import Hardware
+from harness.plugin.local import settings
+from harness.plugin.local.collection import head_start
+from harness.plugin.local.collection.testcases import (  # noqa: F401
+    TestCases,
+    _harness_test_case,
+    _harness_test_class,
+)
+from harness.plugin.local.fixtures import placement
 from harness.plugin.local.hooks import Plugin
-from harness.plugin.local.replay import ReplayCommands
-from harness.plugin.local.snapshots import SnapshotWriter
-from harness.plugin.local.testcases import TestCases, _harness_test_case, _harness_test_class  # noqa: F401
+from harness.plugin.local.integrations import torchrun
+from harness.plugin.local.integrations.debugging import Debugging
+from harness.plugin.local.integrations.snapshots import SnapshotWriter
+from harness.plugin.local.integrations.timeouts import TimeoutPauser
+from harness.plugin.local.reporting.hardware import Hardware
+from harness.plugin.local.reporting.replay import ReplayCommands
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,7 +39,10 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(wrapper=True, specname="pytest_cmdline_main")
 def pytest_cmdline_main_ending_the_nodes(config: pytest.Config) -> Generator[None, Any, Any]:
-    """Last of all, since torchrun may stop this process once another node has failed."""
+    """Dismiss the other nodes.
+
+    This comes last, since torchrun may stop this process once one fails.
+    """
     status = pytest.ExitCode.USAGE_ERROR
     try:
         return (status := (yield))
@@ -52,28 +62,28 @@ def pytest_configure(config: pytest.Config) -> None:
         "gpu_memory=None): run the test's body on that many ranks, once for each size and device.",
     )
     chosen, machines = settings.read(config), config.stash.get(torchrun.MACHINES, Machines())
-    snapshots, clocks = SnapshotWriter(), Clocks()
+    snapshots, timeouts = SnapshotWriter(), TimeoutPauser()
     hooks = Plugin(config, chosen, snapshots)
-    hooks.stage.fleet.machines = machines
-    hooks.stage.fleet.gpus.waiting = clocks.stopped
+    hooks.state.fleet.machines = machines
+    hooks.state.fleet.gpus.waiting = timeouts.stopped
     for name, plugin in {
         "snapshots": snapshots,
-        "clocks": clocks,
+        "timeouts": timeouts,
         "hooks": hooks,
-        "head-start": head_start.HeadStart(config, chosen, hooks.stage.fleet),
+        "head-start": head_start.HeadStart(config, chosen, hooks.state.fleet),
         "test-cases": TestCases(chosen),
-        "debugging": Debugging(config, hooks.stage),
+        "debugging": Debugging(config, hooks.state),
         "hardware": Hardware(chosen, machines),
         "replay": ReplayCommands(chosen),
     }.items():
         config.pluginmanager.register(plugin, f"harness-{name}")
     if chosen.trace is not None:
-        from harness.plugin.local.traces import Traces
+        from harness.plugin.local.reporting.traces import Traces
 
-        config.pluginmanager.register(Traces(chosen.trace, hooks.stage.fleet), "harness-traces")
+        config.pluginmanager.register(Traces(chosen.trace, hooks.state.fleet), "harness-traces")
 
 
 @pytest.fixture(scope="session")
 def world() -> object:
     """This rank's ``harness.World``, in a test marked with ``@pytest.mark.ranks``."""
-    return fixtures.WORLD
+    return placement.WORLD

@@ -11,7 +11,7 @@ from harness.errors import PicklingError
 from harness.wire import parcels
 
 
-class Surroundings(NamedTuple):
+class ProcessState(NamedTuple):
     """One process's environment, working directory and ``sys.path`` at one moment."""
 
     environment: dict[str, str]
@@ -19,14 +19,14 @@ class Surroundings(NamedTuple):
     path: list[str]
 
     @classmethod
-    def current(cls) -> "Surroundings":
+    def current(cls) -> "ProcessState":
         try:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = None
         return cls(_read_environment(), directory, list(sys.path))
 
-    def changes_since(self, old: "Surroundings") -> "Changes":
+    def changes_since(self, old: "ProcessState") -> "Changes":
         variables: dict[str, str | None] = {}
         if self.environment != old.environment:
             variables.update(dict.fromkeys(old.environment.keys() - self.environment.keys()))
@@ -39,7 +39,10 @@ class Surroundings(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Only differences are applied, which keeps what a rank's imports and fixtures have set."""
+    """The differences between two such states.
+
+    Applying only those keeps what a rank's imports and fixtures have set.
+    """
 
     variables: dict[str, str | None]
     directory: str | None
@@ -65,7 +68,10 @@ _last_environment: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
 
 
 def _read_environment() -> dict[str, str]:
-    """Decoding every variable is slow enough to show in each test, so only changed ones are."""
+    """Read the environment.
+
+    Decoding every variable is slow enough to show in each test, so only changed ones are.
+    """
     global _last_environment
     raw = getattr(os.environ, "_data", None)
     if raw is None:

@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import harness
 from harness import strategies as hs
+from harness.errors import ToleranceWarning
 
 pytestmark = [
     pytest.mark.ranks(4),
@@ -106,7 +107,7 @@ STYLES = {
 }
 
 
-@pytest.mark.ranks(4, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(4, device=["simcuda", "cuda"])
 @pytest.mark.parametrize("style", STYLES)
 def test_every_phase_is_compared(world, style):
     build, parallelize, batch, options = STYLES[style]
@@ -160,10 +161,47 @@ def test_fsdp1_in_any_configuration(world, data):
     )
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_fsdp2_with_offloading(world):
     offloaded = functools.partial(models.fsdp2, offload_policy=fsdp.CPUOffloadPolicy())
     harness.check_training(world, models.Tied, offloaded, models.tokens(), optimizer=models.adam)
+
+
+class Scaled(nn.Linear):
+    """bfloat16 makes its constant 0.36% larger, and the gradient has that to the sixth power."""
+
+    def __init__(self, holder):
+        super().__init__(6, 16, bias=False)
+        constant = torch.full((16,), 1.0042)
+        if holder == "buffer":
+            self.register_buffer("constant", constant)
+        else:
+            self.constant = nn.Parameter(constant)
+
+    def forward(self, x):
+        return super().forward(x) * self.constant.to(x.dtype) ** 3
+
+
+@pytest.mark.ranks(2, device="cpu")
+@pytest.mark.parametrize("holder", ["buffer", "parameter"])
+def test_a_constant_that_rounds_up_is_no_wrong_scale(world, holder):
+    def check(factor):
+        def parallelize(model, world):
+            def scale_gradient(module, inputs, output):
+                output.register_hook(lambda gradient: gradient * factor)
+
+            policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
+            models.fsdp2(model, world, mp_policy=policy).register_forward_hook(scale_gradient)
+            return model
+
+        return harness.check_training(world, lambda: Scaled(holder), parallelize, rows, steps=1)
+
+    rows = models.rows()
+    sharpness = check(1).sharpness
+    assert sharpness < 0.05
+    for factor in (1 - sharpness, 1 + sharpness):
+        with pytest.raises(harness.TrainingMismatch, match="in gradient"):
+            check(factor)
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -260,7 +298,7 @@ EVERYDAY = {
 def test_everyday_models(world, case):
     build, parallelize, shape, options = EVERYDAY[case]
     report = harness.check_training(world, build, parallelize, torch.rand(shape), **options)
-    assert report.compared["gradient"] and not report.drowned
+    assert report.compared["gradient"] and not report.unchecked_gradients
 
 
 @pytest.mark.ranks(2, device="cpu")
@@ -273,10 +311,10 @@ def test_gradients_that_the_loss_drowns_in_noise(world):
         batch = torch.randn(4, 3, 8).bfloat16()
         return harness.check_training(world, in_bf16(models.encoder), parallelize, batch, **options)
 
-    assert not check(1).drowned
+    assert not check(1).unchecked_gradients
     with pytest.raises(harness.TrainingMismatch, match=r"gradient linear1\.weight"):
         check(2)
-    with pytest.warns(RuntimeWarning, match=r"linear1\.weight.* errors in them would pass"):
+    with pytest.warns(ToleranceWarning, match=r"linear1\.weight.* errors in them would pass"):
         check(2, loss=lambda output: output.float().square().mean())
 
 
@@ -323,7 +361,7 @@ def test_an_optimizer_that_calls_its_base_class(world):
     assert report.compared["gradient"] == 3 * len([*models.mlp().parameters()])
 
 
-@pytest.mark.ranks(2, device=["sim", "simcuda", "cuda"])
+@pytest.mark.ranks(2, device=["simcuda", "cuda"])
 def test_a_step_that_says_cuda(world):
     weights = torch.tensor([1.0, 2.0], device=world.device)
 

@@ -95,7 +95,7 @@ def corrupt_what_is_sent(world):
             inputs[0].copy_(inputs[0] * 1.1 if inputs[0].is_floating_point() else inputs[0] + 9)
         return redispatch(keys, *args)
 
-    # In sim's place. A CPU kernel's call_boxed would hold the GIL, which gloo's threads need.
+    # As the launcher. A CPU kernel's call_boxed would hold the GIL, which gloo's threads need.
     if world.rank == world.size - 1:
         ops, interceptor = arguments.communicating_ops(), world._runtime.interceptor
         interceptor._launcher = launch
@@ -132,16 +132,18 @@ def test_a_strided_scatter_that_was_allowed_is_caught_by_its_values():
         harness.run(scatter_columns, verify=True, allow_hazards="strided")
 
 
-@pytest.mark.parametrize("delay", [0, 0.2], ids=["at once", "after it has ended"])
+@pytest.mark.parametrize("has_ended", [False, True], ids=["at once", "after it has ended"])
 @pytest.mark.parametrize("buffer", ["in place", "input"])
-def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
+def test_a_buffer_changed_in_flight_is_caught(buffer, has_ended):
     def tamper(world, is_too_early):
         x = torch.ones(2)
         if buffer == "input":
-            work = dist.all_gather([torch.empty(2), torch.empty(2)], x, async_op=True)
+            outputs = [torch.zeros(2), torch.zeros(2)]
+            work = dist.all_gather(outputs, x, async_op=True)
         else:
-            work = dist.all_reduce(x, async_op=True)
-        time.sleep(delay)
+            outputs, work = [x], dist.all_reduce(x, async_op=True)
+        while has_ended and sum(outputs).tolist() != [2, 2]:  # asking the work counts as a wait
+            time.sleep(0.001)
         if not is_too_early:
             work.wait()
         x += world.rank
@@ -152,7 +154,7 @@ def test_a_buffer_changed_in_flight_is_caught(buffer, delay):
         harness.run(tamper, True, verify=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("device", ["cpu", "simcuda"])
 @pytest.mark.parametrize("name", ["all_gather", "broadcast", "recv"])
 def test_a_write_that_the_collective_overwrites_is_caught(name, device):
     def start(world, x):
@@ -176,7 +178,8 @@ def test_a_write_that_the_collective_overwrites_is_caught(name, device):
 
     assert harness.run(tamper, False, verify=True, device=device) == [[1, 1]] * 2
     with pytest.raises(AssertionError, match=r"rank 1 changed a buffer .* in flight"):
-        harness.run(tamper, True, verify=True, device=device)
+        # On simcuda the race checker would otherwise speak first.
+        harness.run(tamper, True, verify=True, device=device, allow_hazards="missing-wait")
 
 
 @pytest.mark.parametrize("verify", [None, True])
@@ -224,7 +227,8 @@ def test_the_option_applies_to_tests_that_do_not_choose(suite):
         def tamper():
             x = torch.ones(1)
             work = dist.all_reduce(x, async_op=True)
-            time.sleep(0.2); x += 1
+            while x.item() != 2: time.sleep(0.001)
+            x += 1
             work.wait()
         @pytest.mark.ranks(2)
         def test_default(): tamper()
@@ -262,12 +266,11 @@ def test_a_premultiplied_sum_is_recomputed():
         harness.run(with_a_backend_that_is_wrong, device="simcuda", verify=True, fresh=True)
 
 
-@pytest.mark.skipif(hasattr(ReduceOp, "unbox"), reason="this torch always shows the factor")
-def test_a_factor_that_cannot_be_seen_gives_a_warning():
+@pytest.mark.filterwarnings("error")  # as the warning that it was not recomputed
+def test_a_factor_is_seen_in_a_call_on_the_group_too():
     def on_the_group(world):
         options = dist.AllreduceOptions()
         options.reduceOp = dist._make_nccl_premul_sum(2.0)
         dist.group.WORLD.allreduce([values(world, 2)], options).wait()
 
-    with pytest.warns(harness.HarnessWarning, match="did not recompute this call"):
-        harness.run(on_the_group, device="simcuda", verify=True)
+    harness.run(on_the_group, device="simcuda", verify=True)

@@ -14,7 +14,7 @@ from harness.checks.training import hints, hyperparameters, results, scale
 from harness.checks.training.job import Job
 from harness.checks.training.judge import Judge
 from harness.checks.training.model_state import NamedPieces, merge_ranks
-from harness.checks.training.noise import Copies, Noise
+from harness.checks.training.noise import ModelCopies, Noise
 from harness.checks.training.phases import (
     BUFFER,
     GRADIENT,
@@ -58,7 +58,7 @@ class TrainingComparison:
         self._reference = ReferenceRun(job, device)
         self._aliases = aliases_of(self._reference.model)
         self.tally = Tally()
-        self._copies = Copies(job, device)
+        self._copies = ModelCopies(job, device)
         self._losses_are_reduced: list[bool] = []  # by step
         self._unmeasured: list[tuple[Noise, dict[Key, scale.Fit]]] = []  # for the sharpness
         self._has_seen_update = self._has_changed_weights = self._has_overflowed = False
@@ -179,7 +179,10 @@ class TrainingComparison:
         self._compare_hyperparameters(judge, records)
 
     def _check_reference(self, judge: Judge, is_idle: bool) -> bool:
-        """Returns whether its gradients are finite. They need not be in a step that it skipped."""
+        """Check that the reference's gradients are finite, and return whether they are.
+
+        They need not be in a step that it skipped.
+        """
         gradients = [each for update in judge.result.gradients for each in update.values()]
         if not all(map(differences.is_finite, gradients)):
             if not is_idle:
@@ -232,7 +235,10 @@ class TrainingComparison:
                     judge.fail(key, ["no rank has one, and the reference does", *context])
 
     def _is_hidden(self, records: Records, name: str, is_held: bool) -> bool:
-        """``is_held`` says that an optimizer which the check can see has the parameter."""
+        """Whether an engine hides this parameter's gradient from the check.
+
+        ``is_held`` says that an optimizer which the check can see has the parameter.
+        """
         is_withheld = any(name in record.hidden for record in records)
         return records[0].is_engine and (is_withheld or not is_held)
 
@@ -244,7 +250,7 @@ class TrainingComparison:
         return has_own_step and not all(name in held for name in names)
 
     def _compare_state(self, judge: Judge, records: Records) -> None:
-        """The reference then takes the sharded run's state over."""
+        """Compare the weights, buffers and optimizer state. The reference then takes them over."""
         values: Values = {}
         for phase in (PARAMETER, BUFFER, STATE):
             wanted = judge.result.state[phase]
@@ -294,7 +300,9 @@ class TrainingComparison:
             # A step that cannot be called once more has still passed. Its figures stay infinite.
             with contextlib.suppress(Exception):
                 for key, fit in fits.items():
-                    figure = scale.smallest_caught(fit, noise.fits(key), noise.precision)
+                    figure = scale.smallest_caught(
+                        fit, noise.fits(key), noise.precision, noise.bias(key)
+                    )
                     self.tally.sharpness[key.name] = min(figure, self.tally.sharpness[key.name])
 
     def _merged(self, by_rank: Iterable[NamedPieces]) -> NamedPieces:

@@ -44,7 +44,10 @@ class Judge:
         context: Sequence[str] = (),
         select: Callable[[Tensor], Tensor | None] = lambda tensor: tensor,
     ) -> None:
-        """``select`` is what took ``expected`` out of the reference's tensor."""
+        """Fail unless ``whole`` is ``expected`` but for rounding.
+
+        ``select`` is what took ``expected`` out of the reference's tensor.
+        """
         self.tally.compared[key.phase] += 1
         self._check_dtype(key, whole.value.dtype, expected.dtype)
         versions = (whole.value, *whole.differing_replicas.values())
@@ -92,7 +95,10 @@ class Judge:
             self.fail(key, [f"it is {actual}, expected {expected}. {hint}"])
 
     def _as_cast(self, expected: Tensor, actual: Tensor) -> Tensor:
-        """Mixed precision may cast the buffers, and make its master weights from cast ones."""
+        """Return ``expected`` as it would be after the casts that explain ``actual``.
+
+        Mixed precision may cast the buffers, and make its master weights from cast ones.
+        """
         for dtype in self.declared if self.is_engine and expected.is_floating_point() else ():
             if (rounded := expected.to(dtype).to(actual.dtype)).equal(actual):
                 return rounded
@@ -148,7 +154,11 @@ class Judge:
             if abs(fit.error) <= scale.floor(noise.precision):
                 continue
             allowed = scale.tolerance(fit, noise.fits(key), noise.precision)
-            if abs(fit.error) > allowed:
+            if abs(fit.error) <= allowed:
+                continue
+            bias = noise.bias(key)
+            if scale.beyond_bias(fit.error, bias) > allowed:
+                allowed += abs(bias) if bias * fit.error > 0 else 0
                 digits = 3 - math.floor(math.log10(min(abs(fit.error), 1)))
                 problem = (
                     f"as a whole it is {1 + fit.error:.{digits}g} times the reference, and "

@@ -15,8 +15,8 @@ from harness._compat import autograd, groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, functional_batches, op_named, register
 from harness.collectives import launches
 from harness.collectives.calls import SEND, stable_hash
-from harness.collectives.in_rank import nccl, syncs
-from harness.collectives.in_rank.tracker import Posting, Prepared, Tracker
+from harness.collectives.in_rank import nccl
+from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Tracker
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
 Clock = dict[int, int]  # by queue: how many of its launches have ended by then
@@ -25,16 +25,14 @@ Clock = dict[int, int]  # by queue: how many of its launches have ended by then
 class _Group:
     """The communicators of one group that NCCL has made. It must not hold the group."""
 
-    def __init__(self, name: int, is_lazy: bool, has_pairs: bool, blocks_in_wait: bool) -> None:
+    def __init__(self, name: int, rules: nccl.OrderRules) -> None:
         self.name = name
-        self.is_lazy = is_lazy
-        self.has_pairs = has_pairs
+        self.rules = rules
         self.made: set[Communicator] = set()
-        self.blocks_in_wait = blocks_in_wait
 
 
 class Route:
-    """Where NCCL runs a call. A loop makes the same call often, so it is kept."""
+    """Where NCCL runs a call, cached because a loop repeats its calls."""
 
     def __init__(self, group: _Group, device: torch.device, is_simulated: bool) -> None:
         self.group = group
@@ -56,7 +54,7 @@ class _Thread:
         self.runs_callbacks = runs_callbacks
         self.host: Clock = {}
         self.issued: dict[_Queue, int] = {}  # the place of its latest launch in each
-        self.streams: dict[torch.Stream, Clock] = collections.defaultdict(dict)
+        self.streams: dict[object, Clock] = collections.defaultdict(dict)
         self.events = weakref.WeakKeyDictionary[object, Clock]()
 
 
@@ -70,22 +68,22 @@ class _Queue:
 
 
 class _FunctionalBatch(threading.local):
-    postings: list[Posting] | None = None
+    posted_calls: list[PostedCall] | None = None
 
 
-class Issued(NamedTuple):
+class IssuedLaunch(NamedTuple):
     """A launch that is in the log."""
 
     route: Route
     launch: Launch
     place: int  # in its queue, from 1
     is_barrier: bool
-    has_work: bool  # NCCL returns none for a collective that is not async
+    is_async: bool
     making: Launch | None  # of its communicator, if this was the first use
 
 
-class Order(syncs.Listener):
-    """Lives in a rank. It sees the waits for works, and on a simulated device all waits."""
+class Order:
+    """Lives in a rank. It sees the waits for works, and as a ``WaitObserver`` all others."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -110,52 +108,56 @@ class Order(syncs.Listener):
             self._groups.clear()
 
     def route(
-        self, prepared: Prepared, group: dist.ProcessGroup, device: torch.device
+        self, prepared: PreparedCall, group: dist.ProcessGroup, device: torch.device
     ) -> Route | None:
-        """None unless NCCL runs the call, and it involves another rank."""
+        """Find where NCCL runs the call.
+
+        None unless it does, and the call involves another rank.
+        """
         backend = groups.backend_for(group, device)
         if backend is None or not (prepared.peers and backends.named(backend.name()).keeps_order):
             return None
         if group not in self._groups:
-            is_lazy, has_pairs = nccl.communicators_of(group, device)
-            shared = stable_hash((prepared.group_name, prepared.call.ranks))
-            is_lazy = is_lazy and group not in self._unwatched
+            rules = nccl.OrderRules.of(group, device)
+            if group in self._unwatched:
+                rules = rules._replace(is_lazy=False)
             self._groups[group] = _Group(
-                shared, is_lazy, has_pairs, nccl.blocks_in_wait(group, device)
+                stable_hash((prepared.group_name, prepared.call.ranks)), rules
             )
         is_simulated = devices.current().traits(backend.name()).is_simulated
         return Route(self._groups[group], device, is_simulated)
 
-    def issue(self, postings: Sequence[Posting], kind: Kind) -> Issued | None:
-        """Call it before the launch, which on a GPU may not return."""
-        if self._batch.postings is not None:
-            self._batch.postings += postings
+    def issue(self, posted_calls: Sequence[PostedCall], kind: Kind) -> IssuedLaunch | None:
+        """Log a launch. Call it before the launch itself, which on a GPU may not return."""
+        if self._batch.posted_calls is not None:
+            self._batch.posted_calls += posted_calls
             return None
-        postings = [posting for posting in postings if posting.route is not None]
-        if not postings or (route := postings[0].route) is None:
+        posted_calls = [posted for posted in posted_calls if posted.route is not None]
+        if not posted_calls or (route := posted_calls[0].route) is None:
             return None
-        group, first = route.group, postings[0].prepared
+        group, first = route.group, posted_calls[0].prepared
         communicator: Communicator = (group.name,)
-        if group.has_pairs and kind is Kind.SINGLE and first.call.is_point_to_point:
+        is_message = first.call.is_point_to_point
+        if group.rules.uses_pair(is_message=is_message, is_batched=kind is not Kind.SINGLE):
             communicator += tuple(sorted((self._tracker.rank, *first.peers)))
         stream = route.current_stream()
         with self._lock:
             thread = self._this_thread(group)
             making = None
-            if (group.is_lazy or len(communicator) > 1) and communicator not in group.made:
+            if (group.rules.is_lazy or len(communicator) > 1) and communicator not in group.made:
                 making = self._make(thread, route, communicator, first)
             queue = self._queue((thread.runs_callbacks, group, communicator), route)
             thread.issued[queue] = queue.count + 1
-            parts = tuple([self._part(communicator, posting.prepared) for posting in postings])
-            clocks = thread.host, thread.streams[stream]
+            parts = tuple([self._part(communicator, posted.prepared) for posted in posted_calls])
+            clocks = thread.host, thread.streams[_key(stream)]
             launch = self._log(kind, thread, queue, communicator, clocks, parts, route)
-            has_work = any(posting.is_async for posting in postings)
-            return Issued(
-                route, launch, queue.count, first.call.name == "barrier", has_work, making
+            is_async = any(posted.is_async for posted in posted_calls)
+            return IssuedLaunch(
+                route, launch, queue.count, first.call.name == "barrier", is_async, making
             )
 
-    def withdraw(self, issued: Issued | None) -> None:
-        """The backend has refused the launch."""
+    def withdraw(self, issued: IssuedLaunch | None) -> None:
+        """Take back a launch that the backend has refused."""
         if issued is None:
             return
         with self._lock:
@@ -167,7 +169,7 @@ class Order(syncs.Listener):
                 withdrawal = launch._replace(kind=int(Kind.WITHDRAWAL))
                 self._tracker.log(launches.encode(withdrawal))
 
-    def note_wait(self, issued: Issued | None, has_timeout: bool = False) -> None:
+    def note_wait(self, issued: IssuedLaunch | None, has_timeout: bool = False) -> None:
         """A wait orders the current stream. Only some make the host wait too."""
         if issued is None:
             return
@@ -175,35 +177,33 @@ class Order(syncs.Listener):
         stream = route.current_stream()
         with self._lock:
             thread = self._this_thread(route.group)
-            clock = thread.streams[stream]
+            clock = thread.streams[_key(stream)]
             _advance(clock, {queue: issued.place})
             if issued.is_barrier:
                 _advance(thread.host, clock)
-            elif has_timeout or (route.group.blocks_in_wait and issued.has_work):
+            elif route.group.rules.wait_blocks_host(
+                is_async=issued.is_async, has_timeout=has_timeout
+            ):
                 _advance(thread.host, {queue: issued.place})
 
-    def event_recorded(self, event: object, stream: torch.Stream) -> None:
+    def event_recorded(self, event: object, stream: Any) -> None:
         if thread := self._waiting_thread():
-            thread.events[event] = dict(thread.streams[stream])
+            thread.events[event] = dict(thread.streams[_key(stream)])
 
-    def stream_waited(self, stream: torch.Stream, event: object) -> None:
+    def stream_waited(self, stream: Any, event: object) -> None:
         if thread := self._waiting_thread():
-            _advance(thread.streams[stream], thread.events.get(event, {}))
+            _advance(thread.streams[_key(stream)], thread.events.get(event, {}))
 
-    def event_synchronized(self, event: object) -> None:
+    def host_waiting(self, event: object) -> None:
         if thread := self._waiting_thread():
             _advance(thread.host, thread.events.get(event, {}))
 
-    def stream_synchronized(self, stream: torch.Stream) -> None:
-        if thread := self._waiting_thread():
-            _advance(thread.host, thread.streams[stream])
-
-    def device_synchronized(self, index: int) -> None:
+    def device_synchronizing(self, index: int) -> None:
         if thread := self._waiting_thread():
             issued = thread.issued.items()
             _advance(thread.host, {q.number: at for q, at in issued if q.device_index == index})
 
-    def group_destroyed(self, group: dist.ProcessGroup) -> None:
+    def group_destroying(self, group: dist.ProcessGroup) -> None:
         if thread := self._waiting_thread():
             destroyed, issued = self._groups.get(group), thread.issued.items()
             _advance(thread.host, {q.number: at for q, at in issued if q.group is destroyed})
@@ -211,13 +211,13 @@ class Order(syncs.Listener):
     def _functional_batch(self, op: Any, keys: Any, /, *args: Any) -> Any:
         """C++ starts and ends this batch unseen."""
         __tracebackhide__ = True
-        postings: list[Posting] = []
-        self._batch.postings = postings
+        posted_calls: list[PostedCall] = []
+        self._batch.posted_calls = posted_calls
         try:
             result = op.redispatch(keys & BELOW_BACKEND_SELECT, *args)
         finally:
-            self._batch.postings = None
-        self.issue(postings, Kind.BATCH)
+            self._batch.posted_calls = None
+        self.issue(posted_calls, Kind.BATCH)
         return result
 
     def _waiting_thread(self) -> _Thread | None:
@@ -244,7 +244,7 @@ class Order(syncs.Listener):
         return self._queues[key]
 
     def _make(
-        self, thread: _Thread, route: Route, communicator: Communicator, first: Prepared
+        self, thread: _Thread, route: Route, communicator: Communicator, first: PreparedCall
     ) -> Launch:
         """The host stays in the call until all members have come to make the communicator."""
         route.group.made.add(communicator)
@@ -257,7 +257,7 @@ class Order(syncs.Listener):
         thread.host[queue.number] = queue.count
         return launch
 
-    def _part(self, communicator: Communicator, prepared: Prepared) -> Part:
+    def _part(self, communicator: Communicator, prepared: PreparedCall) -> Part:
         ends: tuple[int, ...] = ()
         if prepared.call.is_point_to_point:
             ends = self._tracker.rank, *prepared.peers
@@ -289,6 +289,11 @@ class Order(syncs.Listener):
         launch = Launch(int(kind), *place, tuple(news.items()), parts, route.is_simulated)
         self._tracker.log(launches.encode(launch))
         return launch
+
+
+def _key(stream: Any) -> object:
+    """Equal for torch's object for a stream and the simulator's. A CPU's stream has no id."""
+    return (stream.device_index, stream.stream_id) if hasattr(stream, "stream_id") else stream
 
 
 def _advance(clock: Clock, other: Clock) -> None:

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from harness._compat.autograd import unobserved
 from harness.collectives.buffers import Index, Use
-from harness.collectives.in_rank.tracker import Posting, Tracker
+from harness.collectives.in_rank.tracker import PostedCall, Tracker
 
 
 class _Call:
-    """It keeps no tensor alive."""
+    """An NCCL call whose outputs are yet to be copied. It keeps no tensor alive."""
 
     def __init__(self, tracker: Tracker, work: dist.Work, uses: list[Use]) -> None:
         self.uses = uses
@@ -38,8 +38,8 @@ class _Call:
                 work.wait()
 
 
-class Unverified:
-    """Lives in a rank. It makes the host wait where a new call would spoil the evidence."""
+class UnverifiedCalls:
+    """Makes a rank's host wait where a new call would overwrite outputs not yet copied."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -47,15 +47,18 @@ class Unverified:
         self._by_work = weakref.WeakKeyDictionary[dist.Work, _Call]()
         self._lock = threading.Lock()
 
-    def add(self, work: dist.Work, posting: Posting) -> None:
-        if posting.route is not None and (evidence := posting.all_evidence()):
-            uses = [use for each in evidence for use in each.uses()]
+    def add(self, work: dist.Work, posted: PostedCall) -> None:
+        if posted.route is not None and (copies := posted.all_copies()):
+            uses = [use for each in copies for use in each.uses()]
             call = self._by_work[work] = _Call(self._tracker, work, uses)
             with self._lock:
-                self._by_group.setdefault(posting.prepared.group_name, Index()).add(call)
+                self._by_group.setdefault(posted.prepared.group_name, Index()).add(call)
 
     def note_future(self, work: dist.Work, future: Any) -> None:
-        """The evidence of ``work`` is taken before ``future`` is done."""
+        """Record that the program took the future of ``work``.
+
+        Its outputs are copied before that is done.
+        """
         if (call := self._by_work.get(work)) is not None:
             call.future_is_done = is_done = threading.Event()
             future.add_done_callback(lambda _: is_done.set())

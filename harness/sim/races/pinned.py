@@ -5,11 +5,13 @@ its views inherit, and that key's kernel sees each op on it.
 """
 
 import functools
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness._compat import pointers
 from harness._compat.dispatcher import (
     has_kernel,
     library,
@@ -18,42 +20,29 @@ from harness._compat.dispatcher import (
     redispatcher,
     register,
 )
-from harness._util import callers
+from harness._util import callers, regions
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
-from harness.sim import machine, memory, pointers, schemas
-from harness.sim.operations import leaves
-from harness.sim.races import landing, regions, reports, tracking
-from harness.sim.races.buffers import Buffer
-from harness.sim.races.clocks import NOTHING, Op, Timeline, lock
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import Stream, lock
+from harness.sim.memory import pinning, storages
+from harness.sim.ops import schemas
+from harness.sim.races import findings, host_copies, reports
+from harness.sim.races.buffers import buffer_of
 
 # It must come after Python's key: DTensor runs its local op with all that come before turned off.
 _KEY = "CustomRNGKeyId"
 _KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _KINDS = ("Explicit", "Implicit")
-_THE_HOST = Timeline("the host", -1, -1)
+_THE_HOST = Stream("the host", -1, -1)
 _READ_WITH_NO_OP = ("tolist", "__reduce_ex__", "__deepcopy__", "share_memory_")
-
-
-class Pinned:
-    """What the model knows of one pinned storage."""
-
-    def __init__(self) -> None:
-        self.buffer = Buffer(Op(_THE_HOST, 0, "pinning", callers.user_site(), NOTHING), True)
-        self.has_array = False  # whether NumPy can write to it
-
-
-def owner_of(tensor: Tensor) -> Pinned:
-    storage = vars(tensor.untyped_storage())
-    owner: Pinned = storage.get("accesses") or storage.setdefault("accesses", Pinned())
-    return owner
 
 
 def watch(tensor: Tensor) -> None:
     """Give a pinned tensor the key."""
-    if tracking.is_on and not is_watched(tensor):
+    if not is_watched(tensor):
         _register()
-        owner_of(tensor)
+        buffer_of(pinning.block_of(tensor), _THE_HOST, "pinning")
         for each in (tensor, tensor._base):
             if each is not None:
                 pointers.add_dispatch_keys(each, _KEYS)
@@ -64,51 +53,44 @@ def is_watched(tensor: Tensor) -> bool:
 
 
 def access(name: str, tensor: Tensor, is_write: bool, part: regions.View | None = None) -> None:
-    """The host reads or writes a CPU tensor, or that ``part`` of its storage, now."""
-    __tracebackhide__ = True
+    """Judge a read or write by the host of a CPU tensor, or of that ``part`` of its storage."""
     if tensor.layout is not torch.strided:
         return
-    if (host := tracking.current_host()) is None:
-        landing.land_in(tensor)
-    elif (owner := vars(tensor.untyped_storage()).get("accesses")) is not None:
+    block = vars(tensor.untyped_storage()).get("block")
+    if (host := machine.host) is None or not findings.is_on:
+        host_copies.before_use(tensor)
+    elif block is not None and (buffer := block.history) is not None:
         with lock:
-            copy = owner.buffer.conflict(part or memory.view_of(tensor), is_write, host.clock)
-            if copy is not None:
+            if copy := buffer.conflict(part or storages.view_of(tensor), is_write, host.clock):
                 verb, site = "writes" if is_write else "reads", callers.user_site()
-                tracking.report(reports.with_the_host(owner.buffer, copy, name, verb, site))
-        tracking.raise_due()
+                findings.add(reports.with_the_host(buffer, copy, name, verb, site))
+        findings.raise_due()
 
 
 @functools.cache
 def _register() -> None:
-    """Only a process that pins memory pays for this. A fallback fails under a dispatch mode."""
+    """Register each op at the first pinning, since a fallback fails under a dispatch mode."""
     for name in (*op_names("aten"), *op_names("c10d")):
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
             register(name, _KEY, functools.partial(_watch, name), with_keys=True)
     for name in torch._C._dispatch_get_all_op_names():
         _let_through(name)
-
-    @wrap(torch.library.Library, "impl")
-    def implement(original: Any, owner: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> None:
-        original(owner, op_name, *args, **kwargs)
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        _let_through(name if "::" in name else f"{owner.ns}::{name}")
+    machine.observers.add(types.SimpleNamespace(kernel_registered=_let_through))
 
 
 def _let_through(name: str) -> None:
-    """The key counts as a backend's, so a custom op's default kernel would hide its device's."""
+    """Skip the key for a custom op, whose default kernel would hide its device's there."""
     is_default, is_implicit = (has_kernel(name, f"Composite{each}Autograd") for each in _KINDS)
     if is_default and not (is_implicit or has_kernel(name, _KEY) or name == "aten::detach"):
         register(name, _KEY, torch.library.fallthrough_kernel)
 
 
 def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     op, args = op_named(name), schemas.with_tensors_for_numbers(name, args)
     slots = [] if schemas.reads_no_data(name) else schemas.slots_of(name)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    tensors = [(slot, each) for slot in slots for each in leaves(given.get(slot.key))]
+    tensors = [(slot, each) for slot in slots for each in schemas.leaves(given.get(slot.key))]
     devices = [kwargs.get("device"), *(tensor.device for _, tensor in tensors)]
     is_on_host = all(device is None or device.type == "cpu" for device in devices)
     for slot, tensor in tensors:
@@ -124,15 +106,13 @@ def _watch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _read_whole(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if is_watched(tensor):
         access(original.__name__, tensor, False)
     return original(tensor, *args, **kwargs)
 
 
 def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """``tensor_split`` reads its indexes in C++, with no op."""
-    __tracebackhide__ = True
+    """Judge the indexes of ``tensor_split``, which C++ reads with no op."""
     for each in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
         if isinstance(each, Tensor) and not torch.compiler.is_compiling() and is_watched(each):
             access("tensor_split", each, False)
@@ -140,31 +120,21 @@ def _split(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _watch_safetensors(module: Any) -> None:
-    """It reads through each tensor's address."""
+    """Judge what safetensors saves, which it reads through each tensor's address."""
     for name in ("save", "save_file"):
 
         @wrap(module, name)
         def save(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             for tensor in tensors.values() if isinstance(tensors, dict) else ():
                 if isinstance(tensor, Tensor) and tensor.is_cpu:
                     access("safetensors", tensor, False)
             return original(tensors, *args, **kwargs)
 
 
-def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """torch would take the key for the tensor's backend."""
-    if is_watched(tensor):
-        tensor = torch.empty(0, dtype=tensor.dtype, device=machine.CPU)
-    return original(tensor, *args, **kwargs)
-
-
 def install() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     for name in _READ_WITH_NO_OP:
         wrap(Tensor, name, traceable=True)(_read_whole)
-    for name in ("new", "new_tensor"):
-        wrap(Tensor, name, traceable=True)(_new)
     for owner in (torch, Tensor):
         wrap(owner, "tensor_split", traceable=True)(_split)
     once_imported("safetensors.torch", _watch_safetensors)

@@ -11,14 +11,14 @@ import queue
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from harness._util import callers
 from harness._util.patching import wrap
 from harness.errors import CollectiveWarning
-from harness.sim.races import tracking
-from harness.sim.races.clocks import NOTHING, Clock, Host, Timeline, join, lock
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import NOTHING, Clock, Host, Stream, join, lock
 
 _NEWS, _ITEMS = "_harness_news", "_harness_items"
 
@@ -43,12 +43,12 @@ class Issue(NamedTuple):
 
 
 def known_here() -> News:
-    host = tracking.current_host()
+    host = machine.host
     return News() if host is None else News(host.clock, host.issues)
 
 
 def learn(news: News | None) -> None:
-    if news is not None and (host := tracking.current_host()) is not None:
+    if news is not None and (host := machine.host) is not None:
         host.clock, host.issues = known_here() | news
 
 
@@ -62,10 +62,9 @@ def hear(channel: object) -> None:
     learn(vars(channel).get(_NEWS))
 
 
-def note_issue(latest: dict[Timeline, Issue], communicator: Timeline, name: str) -> None:
+def note_issue(latest: MutableMapping[Stream, Issue], communicator: Stream, name: str) -> None:
     """Warn if only the timing has put this call after the communicator's last one."""
-    __tracebackhide__ = True
-    if (host := tracking.current_host()) is None or host.runs_callback:
+    if (host := machine.host) is None or host.runs_callback:
         return
     host.issues = host.issues | {host: host.issues.get(host, 0) + 1}
     site, last = callers.user_site(), latest.get(communicator)
@@ -87,19 +86,17 @@ def _learning_nothing() -> Iterator[None]:
     try:
         yield
     finally:
-        if (host := tracking.current_host()) is not None:
+        if (host := machine.host) is not None:
             host.clock, host.issues = before
 
 
 def _tell_first(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     tell(channel)
     return original(channel, *args, **kwargs)
 
 
 def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) -> Any:
-    """Unless the wait has failed, which these methods say by returning False."""
-    __tracebackhide__ = True
+    """Order this thread after the method's wait, unless that fails by returning False."""
     if (result := original(channel, *args, **kwargs)) is not False:
         hear(channel)
     return result
@@ -109,7 +106,6 @@ def _hear_after(original: Any, channel: object, /, *args: Any, **kwargs: Any) ->
 
 
 def _put(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> None:
-    __tracebackhide__ = True
     with lock:
         carried = vars(channel).setdefault(_ITEMS, {}).setdefault(id(item), collections.deque())
         carried.append(known_here())
@@ -123,7 +119,6 @@ def _put(original: Any, channel: Any, item: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _get(original: Any, channel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if getattr(channel, "maxsize", 0) > 0:
         tell(channel)
     item = original(channel, *args, **kwargs)
@@ -168,7 +163,6 @@ def _install_futures() -> None:
 
         @wrap(future_type, name)
         def wait(original: Any, future: Any, timeout: float | None = None) -> Any:
-            __tracebackhide__ = True
             try:
                 return original(future, timeout)
             finally:
@@ -176,13 +170,13 @@ def _install_futures() -> None:
 
     @wrap(future_type, "done")
     def done(original: Any, future: Any) -> bool:
-        """As with ``query()``, the first answer is false if only the timing has made it true."""
+        """Answer as ``query()`` does: false at first, if only the timing has made it true."""
         if not original(future):
             return False
         ours = known_here().clock
         is_news = join(ours, vars(future).get(_NEWS, News()).clock) is not ours
         is_pythons = callers.is_in_standard_library(sys._getframe(2).f_code.co_filename)
-        may_deny = is_news and not is_pythons and tracking.current_host() is not None
+        may_deny = is_news and not is_pythons and machine.host is not None
         if may_deny and not hasattr(future, "_harness_denied"):
             future._harness_denied = True
             return False
@@ -224,7 +218,6 @@ def install() -> None:
         (threading.Event, ["set"], ["wait", "is_set"]),
         (threading.Semaphore, ["release"], ["acquire", "__enter__"]),
         (threading.BoundedSemaphore, ["release"], []),
-        (threading.Barrier, ["wait"], ["wait"]),
         (threading.Thread, ["start"], []),
     ):
         for name in senders:
@@ -232,14 +225,18 @@ def install() -> None:
         for name in receivers:
             wrap(kind, name)(_hear_after)
 
+    @wrap(threading.Barrier, "wait")
+    def meet(original: Any, barrier: object, /, *args: Any, **kwargs: Any) -> Any:
+        tell(barrier)
+        return _hear_after(original, barrier, *args, **kwargs)
+
     @wrap(threading.Thread, "_bootstrap_inner")
     def run(original: Any, thread: threading.Thread) -> None:
-        vars(thread)["_harness_host"] = tracking.adopt_thread()
+        vars(thread)["_harness_host"] = machine.here.thread.host = Host()
         hear(thread)
         original(thread)
 
     def hear_if_ended(original: Any, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         result = original(thread, *args, **kwargs)
         if not is_alive(thread) and (host := vars(thread).get("_harness_host")) is not None:
             learn(News(host.clock, host.issues))

@@ -1,0 +1,62 @@
+"""Putting the simulator's parts in place, and resetting them between tests."""
+
+import importlib
+import sys
+import warnings
+
+from harness._compat import autograd
+from harness.sim.machine import machine
+from harness.sim.nccl import futures
+from harness.sim.races import checker, findings
+from harness.sim.torch_api import identity, statistics, stream_history
+
+# The modules with an install(), by folder. The general kernels of ops come before all others.
+_NAMES = {
+    "ops": "registration generators",
+    "memory": "pinning",
+    "kernels": "attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft",
+    "nccl": "groups membership communicators works futures launcher profiling",
+    "races": "threads locks pinned arrays exemptions",
+    "torch_api": """
+        placement storage_methods dlpack streams backward backward_pass autocast bindings
+        legacy_types comm refusals ipc identity compiling
+    """,
+}
+_PARTS = [
+    importlib.import_module(f"harness.sim.{folder}.{name}")
+    for folder, names in _NAMES.items()
+    for name in names.split()
+]
+
+
+def install(count: int) -> None:
+    """Give this process that many GPUs. Importing this module has changed nothing."""
+    machine.driver.slots = range(count)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
+        identity.register_backend()
+        for part in _PARTS:
+            part.install()
+    for name, module in tuple(sys.modules.items()):
+        if name.startswith("harness.sim."):  # an error's traceback ends at the user's line
+            vars(module)["__tracebackhide__"] = True
+    autograd.hide_from(lambda: machine.acting_as(None))
+    checker.configure(verify=True, allow_hazards=())
+
+
+def end_all_work() -> None:
+    """Count what a test has left queued or broken as ended, so that it spares the next."""
+    machine.settle()
+    machine.late_errors[:] = [each for each in machine.late_errors if each is findings.raise_due]
+    for device in tuple(machine.devices.values()):
+        device.suppose_earlier_work()
+
+
+def reset(index: int) -> None:
+    """Between tests: put this thread back on that device and the default streams."""
+    end_all_work()
+    machine.here.thread.streams = {}
+    machine.exchange_index(index)
+    stream_history.reset()
+    futures.unfinished.clear()
+    statistics.lift_limits()
