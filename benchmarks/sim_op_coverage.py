@@ -214,7 +214,7 @@ def call(op, args, kwargs):
 
 
 def compare(op, sample):
-    """None if sim agrees, False if the CPU cannot run the sample, and otherwise the reason."""
+    """None if simcuda agrees, False if the CPU cannot run the sample, and otherwise the reason."""
     args = [sample.input, *sample.args]
     keep = HOST_ARGUMENTS.get(op.name, ())
     originals = tree_map(snapshot, args)  # some ops write to their inputs
@@ -235,7 +235,7 @@ def compare(op, sample):
         return None
     if "empty" in op.name:
         return UNINITIALISED
-    # Random ops are checked too, by lending sim the CPU's stream of numbers.
+    # Random ops are checked too, by lending simcuda the CPU's stream of numbers.
     with mock.patch.object(
         generators, "run_seeded", lambda op, _, args, kwargs: op(*args, **kwargs)
     ):
