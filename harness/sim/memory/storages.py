@@ -34,7 +34,8 @@ class Backing(Block):
     is_autograds = False  # made in a backward pass that changes streams, and freed when torch likes
 
     def __del__(self) -> None:
-        self.count(0)
+        if self.nbytes:
+            self.count(0)
         for tell in _observers.freed:
             tell(self)
 
