@@ -34,6 +34,11 @@ def parse(name: str, value: object) -> int:
         raise ValueError(expected)
     else:
         nbytes, unit = int(float(value)), ""
+    if not unit and _SMALLEST <= nbytes < 2**20:  # as nvidia-smi's figures are, which are in MiB
+        raise ValueError(
+            f"{name} must have a unit, since {value!r} is too little to be meant as bytes. "
+            f"Write '{nbytes}MiB', or '{nbytes}B' if you do mean bytes."
+        )
     if nbytes < _SMALLEST:
         hint = f" Did you mean '{nbytes}GiB'?" if nbytes > 0 and not unit else ""
         raise ValueError(f"{name} must be at least {_SMALLEST} bytes, not {value!r}.{hint}")

@@ -184,8 +184,8 @@ def test_the_marker_and_the_option(suite):
 
 
 def test_sizes_are_read():
-    given = ("24GiB", " 1.5 gib", "80GB", "512KiB", "4096", "4096B", 4096, 24e9)
-    expected = [24 * 2**30, 3 * 2**29, 80 * 10**9, 512 * KIB, 4096, 4096, 4096, 24 * 10**9]
+    given = ("24GiB", " 1.5 gib", "80GB", "512KiB", "1048576", "4096B", MIB, 24e9)
+    expected = [24 * 2**30, 3 * 2**29, 80 * 10**9, 512 * KIB, MIB, 4096, MIB, 24 * 10**9]
     assert [sizes.parse("it", each) for each in given] == expected
 
 
@@ -195,6 +195,7 @@ def test_sizes_are_read():
         ("24G", "Write 24GiB, or 24GB"),
         ("24 gigs", "The units are"),
         (24, "Did you mean '24GiB'"),
+        *((each, "Write '24000MiB', or '24000B'") for each in (24000, "24000")),
         *((each, "at least 512 bytes") for each in (0, -1, "0GiB")),
         *((each, "a size such as") for each in ("", "GiB", "-1GiB", True, [1], float("inf"))),
     ],

@@ -31,7 +31,6 @@ class Backing(Block):
     host: UntypedStorage
     place: View | None = None  # of the base, while that can stand for a view like it
     history: Any = None  # an observer's own record of it
-    is_autograds = False  # made in a backward pass that changes streams, and freed when torch likes
 
     def __del__(self) -> None:
         if self.nbytes:

@@ -1,6 +1,6 @@
 """What has touched one block of memory, and whether one more access, or its free, is in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness._util import regions
@@ -27,6 +27,7 @@ class Buffer:
     holders: tuple[Launch, ...] = ()  # collectives, which put off its free
     has_array = False  # whether NumPy can write to it
     is_freed = False  # but for its holders
+    may_reuse: Sequence[Any] = ()  # the early frees whose memory it may have got
     _recorded: frozenset[Stream] = frozenset()
     _others: dict[Stream, tuple[Log, Log]] | None = None
     _archives: dict[tuple[Stream, str, int], Archive] | None = None  # by verb and element size

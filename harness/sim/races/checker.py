@@ -1,13 +1,12 @@
 """The observer that finds races: it holds each access against the earlier ones of its block."""
 
-import sys
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from harness._util import callers
+from harness._util import regions
 from harness._util.regions import Region
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import Event, Launch, Stream, join, lock
@@ -15,7 +14,7 @@ from harness.sim.machine.observers import Touch
 from harness.sim.memory import pinning, storages
 from harness.sim.races import exemptions, findings, host_copies, pinned, reports, threads
 from harness.sim.races.buffers import Access, Buffer, buffer_of
-from harness.sim.races.frees import Frees
+from harness.sim.races.frees import Frees, judge_write
 
 
 class Checker:
@@ -48,15 +47,13 @@ class Checker:
             return
         block.history = Buffer(launch, is_written)
         if self._frees.early and block.nbytes:
-            self._frees.reuse(launch)
+            self._frees.allocate(block.history)
         if old is not None and old.only is None:  # it has been resized
-            self._frees.free(old, at_once=True)
+            self._frees.free(old)
 
     def freed(self, block: Any) -> None:
         if (buffer := block.history) is not None and buffer.only is None:
-            frame = sys._getframe(1).f_back  # which was running when the last tensor died
-            is_programs = frame is not None and not callers.is_machinery(frame.f_code.co_filename)
-            self._frees.drop(buffer, at_once=is_programs and not block.is_autograds)
+            self._frees.drop(buffer)
 
     def stream_recorded(self, block: Any, stream: Stream) -> None:
         buffer_of(block, machine.current_stream(stream.device_index)).record_stream(stream)
@@ -109,6 +106,8 @@ class Checker:
 def _touch(buffer: Buffer, region: Region, is_write: bool, launch: Launch) -> None:
     with lock:
         seen = launch.seen
+        if is_write and buffer.may_reuse and regions.overlap(region, region):  # unless it is empty
+            judge_write(buffer, launch)
         while (earlier := buffer.conflict(region, is_write, seen, launch.stream)) is not None:
             if not any(map(exemptions.covers, (earlier.launch.site, launch.site))):
                 later = Access(launch, "writes" if is_write else "reads")

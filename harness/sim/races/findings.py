@@ -9,7 +9,7 @@ from harness.sim.races.reports import Report
 
 is_on = False
 allowed: Collection[str] = ()  # the rules that are off
-_due: list[str] = []  # found, and yet to be raised: a free cannot raise
+_due: list[str] = []  # found, and yet to be raised
 # By their text, which survives a trip through C++ and keeps no frame's tensors alive.
 _unexpected: list[str] = []
 _CAUGHT = (

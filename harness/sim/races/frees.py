@@ -1,4 +1,8 @@
-"""Frees that race: the allocator gives a freed block to the next allocation on its stream."""
+"""Frees that race: the allocator may give a freed block to any later allocation on its stream.
+
+A free alone harms nothing. It races once new memory from that pool is written, unless the writer
+has waited for the old tensor's last uses by then.
+"""
 
 from harness._util import callers
 from harness.sim.machine import machine
@@ -8,46 +12,54 @@ from harness.sim.races.buffers import Access, Buffer
 
 
 class Frees:
-    """A free in the program's own code is judged ``at_once``, since any allocation may follow.
-
-    The program has no say in when torch lets go of a saved tensor or a gradient, and cannot call
-    ``record_stream`` there. Such a free is judged by the allocation that does follow.
-    """
+    """Memory that is back in a stream's pool, and that another stream may still use."""
 
     def __init__(self) -> None:
         self.early: dict[Stream, list[tuple[Buffer, Access, callers.Site]]] = {}
-        """Memory that is back in a stream's pool, and that another stream may still use."""
 
-    def drop(self, buffer: Buffer, *, at_once: bool) -> None:
+    def drop(self, buffer: Buffer) -> None:
         """Free a buffer whose last tensor has died, unless a collective still holds it."""
-        if any(each.tick > each.stream.finished for each in buffer.holders):
-            buffer.is_freed = True
-        else:
-            self.free(buffer, at_once=at_once)
+        buffer.is_freed = any(each.tick > each.stream.finished for each in buffer.holders)
+        if not buffer.is_freed:
+            self.free(buffer)
 
     def let_go(self, buffer: Buffer, holder: Launch) -> None:
         buffer.holders = tuple(each for each in buffer.holders if each is not holder)
         if buffer.is_freed and not buffer.holders:
-            buffer.is_freed = False
-            self.free(buffer, at_once=True)
+            self.drop(buffer)
 
-    def free(self, buffer: Buffer, *, at_once: bool) -> None:
-        host = machine.host
+    def free(self, buffer: Buffer) -> None:
+        host, pool, buffer.may_reuse = machine.host, buffer.made.stream, ()
         with lock:
-            if not (uses := buffer.still_in_use(NOTHING if host is None else host.clock)):
-                return
-            site, pool = callers.user_site(), buffer.made.stream
-            if at_once:
-                findings.add(reports.freed_early(buffer, uses[0], site))
-            else:  # a stream's latest use stands for its earlier ones
-                entries = [*self.early.get(pool, ()), *((buffer, use, site) for use in uses)]
-                entries.sort(key=lambda entry: entry[1].launch.tick)
-                self.early[pool] = [*{each[1].launch.stream: each for each in entries}.values()]
+            if uses := buffer.still_in_use(NOTHING if host is None else host.clock):
+                site = callers.user_site()
+                frees = [*self.early.get(pool, ()), *((buffer, use, site) for use in uses)]
+                frees.sort(key=lambda each: each[1].launch.tick)
+                # A stream's latest use stands for its earlier ones.
+                self.early[pool] = [*{each[1].launch.stream: each for each in frees}.values()]
 
-    def reuse(self, launch: Launch) -> None:
-        """Judge the early frees of the pool from which ``launch`` allocates."""
+    def allocate(self, buffer: Buffer) -> None:
+        """Suppose that a new buffer has got the memory of its pool's early frees."""
+        launch = buffer.made
         with lock:
-            for buffer, use, site in self.early.pop(launch.stream, ()):
-                if not use.launch.is_before(launch.seen):
-                    findings.add(reports.freed_early(buffer, use, site, launch))
+            frees = self.early.pop(launch.stream, ())
+            buffer.may_reuse = [each for each in frees if _may_overlap(each[1].launch, launch)]
+            if buffer.is_written:
+                judge_write(buffer, launch)
+                buffer.may_reuse = ()
+            elif buffer.may_reuse:
+                self.early[launch.stream] = buffer.may_reuse
+                buffer.only = None  # so that each write to it is looked at
         findings.raise_due()
+
+
+def judge_write(buffer: Buffer, launch: Launch) -> None:
+    """Report a write to new memory that may still be in use under its last tensor."""
+    for old, use, site in buffer.may_reuse:
+        if _may_overlap(use.launch, launch):
+            findings.add(reports.freed_early(old, use, site, launch))
+            buffer.may_reuse = ()
+
+
+def _may_overlap(earlier: Launch, later: Launch) -> bool:
+    return earlier.stream is not later.stream and not earlier.is_before(later.seen)

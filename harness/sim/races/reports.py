@@ -72,13 +72,10 @@ def _host_race(buffer: Buffer, copy: Access, verb: str, hosts_use: str) -> Repor
     )
 
 
-def freed_early(
-    buffer: Buffer, use: Access, site: callers.Site, reuse: Launch | None = None
-) -> Report:
+def freed_early(buffer: Buffer, use: Access, site: callers.Site, reuse: Launch) -> Report:
     own, other = buffer.made.stream, use.launch.stream
     accesses = [_describe(use), f"it goes back to the pool of {own.name}, {_at(site)}"]
-    if reuse is not None:
-        accesses.append(f"{reuse.name} may get it from there, {_at(reuse.site)}")
+    accesses.append(f"{reuse.name} writes new memory from that pool, {_at(reuse.site)}")
     if other.is_collective:
         fix = (
             f"Call the work's wait() with {own.name} current, or call tensor.record_stream(stream) "

@@ -148,9 +148,8 @@ class _Pass:
         return consumer
 
     def created(self, tensor: Tensor) -> None:
-        """As an observer: mark what the engine and the nodes allocate."""
+        """As an observer: record what the engine allocates on the streams that are owed a wait."""
         if machine.here.thread is self._thread:
-            storages.backing_of(tensor.untyped_storage()).is_autograds = True
             for consumer, _ in self._owed:  # it may be that stream's sum, made by its stand-in
                 storages.record_stream(tensor, consumer)
 

@@ -21,6 +21,7 @@ class Queues:
     def __init__(self, program):
         self.entries = defaultdict(list)
         self._events, self._homes, self._recorded = {}, {}, defaultdict(set)
+        self._pools, self._may_be = defaultdict(list), {}
         for name, *arguments in program:
             getattr(self, name)(*arguments)
 
@@ -32,20 +33,33 @@ class Queues:
         self._add(stream)  # a marker, which the stream reaches in its turn
         return {stream: len(self.entries[stream])}
 
+    def _write_over(self, stream, freed):
+        """The stream's next op may write each of those blocks, once the allocator allows it."""
+        for block, ends in freed:
+            queue = f"reuse {len(self.entries)}"
+            self._add(queue, access(block, WHOLE, True), after=ends | self._end_of(stream))
+
+    def _use(self, stream, block, part, is_write, *others):
+        if is_write and range(SIZE)[part]:
+            self._write_over(stream, self._may_be[block])
+        self._add(stream, access(block, part, is_write), *others)
+
     def zeros(self, stream, block):
-        self._homes[block] = stream
+        self._homes[block], self._may_be[block] = stream, []
+        self._write_over(stream, self._pools[stream])
         self._add(stream, access(block, WHOLE, True))
 
     def empty(self, stream, block):
-        self._homes[block] = stream
+        self._homes[block], self._may_be[block] = stream, [*self._pools[stream]]
         self._add(stream, access(block, WHOLE, False))  # the last use of the block's last tensor
 
     def touch(self, stream, block, part, is_write):
-        self._add(stream, access(block, part, is_write))
+        if not is_write:  # the sum is a new tensor
+            self._write_over(stream, self._pools[stream])
+        self._use(stream, block, part, is_write)
 
     def copy(self, stream, block, part, is_download):
-        both = access(block, part, not is_download), access("pinned", part, is_download)
-        self._add(stream, *both)
+        self._use(stream, block, part, not is_download, access("pinned", part, is_download))
 
     def touch_on_host(self, part, is_write):
         self._add(HOST, access("pinned", part, is_write))
@@ -69,11 +83,10 @@ class Queues:
         self._recorded[block].add(stream)
 
     def free(self, block):
-        """The block's next tensor is written as soon as the allocator allows."""
         ends = {}
         for stream in {self._homes[block], *self._recorded[block]}:
             ends |= self._end_of(stream)
-        self._add(f"reuse of {block}", access(block, WHOLE, True), after=ends)
+        self._pools[self._homes[block]].append((block, ends))
 
 
 def clash(first, second):
@@ -94,9 +107,10 @@ def has_race(program):
             for entry in entries[name][done[name] : done[name] + 1]
             if all(done[other] >= count for other, count in entry[1].items())
         }
-        if any(clash(ready[a], ready[b]) for a in ready for b in ready if a < b):
+        real = [at for at in ready if not str(names[at]).startswith("reuse")]  # those only may be
+        if any(clash(ready[a], ready[b]) for a in real for b in ready if a != b):
             return True
-        for at in ready:
+        for at in real:
             if (following := (*state[:at], state[at] + 1, *state[at + 1 :])) not in seen:
                 seen.add(following)
                 waiting.append(following)

@@ -16,7 +16,7 @@ PARTS = [slice(*each) for each in [(0, 6), (0, 3), (3, 6), (2, 4), (0, 6, 2), (1
 def draw_program(rng):
     """Work stays on one stream for a while, and a change of stream often has some wait."""
     program, live, stream = [], [], 0
-    for fresh in range(rng.randint(4, 12)):
+    for fresh in range(rng.randint(4, 16)):
         part, flag, event = rng.choice(PARTS), rng.random() < 0.5, rng.randrange(2)
         if rng.random() < 0.45:
             before, stream = stream, rng.randrange(3)
@@ -51,6 +51,9 @@ class OnSimcuda:
         self.streams = [cuda.default_stream(), cuda.Stream(), cuda.Stream()]
         self.events = [cuda.Event(), cuda.Event()]
         self.tensors, self.pinned = {}, torch.zeros(SIZE, pin_memory=True)
+        for stream in range(3):
+            self.zeros(stream, ("scratch", stream))
+        cuda.synchronize()
 
     def zeros(self, stream, block):
         with self.streams[stream]:
@@ -58,7 +61,7 @@ class OnSimcuda:
 
     def empty(self, stream, block):
         with self.streams[stream]:
-            torch.zeros(SIZE, device="cuda")
+            self.tensors["scratch", stream].zero_()  # so that the stream is busy
             self.tensors[block] = torch.empty(SIZE, device="cuda")
 
     def touch(self, stream, block, part, is_write):
@@ -97,7 +100,6 @@ class OnSimcuda:
 
     def free(self, block):
         del self.tensors[block]
-        cuda.Event().synchronize()  # which waits for nothing, and raises what the free could not
 
 
 def first_race(program):

@@ -48,6 +48,7 @@ def in_the_last_statement(world):
     with cuda.stream(side):
         tensor.sum()
     del tensor
+    torch.ones(4, device="cuda")
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

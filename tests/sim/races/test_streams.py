@@ -319,7 +319,7 @@ def input_dropped(fixed):
     if fixed:
         tensor.record_stream(side)
     del tensor
-    cuda.synchronize()
+    torch.ones(1, device="cuda")
 
 
 @races("early-free")
@@ -328,7 +328,7 @@ def input_dropped_before_the_wait_back(fixed):
     if fixed:
         cuda.current_stream().wait_stream(side)
     del tensor
-    cuda.synchronize()
+    torch.ones(1, device="cuda")
 
 
 @races("early-free")
@@ -340,6 +340,44 @@ def storage_resized_during_offload(fixed):
     if fixed:
         tensor.record_stream(side)
     tensor.untyped_storage().resize_(0)
+    torch.ones(1, device="cuda")
+
+
+@races("early-free")
+def storage_resized_before_a_synchronize(fixed):
+    with cuda.stream(side := cuda.Stream()):
+        tensor = torch.ones(8, device="cuda")
+    cuda.current_stream().wait_stream(side)
+    tensor.sum()
+    tensor.untyped_storage().resize_(0)
+    if fixed:
+        cuda.synchronize()
+    with cuda.stream(side):
+        tensor.untyped_storage().resize_(32)
+        tensor.zero_()
+
+
+@races("early-free")
+def fork_and_join(fixed):
+    side = after_current()
+    for _ in range(2):
+        if fixed:
+            side.wait_stream(cuda.current_stream())
+        with cuda.stream(side):
+            branch = torch.ones(8, device="cuda")
+        cuda.current_stream().wait_stream(side)
+        branch.sum()
+        del branch
+
+
+@races("early-free")
+def empty_tensor_filled_before_the_wait(fixed):
+    tensor, side = filled_on_a_side_stream()
+    del tensor
+    new = torch.empty(8, device="cuda")
+    if fixed:
+        cuda.current_stream().wait_stream(side)
+    new.zero_()
 
 
 @races("stream-race")

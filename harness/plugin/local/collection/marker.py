@@ -51,8 +51,8 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
             kinds = settings.devices or devices.default_kinds(settings.no_skip)
         # The CPU may run beside a device whose memory is limited, but never in its place.
         limited = [kind for kind in kinds if devices.named(kind).is_accelerator]
-        if limited:
-            given.setdefault("gpu_memory", settings.gpu_memory)
+        if limited and settings.gpu_memory:
+            given.setdefault("gpu_memory", f"{settings.gpu_memory}B")
         for kind in kinds:
             unlimited = {"gpu_memory": None} if limited and kind not in limited else {}
             found += [
