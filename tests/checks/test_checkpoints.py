@@ -183,7 +183,7 @@ def check_encoder(check, wrap, factor, **options):
     return check(lambda: models.encoder().bfloat16(), parallelize, batch, **options)
 
 
-def assert_drowned_gradients_are_checked(check):
+def assert_noisy_gradients_are_checked(check):
     assert not check(1).unchecked_gradients
     with pytest.raises(harness.TrainingMismatch, match=r"moves more weights, .* in gradient"):
         check(2)
@@ -197,18 +197,18 @@ def assert_drowned_gradients_are_checked(check):
     assert [each.filename for each in seen if each.category is ToleranceWarning] == [__file__]
 
 
-def test_a_checkpoint_check_minds_drowned_gradients():
+def test_a_checkpoint_check_minds_noisy_gradients():
     check = functools.partial(harness.check_checkpoint, world_size=2, load_world_size=2, steps=2)
-    assert_drowned_gradients_are_checked(functools.partial(check_encoder, check, models.ddp))
+    assert_noisy_gradients_are_checked(functools.partial(check_encoder, check, models.ddp))
 
 
 @pytest.mark.ranks(2, device="simcuda")
-def test_a_state_dict_check_minds_drowned_gradients(world):
+def test_a_state_dict_check_minds_noisy_gradients(world):
     def check(*arguments, **options):
         return harness.check_state_dict(world, *arguments, full(), **options)
 
     scaled = functools.partial(check_encoder, check, models.fsdp1)
-    assert_drowned_gradients_are_checked(scaled)
+    assert_noisy_gradients_are_checked(scaled)
     with pytest.raises(TypeError, match="unknown option 'steps'"):
         scaled(1, steps=2)
 

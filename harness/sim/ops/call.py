@@ -53,22 +53,22 @@ class Call:
             if isinstance(value, list):
                 return [self._bind(each, slot) for each in value]
             return value if value is None or self.op.takes_numbers else schemas.tensor_for(value)
-        _, name, is_written, may_be_on_host, may_be_scalar, is_template = slot
-        device, is_on_host = value.device, value.is_cpu
-        if is_on_host and not is_written and (may_be_on_host or (may_be_scalar and not value.ndim)):
+        device, is_on_host, is_written = value.device, value.is_cpu, slot.is_written
+        is_taken = is_on_host and (slot.may_be_on_host or (slot.may_be_scalar and not value.ndim))
+        if is_taken and not is_written:
             self.read_on_host += (value,)
             return value
         if self.device is None:
-            self.device, self.first_name = device, name
+            self.device, self.first_name = device, slot.name
         elif device != self.device and self.conflict is None:
-            self.conflict = name, device
+            self.conflict = slot.name, device
         if is_on_host:
             self._on_host += (id(value),)
             return value
         if value.layout is not strided:
             host = sparse.host_view(value)
             self.touches += storages.touches_of(value, is_written)
-        elif is_template:  # it may have no memory: it was freed, or it is a FakeTensor
+        elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
             host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
         else:
             storage = value.untyped_storage()

@@ -100,6 +100,6 @@ def install() -> None:
         elif name in _COMMON_VIEWS:
             register(name, "PrivateUse1", native(name))
         elif _computes_by_itself(name):
-            register(name, "PrivateUse1", Kernel(name))
+            register(name, "PrivateUse1", Kernel(name).__call__)  # quicker than an object's call
         if has_kernel(name, "SparseCPU"):
             register(name, "SparsePrivateUse1", sparse.structural(name) or Kernel(name))

@@ -1,8 +1,9 @@
 """What an op's schema, its tags and its name say of the tensors that it takes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,14 +35,15 @@ _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_
 _RANDOM_SWITCHES = ("dropout_p", "train", "training")
 
 
-class Slot(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slot:
     """An argument that holds tensors."""
 
     key: int | str  # its position, or its name if it is keyword-only
     name: str
     is_written: bool
     may_be_on_host: bool
-    may_be_host_scalar: bool
+    may_be_scalar: bool  # on the host
     is_template: bool  # only its sizes, strides and dtype are read
 
 

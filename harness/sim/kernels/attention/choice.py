@@ -87,9 +87,9 @@ def _fused(backend: SDPBackend, request: Request, scale: float | None) -> Tensor
         )[0]
         return out[..., :features] if missing else out
     bias = _additive(mask, query.dtype)
-    op = aten._scaled_dot_product_cudnn_attention.default
+    op: Any = torch._scaled_dot_product_cudnn_attention
     if backend == SDPBackend.EFFICIENT_ATTENTION:
-        op = aten._scaled_dot_product_efficient_attention.default
+        op = torch._scaled_dot_product_efficient_attention
         bias = None if bias is None else bias.expand(*query.shape[:3], key.shape[2])
     wants_lse = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (query, key, value, bias)
