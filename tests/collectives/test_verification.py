@@ -1,5 +1,6 @@
 """verify=True recomputes every collective from the ranks' real inputs."""
 
+import threading
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed import ReduceOp
 
 import harness
+from harness.collectives.in_rank import tensor_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -237,6 +239,28 @@ def test_the_option_applies_to_tests_that_do_not_choose(suite):
     """
     suite(source).assert_outcomes(passed=2)
     suite(None, "--harness-verify").assert_outcomes(passed=1, failed=1)
+
+
+def test_a_wait_outlasts_the_comparison_in_gloos_thread(monkeypatch):
+    comparing, written, told = threading.Event(), threading.Event(), []
+    is_unchanged = tensor_copies._is_unchanged
+
+    def slow_in_the_thread(*tensors):
+        if threading.current_thread() is thread:
+            comparing.set()
+            written.wait(1)  # which only a release that returns too early cuts short
+        return is_unchanged(*tensors)
+
+    monkeypatch.setattr(tensor_copies, "_is_unchanged", slow_in_the_thread)
+    x = torch.ones(2)
+    copies = tensor_copies.TensorCopies((0, 0), None, [x], [torch.ones(1)], told.append)
+    (thread := threading.Thread(target=copies.finish)).start()
+    assert comparing.wait(60)
+    copies.release()
+    x.add_(1)
+    written.set()
+    thread.join()
+    assert [type(each).__name__ for each in told] == ["CallTensors"]
 
 
 def premultiplied(world):

@@ -77,7 +77,7 @@ class TensorCopies:
             if self._results is not None:
                 return
             self._results = _copy(self._outputs)
-        self._check_inputs()
+            self._check_inputs()
         tensors = pack((self._inputs_before, self._results, self._factor), "a collective's tensors")
         self._tell(CallTensors(*self.place, self.call, tensors))
 
@@ -91,11 +91,13 @@ class TensorCopies:
                 self._tell(BufferChanged(self.call))
             if version_of(alias):  # autograd must still learn of the backend's writes
                 torch.autograd.graph.increment_version(tensor)
-        if self._results is None:
+        with self._lock:  # gloo's thread may be comparing inputs that the caller is about to write
+            is_finished = self._results is not None
+        if not is_finished:
             self.finish()
         else:
             self._check_inputs()
-            if not all(map(_is_unchanged, self._outputs, self._results)):
+            if not all(map(_is_unchanged, self._outputs, self._results or ())):
                 self._tell(BufferChanged(self.call))
         # A future's callback may hold this object for longer than the caller holds its tensors.
         self._inputs, self._outputs, self._read_only, self._watched = [], [], [], {}
