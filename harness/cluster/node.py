@@ -62,8 +62,9 @@ class Node:
         with contextlib.suppress(NodeLost):
             self._request(LocalHost.kill_group, pid)
 
-    def sleeps(self, pid: int) -> bool:
-        return bool(self._request(LocalHost.sleeps, pid))
+    def sent_if_asleep(self, pid: int) -> int | None:
+        sent: int | None = self._request(LocalHost.sent_if_asleep, pid)
+        return sent
 
     def dying(self, pids: Sequence[int]) -> list[int]:
         with contextlib.suppress(NodeLost):  # the next task reports that

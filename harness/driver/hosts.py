@@ -10,9 +10,8 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from harness import devices
-from harness.driver import deaths
+from harness.driver import deaths, procfs
 from harness.driver.launcher import Launcher, Needs
-from harness.driver.procfs import stat_fields
 
 # In the order in which the fork server takes them.
 LINES = ("lifeline", "stdout", "stderr", "channel", "stacks")
@@ -32,7 +31,8 @@ class Host(Protocol):
 
     def kill_group(self, pid: int) -> None: ...
 
-    def sleeps(self, pid: int) -> bool: ...
+    def sent_if_asleep(self, pid: int) -> int | None:
+        """The bytes that gloo has sent from the process, or None if one of its threads runs."""
 
     def dying(self, pids: Sequence[int]) -> list[int]:
         """The ranks among ``pids`` that will never run again, reaped or not."""
@@ -77,16 +77,13 @@ class LocalHost:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
 
-    def sleeps(self, pid: int) -> bool:
+    def sent_if_asleep(self, pid: int) -> int | None:
         try:
-            if not os.path.isdir("/proc/self/task"):
-                return bool(psutil.Process(pid).status() != psutil.STATUS_STOPPED)
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                if stat_fields(f"/proc/{pid}/task/{thread}")[:1] != [b"S"]:
-                    return False
+            if os.path.isdir("/proc/self/task"):
+                return procfs.sent_if_asleep(pid)
+            return None if psutil.Process(pid).status() == psutil.STATUS_STOPPED else 0
         except (OSError, psutil.Error):
-            return False
-        return True
+            return None
 
     def dying(self, pids: Sequence[int]) -> list[int]:
         return deaths.dying_ranks(pids)

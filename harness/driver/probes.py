@@ -61,7 +61,7 @@ def are_blocked(
     """
     suspects = [processes[rank] for rank in ranks]
     sleepers = processes if unconfirmed else suspects
-    if not all(process.sleeps() for process in sleepers):
+    if None in (sent := [process.sent_if_asleep() for process in sleepers]):
         return False
     dumps = dump_stacks(suspects)
     for rank, dump in dumps.items():
@@ -72,7 +72,7 @@ def are_blocked(
         is_ours = place.startswith(PACKAGE_ROOT) and place != _LEAK_CHECK
         if rank in unconfirmed and not (is_ours or place.endswith(_WAITING_PLACES)):
             return False
-    if not all(process.sleeps() for process in sleepers):
+    if sent != [process.sent_if_asleep() for process in sleepers]:
         return False
     if all(len(dump) == 1 for dump in dumps.values()):
         return True

@@ -117,8 +117,10 @@ class RankProcess:
         news.register(self._lifeline, select.POLLIN)
         return bool(news.poll(0))
 
-    def sleeps(self) -> bool:
-        return self.dead or (self.pid is not None and self.host.sleeps(self.pid))
+    def sent_if_asleep(self) -> int | None:
+        if self.dead:
+            return 0
+        return None if self.pid is None else self.host.sent_if_asleep(self.pid)
 
     def dismiss(self) -> None:
         """Let an idle rank run its exit handlers and go."""

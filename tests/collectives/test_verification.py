@@ -229,7 +229,7 @@ def test_the_option_applies_to_tests_that_do_not_choose(suite):
         def tamper():
             x = torch.ones(1)
             work = dist.all_reduce(x, async_op=True)
-            while x.item() != 2: time.sleep(0.001)
+            while x.item() == 1: time.sleep(0.001)
             x += 1
             work.wait()
         @pytest.mark.ranks(2)

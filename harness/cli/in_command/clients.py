@@ -89,5 +89,5 @@ class Member:
     def has_exited(self) -> bool:
         return not self.is_running
 
-    def sleeps(self) -> bool:
-        return not self.is_running or LocalHost().sleeps(self.client.pid)
+    def sent_if_asleep(self) -> int | None:
+        return LocalHost().sent_if_asleep(self.client.pid) if self.is_running else 0

@@ -98,17 +98,19 @@ class Stream:
         self.seen = NOTHING
         self.finished = 0  # the latest tick that some thread has waited for
         self.settled = 0  # launches up to this tick precede everything, in every thread
-        self._hosts_clock = NOTHING
+        self._joined = NOTHING, NOTHING, NOTHING  # a host's clock, ``seen``, and their join
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
     def launch(self, host: Host, name: str, site: Any = None, ticks: int = 1) -> Launch:
-        if host.clock is not self._hosts_clock:
-            self.wait(host.clock)
-            self._hosts_clock = host.clock
+        """Queue work. What the host has waited for orders it, but not another thread's next."""
+        hosts, own, seen = self._joined
+        if hosts is not host.clock or own is not self.seen:
+            seen = join(own := self.seen, host.clock)
+            self._joined = host.clock, own, seen
         self.now = tick = self.now + ticks
-        return _new(Launch, (self, tick, name, site, self.seen))
+        return _new(Launch, (self, tick, name, site, seen))
 
     def clock(self) -> Clock:
         return {**self.seen, self: self.now}
@@ -119,7 +121,7 @@ class Stream:
 
     def settle(self) -> None:
         self.settled = self.finished = self.now
-        self.seen = self._hosts_clock = NOTHING
+        self.seen, self._joined = NOTHING, (NOTHING, NOTHING, NOTHING)
 
 
 _new = tuple.__new__  # a third of the cost of calling Launch, which every op would pay

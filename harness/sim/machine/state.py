@@ -10,7 +10,7 @@ import torch
 
 from harness import devices
 from harness._util.callers import user_site, where
-from harness.sim.machine.clocks import Clock, Event, Host, Launch, Poll, Stream, lock
+from harness.sim.machine.clocks import Clock, Event, Host, Launch, Poll, Stream, join, lock
 from harness.sim.machine.device import Device
 from harness.sim.machine.driver import Driver
 from harness.sim.machine.observers import Observers, Touch
@@ -168,8 +168,8 @@ class Machine:
         """Make an event that follows the stream's work and all that this thread waited for."""
         if (host := self.host) is None:
             return Event()
-        stream.wait(host.clock)
-        self.observers.tell("event_recorded", event := Event(stream.clock()), stream)
+        event = Event(join(stream.clock(), host.clock))
+        self.observers.tell("event_recorded", event, stream)
         return event
 
     def wait(self, stream: Stream, event: Event) -> None:

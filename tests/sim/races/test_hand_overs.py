@@ -3,6 +3,7 @@
 import concurrent.futures
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -170,3 +171,21 @@ def test_threads_that_share_a_communicator_in_no_order_get_a_warning():
     harness.run(reduce_twice, True, device="simcuda")
     with pytest.warns(harness.CollectiveWarning, match="two threads call one NCCL communicator"):
         harness.run(reduce_twice, False, device="simcuda")
+
+
+@on_one_rank
+@pytest.mark.parametrize("use", ["synchronize", "launch"])
+def test_a_thread_that_happens_to_use_our_stream_orders_nothing(world, use):
+    weight, is_done = new_weight(), []
+
+    def copy_and_use_the_default_stream():
+        copy_on_a_side_stream(weight)
+        cuda.default_stream().synchronize() if use == "synchronize" else weight.new_ones(1)
+        is_done.append(True)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(copy_and_use_the_default_stream)
+        while not is_done:
+            time.sleep(0.001)
+        with pytest.raises(harness.StreamRace):
+            weight.add_(1)
