@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from harness import reference, strategies
     from harness.checks.collective import check_collective
     from harness.checks.distinct import assert_distinct
-    from harness.checks.memory import MemoryUse, watch_memory
+    from harness.checks.memory import MemoryUse, assert_peak_memory, watch_memory
     from harness.checks.ops import OpReport, check_op
     from harness.checks.placement import assert_on_device
     from harness.checks.sharding import assert_well_sharded
@@ -70,6 +70,7 @@ __all__ = [
     "assert_distinct",
     "assert_matches",
     "assert_on_device",
+    "assert_peak_memory",
     "assert_replicated",
     "assert_well_sharded",
     "check_checkpoint",
@@ -100,6 +101,7 @@ _HOMES = {
     "assert_distinct": "checks.distinct",
     "assert_matches": "checks.values",
     "assert_on_device": "checks.placement",
+    "assert_peak_memory": "checks.memory",
     "assert_replicated": "checks.values",
     "assert_well_sharded": "checks.sharding",
     "check_checkpoint": "checks.training.checkpoint",

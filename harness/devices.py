@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from harness import backends
 from harness._util.text import words
+from harness.gpu_models import GpuModel
 
 if TYPE_CHECKING:
     import torch
@@ -71,6 +72,8 @@ class DeviceKind:
     error stays with its process, ranks are replaced after any test that ends early."""
     is_simulated_hardware = False
     """Whether it only poses as hardware, as ``cuda`` does under harness-sim. Reports say so."""
+    has_gpu_model = False
+    """Whether it is simulated, as a card that a test may choose."""
     has_torch_cuda = False
     """Whether torch's own code takes it for CUDA, so that ``torch.cuda.comm`` works."""
     can_prepare = False
@@ -123,6 +126,12 @@ class DeviceKind:
         ``has_group`` is false where the test makes the default group.
         """
         self.reset(self.device(index))
+
+    def choose_gpus(self, model: GpuModel | None, shared: int | None) -> None:
+        """With ``has_gpu_model``: take the test's card, if it names one, after ``set_up``.
+
+        ``shared`` is the descriptor of an empty file that all ranks have, if on one machine.
+        """
 
     def device(self, index: int) -> "torch.device":
         """The device with that index."""
@@ -190,10 +199,20 @@ class DeviceKind:
 
     def allocated(self) -> int:
         """The bytes in use on all its devices."""
-        return sum(map(self.module.memory_allocated, range(self.module.device_count())))
+        return sum(self.memory_of(each)[0] for each in range(self.module.device_count()))
+
+    def memory_of(self, device: "torch.device | int") -> tuple[int, int]:
+        """The bytes in use on one device, and their peak."""
+        return self.module.memory_allocated(device), self.module.max_memory_allocated(device)
+
+    def explaining_peak(
+        self, device: "torch.device"
+    ) -> contextlib.AbstractContextManager[Callable[[], str]]:
+        """Give a function that says what the block's peak so far consists of, if it can."""
+        return contextlib.nullcontext(str)
 
     def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
-        """Apply ``gpu_memory``, before a test. None lifts an earlier test's limit."""
+        """Without ``has_gpu_model``: apply ``gpu_memory``, before a test. None lifts a limit."""
         total = self.module.get_device_properties(device).total_memory
         self.module.set_per_process_memory_fraction(min(1.0, (nbytes or total) / total), device)
         self.module.empty_cache()  # blocks that are cached would be handed out beyond the limit

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypedDict
 
-from harness import backends, devices
+from harness import backends, devices, gpu_models
 from harness._util import sizes
 from harness._util.text import words
 
@@ -37,6 +37,7 @@ class GivenOptions(TypedDict, total=False):
     allow_hazards: str | Collection[str]
     check_leaks: bool
     share_gpu: bool
+    gpu_model: str | None
     gpu_memory: str | int | None
 
 
@@ -52,6 +53,7 @@ class WorldSpec:
     backend: str
     init: bool
     share_gpu: bool = False
+    gpu: gpu_models.GpuModel | None = None  # the simulated card, if one or its size is named
 
     @property
     def kind(self) -> devices.DeviceKind:
@@ -79,7 +81,7 @@ class Options:
     same_line: bool
     allow_hazards: tuple[str, ...]
     check_leaks: bool
-    gpu_memory: int | None = None  # bytes
+    gpu_memory: int | None = None  # in bytes, as a limit on real GPUs
     trace_folder: str | None = None  # where ranks write their logs. No caller gives this one.
 
 
@@ -126,12 +128,15 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
     elif not isinstance(backend, str) or not backend.strip():
         raise TypeError(f"backend must be a name such as 'gloo', not {backend!r}.")
     verify = given.get("verify")
+    memory = _parse_gpu_memory(given.get("gpu_memory"), kind)
+    model = _parse_gpu_model(given.get("gpu_model"), kind)
     world = WorldSpec(
         parse_size(size),
         kind.name,
         "".join(backend.lower().split()),
         _parse_flag("init", given.get("init", True)),
         _parse_flag("share_gpu", given.get("share_gpu", False)) and kind.is_hardware,
+        gpu_models.chosen(model, memory) if kind.has_gpu_model and (model or memory) else None,
     )
     if world.share_gpu and any(each.needs_own_device for each in world.traits):
         raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
@@ -143,8 +148,20 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         same_line=_parse_flag("same_line", given.get("same_line", False)),
         allow_hazards=parse_hazards(given.get("allow_hazards", ())),
         check_leaks=_parse_flag("check_leaks", given.get("check_leaks", False)),
-        gpu_memory=_parse_gpu_memory(given.get("gpu_memory"), kind),
+        gpu_memory=None if kind.has_gpu_model else memory,
     )
+
+
+def _parse_gpu_model(value: object, kind: devices.DeviceKind) -> gpu_models.GpuModel | None:
+    if value is None:
+        return None
+    model = gpu_models.parse("gpu_model", value)
+    if not kind.has_gpu_model:
+        raise ValueError(
+            f"gpu_model chooses a simulated card, and cannot apply on {kind.name}. Add "
+            "device='simcuda', or choose it for a whole command with harness-sim --gpu-model."
+        )
+    return model
 
 
 def _parse_gpu_memory(value: object, kind: devices.DeviceKind) -> int | None:

@@ -5,7 +5,6 @@ import math
 import numbers
 import re
 
-NOT_COUNTED = "the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation"
 _SMALLEST = 512  # one block of CUDA's caching allocator
 _UNITS = {
     **dict.fromkeys(("", "b"), 1),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness import devices
+from harness._util import sizes
 from harness.checks.placement import Device, resolve_device
 from harness.rank.memory import settle
 
@@ -21,6 +22,7 @@ class MemoryUse:
     retained: int = dataclasses.field(init=False)
     """What was still allocated when the block ended."""
     _highest: int = dataclasses.field(default=0, repr=False)
+    _before: int = dataclasses.field(default=0, repr=False)
 
     def __getattr__(self, name: str) -> int:
         raise AttributeError(
@@ -61,16 +63,16 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
     def note_peak() -> None:  # blocks may nest, and torch has one counter
         for watched, each in _open:
             if watched == target:
-                each._highest = max(each._highest, module.max_memory_allocated(target))
+                each._highest = max(each._highest, kind.memory_of(target)[1])
 
     with module.device(target):
         settle(kind)
-        before = module.memory_allocated()
+        before = kind.memory_of(target)[0]
         kind.allocate_workspaces()
-        floor = module.memory_allocated()
+        floor = kind.memory_of(target)[0]
     note_peak()
     module.reset_peak_memory_stats(target)
-    use = MemoryUse()
+    use = MemoryUse(_before=before)
     _open.append((target, use))
     try:
         with contextlib.ExitStack() as stack:
@@ -84,4 +86,24 @@ def watch_memory(device: Device) -> Iterator[MemoryUse]:
         use.peak = use._highest - floor
         with module.device(target):
             settle(kind)
-            use.retained = module.memory_allocated() - before
+            use.retained = kind.memory_of(target)[0] - before
+
+
+@contextlib.contextmanager
+def assert_peak_memory(device: Device, budget: str | int) -> Iterator[None]:
+    """Fail if this rank ever has more than ``budget`` allocated on the device during the block.
+
+    What was allocated before the block counts too, and cuBLAS's usual workspaces do not.
+    """
+    __tracebackhide__ = True
+    limit, target = sizes.parse("budget", budget), resolve_device(device)
+    kind = devices.kind_of(target)
+    with contextlib.ExitStack() as stack:
+        with watch_memory(target) as use:
+            explain = stack.enter_context(kind.explaining_peak(target))
+            yield
+        if (peak := use._before + use.peak) > limit:
+            raise AssertionError(
+                f"the peak on {target} was {sizes.show(peak)}, which is {sizes.show(peak - limit)} "
+                f"over the budget of {sizes.show(limit)}.\n{explain()}".rstrip()
+            )

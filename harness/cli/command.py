@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from harness import options
+from harness import gpu_models, options
 from harness._util import scratch, sizes
 from harness.cli.in_command import environment, measures, output
 from harness.cli.in_command.child import Child, exit_like
+from harness.cli.in_command.summary import summarise
 from harness.cli.in_command.watcher import Watcher
 from harness.cli.settings import EXPECTED_TIMEOUTS, Settings
 from harness.errors import HarnessError
@@ -44,7 +45,7 @@ def _run(command: Sequence[str], settings: Settings) -> int:
     measures.prepare(settings)
     os.mkdir(settings.seeds_folder)
     watcher = Watcher(settings, child.wake_up)
-    output.say(output.banner(settings.gpus, len(visible_slots(settings.gpus)), settings.seed))
+    output.say(output.banner(settings, len(visible_slots(settings.gpus))))
     status = None
     try:
         try:
@@ -57,8 +58,11 @@ def _run(command: Sequence[str], settings: Settings) -> int:
         watcher.close()
         is_cut_short = status is None or status < 0 or child.was_told_to_end
         child.close(ends_descendants=is_cut_short or bool(watcher.job_faults))
-    is_shown = measures.show(settings, watcher.marks)
-    return _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
+    summary = summarise(settings, status, bool(watcher.job_faults))
+    is_shown = measures.show(settings, summary, watcher.marks)
+    status = _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
+    is_written = measures.write_report(settings, summary, command, status)
+    return status or (0 if is_written else _FAULT_STATUS)
 
 
 def _conclude(watcher: Watcher, status: int) -> int:
@@ -105,10 +109,17 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="how many GPUs the machine has (default: %(default)s)",
     )
     parser.add_argument(
+        "--gpu-model",
+        type=_parsed_by(lambda text: gpu_models.parse("it", text).name),
+        default=gpu_models.DEFAULT.name,
+        metavar="CARD",
+        help=f"which card they are: {', '.join(gpu_models.MODELS)} (default: %(default)s)",
+    )
+    parser.add_argument(
         "--gpu-memory",
         type=_parsed_by(lambda text: sizes.parse("it", text)),
         metavar="SIZE",
-        help="each GPU's memory, such as 24GiB (default: the host's)",
+        help="each GPU's memory, such as 24GiB (default: the card's)",
     )
     parser.add_argument(
         "--seed",
@@ -122,6 +133,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         type=_parsed_by(measures.parse_trace),
         metavar="FILE",
         help="write a Chrome trace of the ranks, for Perfetto",
+    )
+    parser.add_argument(
+        "--report",
+        type=_parsed_by(measures.parse_report),
+        metavar="FILE",
+        help="write the closing table as JSON",
     )
     parser.add_argument(
         "--allow-hazards",

@@ -1,4 +1,4 @@
-"""What a process has used, for the closing table.
+"""What a process has used, for the closing table and the report.
 
 It rewrites a file of its own at each change. A message at its end would not come from the ranks
 that a launcher kills once one has run out of memory.
@@ -6,24 +6,61 @@ that a launcher kills once one has run out of memory.
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.sim.memory.breakdown import Breakdown
+
+
+@dataclasses.dataclass
+class GpuUse:
+    """One process's peaks on one GPU, in bytes."""
+
+    first_line: str  # of the program, where it made its context there
+    allocated: int = 0
+    reserved: int = 0
+    outside: int = 0  # of the allocator: the context and NCCL
+    has_communicator: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.reserved + self.outside
+
+
+@dataclasses.dataclass
+class Details:
+    """What is slow to find and to write, and so is brought up to date less often."""
+
+    breakdowns: dict[int, Breakdown] = dataclasses.field(default_factory=dict)  # by GPU
+
 
 @dataclasses.dataclass
 class Figures:
+    """One process's. GPUs go by the machine's numbers."""
+
     rank: int | None = None  # None for a process that has never made a default group
-    peaks: dict[int, int] = dataclasses.field(default_factory=dict)  # by the machine's GPU
+    gpus: dict[int, GpuUse] = dataclasses.field(default_factory=dict)
     calls: int = 0
     nbytes: int = 0
     refusals: int = 0  # out-of-memory errors
+    has_ended_well: bool = False
+    pickled_details: bytes = pickle.dumps(Details())
+
+    @functools.cached_property
+    def details(self) -> Details:
+        details: Details = pickle.loads(self.pickled_details)
+        return details
 
     def encode(self) -> bytes:
-        return pickle.dumps(vars(self), protocol=4)
+        gpus = {slot: vars(use) for slot, use in self.gpus.items()}  # which is quicker
+        return pickle.dumps(vars(self) | {"gpus": gpus}, protocol=4)
 
 
 def found_in(folder: str) -> Iterator[Figures]:
     for path in Path(folder).iterdir():
         with contextlib.suppress(EOFError, pickle.UnpicklingError):  # it was killed as it began
-            yield Figures(**pickle.loads(path.read_bytes()))
+            figures = Figures(**pickle.loads(path.read_bytes()))
+            figures.gpus = {slot: GpuUse(**use) for slot, use in figures.gpus.items()}  # type: ignore[arg-type]
+            yield figures

@@ -1,12 +1,15 @@
 """What the command line asked for. It reaches every process in an environment variable."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Sequence
 
-from harness import devices
+from harness import devices, gpu_models
+from harness._util import scratch
 from harness.options import Options, parse_options
+from harness.sim.memory.sharing import SharedGpus
 
 EXPECTED_TIMEOUTS = 20.0
 
@@ -22,8 +25,10 @@ class Settings:
     same_line: bool = False
     allow_hazards: Sequence[str] = ()
     expected_timeouts: float = EXPECTED_TIMEOUTS  # a shorter timeout may be meant to run out
+    gpu_model: str = gpu_models.DEFAULT.name
     gpu_memory: int | None = None
     trace: str | None = None
+    report: str | None = None
 
     @classmethod
     def inherited(cls, variable: str) -> "Settings":
@@ -31,6 +36,13 @@ class Settings:
 
     def as_variables(self) -> dict[str, str]:
         return {devices.SIMULATION: json.dumps(dataclasses.asdict(self))}
+
+    @property
+    def gpu(self) -> gpu_models.GpuModel:
+        return gpu_models.chosen(gpu_models.MODELS[self.gpu_model], self.gpu_memory)
+
+    def shared_gpus(self) -> SharedGpus:
+        return _open_shared_gpus(os.path.join(self.folder, "gpus"))
 
     @property
     def socket_path(self) -> str:
@@ -59,3 +71,11 @@ class Settings:
             "allow_hazards": self.allow_hazards,
         }
         return parse_options(self.gpus, given)
+
+
+@functools.cache  # a process must open it only once
+def _open_shared_gpus(path: str) -> SharedGpus:
+    try:
+        return SharedGpus(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    except FileNotFoundError:  # this process has outlived the command
+        return SharedGpus(scratch.memory_file("harness-gpus"))

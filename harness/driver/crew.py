@@ -91,13 +91,15 @@ class Crew:
             with (
                 listen("127.0.0.1" if is_local else machines.listen_on) as store,
                 open(ledger.create(self.spec.size), "rb", buffering=0) as book,
+                open(scratch.memory_file("harness-gpus"), "rb", buffering=0) as gpus,
             ):
                 mapped = self._held.enter_context(contextlib.closing(ledger.Ledger(book.fileno())))
                 self._pages, self._order = mapped.pages, OrderWatch(mapped.pages)
                 port = store.getsockname()[1]
                 for seat in seats:
                     host = machines.hosts[seat.node]
-                    shared = [book.fileno()] * is_local + [store.fileno()] * (seat.rank == 0)
+                    shared = [book.fileno(), gpus.fileno()] * is_local
+                    shared += [store.fileno()] * (seat.rank == 0)
                     lines = host.start_rank(self._launcher, seat.rank, needs, shared)
                     self._processes.append(RankProcess(seat.rank, self._selector, host, lines))
 

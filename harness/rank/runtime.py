@@ -95,11 +95,13 @@ class Runtime:
         self._between_tests = memory.Sweeper(self.kind)
         self._between_examples = memory.Sweeper(self.kind)
         device = self.kind.device(index)
+        gpus = None
         if seat.nodes == 1:
-            pages = ledger.Ledger(descriptors.pop(0)).pages
+            pages, gpus = ledger.Ledger(descriptors.pop(0)).pages, descriptors.pop(0)
             page, peers = pages[seat.rank], ledger.Peers(pages)
         else:
             page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)
+        self.kind.choose_gpus(spec.gpu, gpus)
         self.tracker = Tracker(self.link, seat.rank, spec.size, page, peers)
         self.interceptor = Interceptor(self.tracker, self.kind)
         warnings.showwarning = self._forward_warning

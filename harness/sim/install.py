@@ -5,7 +5,11 @@ import sys
 import warnings
 
 from harness._compat import autograd
+from harness.gpu_models import GpuModel
+from harness.sim.kernels.attention import rules as attention
 from harness.sim.machine import machine
+from harness.sim.memory import storages, usage
+from harness.sim.memory.sharing import SharedGpus
 from harness.sim.nccl import futures
 from harness.sim.races import checker, findings
 from harness.sim.torch_api import identity, statistics, stream_history
@@ -19,7 +23,7 @@ _NAMES = {
     "races": "threads locks pinned arrays exemptions",
     "torch_api": """
         placement storage_methods dlpack streams backward backward_pass autocast bindings
-        legacy_types comm refusals ipc identity compiling
+        statistics roles legacy_types comm refusals ipc identity compiling
     """,
 }
 _PARTS = [
@@ -44,6 +48,14 @@ def install(count: int) -> None:
     checker.configure(verify=True, allow_hazards=())
 
 
+def choose_gpus(model: GpuModel, shared: SharedGpus | None) -> None:
+    """Say which card the GPUs are, and with whom they are shared, before any is used."""
+    machine.model = model
+    attention.set_default_order()
+    if shared is not None:
+        usage.share(shared)
+
+
 def end_all_work() -> None:
     """Count what a test has left queued or broken as ended, so that it spares the next."""
     machine.settle()
@@ -59,4 +71,5 @@ def reset(index: int) -> None:
     machine.exchange_index(index)
     stream_history.reset()
     futures.unfinished.clear()
-    statistics.lift_limits()
+    statistics.reset()
+    storages.end_step()

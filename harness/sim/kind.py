@@ -1,12 +1,13 @@
 """The simulator as a kind of device. The driver imports this, so only its ranks import torch."""
 
+import contextlib
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING
 
-from harness import backends
+from harness import backends, gpu_models
 from harness.cuda import Cuda, gpus, nvtx_range
 from harness.devices import DeviceKind, Launch, Seat
 
@@ -44,6 +45,30 @@ class _Simulated(DeviceKind):
 
         return findings.conclude(error)
 
+    @contextlib.contextmanager
+    def explaining_peak(self, device: "torch.device") -> Iterator[Callable[[], str]]:
+        from harness.sim.memory import usage
+
+        def explain() -> str:
+            split = used.breakdown(peak)
+            parts, lines = split.describe_parts(), split.describe_lines()
+            return "\n".join(["At the peak:", *parts, "The largest lines:", *lines])
+
+        with (used := usage.by_device[device.index]).watching() as peak:
+            yield explain
+
+    def release_workspaces(self) -> None:
+        from harness.sim.torch_api import statistics
+
+        statistics.clear_workspaces()
+
+    def allocate_workspaces(self) -> None:
+        from harness.sim.machine import machine
+        from harness.sim.ops import workspaces
+
+        for for_backward in (False, True):
+            workspaces.take_for_cublas(machine.current_index(), for_backward)
+
     def may_interrupt(self, frame: FrameType) -> bool:
         """Forbid it in the device guard, where an exception would abort the process."""
         from harness.sim.torch_api import backward
@@ -58,9 +83,10 @@ class SimCuda(_Simulated):
     device_type = "cuda"
     backend = "nccl"
     preload = ("harness.sim.install",)
-    has_torch_cuda = can_prepare = True
+    has_gpu_model = has_torch_cuda = can_prepare = True
     needs_dynamo = False
     _is_prepared = False
+    _counter = "allocated_bytes"
 
     def traits(self, backend: str) -> backends.Backend:
         real = backends.named(backend)
@@ -80,6 +106,15 @@ class SimCuda(_Simulated):
         machine.driver.is_forked = False  # the process that prepared it has not used it
         self._index_for_tests = index if has_group else 0  # so that a forgotten set_device shows
         super().set_up(index, seat, has_group)
+
+    def choose_gpus(self, model: gpu_models.GpuModel | None, shared: int | None) -> None:
+        from harness.sim import install
+        from harness.sim.memory.sharing import SharedGpus
+
+        install.choose_gpus(
+            model or gpu_models.DEFAULT, None if shared is None else SharedGpus(shared)
+        )
+        self._counter = "requested_bytes" if model is None else "allocated_bytes"
 
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
         from harness.sim.nccl import groups
@@ -108,12 +143,13 @@ class SimCuda(_Simulated):
     def allocated(self) -> int:
         from harness.sim.memory import usage
 
-        return sum(each.allocated for each in tuple(usage.by_device.values()))
+        used = (index for index, each in tuple(usage.by_device.items()) if each.allocated)
+        return sum(self.memory_of(index)[0] for index in used)
 
-    def limit_memory(self, device: "torch.device", nbytes: int | None) -> None:
-        from harness.sim.memory import usage
-
-        usage.configure(nbytes, round_up=nbytes is not None)
+    def memory_of(self, device: "torch.device | int") -> tuple[int, int]:
+        """Count exact bytes, which no cache can sway, unless the test names a card or size."""
+        counter = self.module.memory_stats_as_nested_dict(device)[self._counter]["all"]
+        return counter["current"], counter["peak"]
 
     def is_uninitialised(self, tensor: "torch.Tensor") -> bool:
         from harness.sim.memory import storages

@@ -1,6 +1,8 @@
 """The variables that put a command on the simulated machine."""
 
 import os
+import shlex
+import sys
 from pathlib import Path
 
 from harness import devices
@@ -20,6 +22,7 @@ def for_command(settings: Settings) -> dict[str, str]:
         **_put_first("PYTHONPATH", STARTUP),
         "HARNESS_SIM_STARTUP": str(STARTUP),  # for sharding_harness.pth
         **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
+        **_put_first("PATH", _write_commands(folder / "bin")),
         # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
         "HARNESS_GPUS": ",".join(gpu_names(settings.gpus)),
         "HARNESS_LEASES": str(folder / "leases"),
@@ -28,6 +31,14 @@ def for_command(settings: Settings) -> dict[str, str]:
 
 def _put_first(variable: str, folder: Path) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
+
+
+def _write_commands(folder: Path) -> Path:
+    folder.mkdir()
+    words = [sys.executable, "-m", "harness.cli.monitors.nvidia_smi"]
+    (script := folder / "nvidia-smi").write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    script.chmod(0o700)
+    return folder
 
 
 def _hide_the_driver(folder: Path) -> Path:

@@ -1,22 +1,22 @@
-"""The flags for a GPU's size and a trace, and what the command shows of its run at the end."""
+"""The flags for a trace and a report, and what the command shows of its run at the end."""
 
+import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness.cli import figures
-from harness.cli.in_command import output, table
+from harness.cli.in_command import output, report, table
+from harness.cli.in_command.summary import Summary
 from harness.cli.settings import Settings
-from harness.tracing import chrome
-from harness.tracing.events import START
+from harness.tracing import chrome, events
 from harness.tracing.records import Fault
 
 
-def parse_trace(text: str) -> str:
-    """Check that the trace can be written, before the run, which may be long."""
+def _parse_output(kind: str, start: str, text: str) -> str:
+    """Check that the file can be written, before the run, which may be long."""
     path = Path(text).expanduser().absolute()
-    advice = "Name a file, such as trace.json."
+    advice = f"Name a file, such as {kind}.json."
     if path.is_dir() or text.endswith(os.sep):
         raise ValueError(f"{text!r} is a folder. {advice}")
     try:
@@ -25,11 +25,15 @@ def parse_trace(text: str) -> str:
         elif path.is_file():
             with path.open("r+b") as file:
                 # As when FILE is forgotten, and the command's first word takes its place.
-                if not START.encode().startswith(file.read(len(START))):
-                    raise ValueError(f"{text!r} exists, and is no trace of ours. {advice}")
+                if not start.encode().startswith(file.read(len(start))):
+                    raise ValueError(f"{text!r} exists, and is no {kind} of ours. {advice}")
     except OSError as error:
         raise ValueError(f"cannot write {text!r} ({error.strerror}).") from None
     return str(path)
+
+
+parse_trace = functools.partial(_parse_output, "trace", events.START)
+parse_report = functools.partial(_parse_output, "report", report.START)
 
 
 def prepare(settings: Settings) -> None:
@@ -37,19 +41,29 @@ def prepare(settings: Settings) -> None:
     os.mkdir(settings.logs_folder)
 
 
-def show(settings: Settings, verdicts: Sequence[Fault]) -> bool:
+def show(settings: Settings, summary: Summary, verdicts: Sequence[Fault]) -> bool:
     """Write the trace and print the table. Return whether all that was asked for could be done."""
-    is_done = settings.trace is None or _write_trace(settings.trace, settings, verdicts)
-    if text := table.describe(figures.found_in(settings.figures_folder), settings.gpu_memory):
-        output.say(text)
+    is_done = True
+    if (path := settings.trace) is not None:
+        is_done = _write("trace", path, lambda: chrome.write(path, settings.logs_folder, verdicts))
+        if is_done:
+            output.say(f"the trace is in {path}. Open it in Perfetto.")
+    if not summary.is_empty:
+        output.say(table.describe(summary))
     return is_done
 
 
-def _write_trace(path: str, settings: Settings, verdicts: Sequence[Fault]) -> bool:
+def write_report(settings: Settings, summary: Summary, command: Sequence[str], status: int) -> bool:
+    path = settings.report
+    return path is None or _write(
+        "report", path, lambda: report.write(path, summary, command, status)
+    )
+
+
+def _write(kind: str, path: str, write: Callable[[], None]) -> bool:
     try:
-        chrome.write(path, settings.logs_folder, verdicts)
+        write()
     except OSError as error:
-        output.say(f"error: the trace could not be written to {path} ({error.strerror}).")
+        output.say(f"error: the {kind} could not be written to {path} ({error.strerror}).")
         return False
-    output.say(f"the trace is in {path}. Open it in Perfetto.")
     return True

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from harness._util.text import name_ranks
 from harness.cli.in_command.clients import Client
 from harness.cli.messages import Fault
+from harness.cli.settings import Settings
 
 # The checks name their options as the marker has them.
 _AS_FLAGS = (
@@ -31,7 +32,8 @@ def say(text: str) -> str:
     return text
 
 
-def banner(gpus: int, visible: int, seed: int) -> str:
+def banner(settings: Settings, visible: int) -> str:
+    gpus, seed = settings.gpus, settings.seed
     hidden = f" CUDA_VISIBLE_DEVICES shows {visible} of them." if visible < gpus else ""
     return (
         f"{gpus} simulated GPU{'s' * (gpus > 1)}, computed on the CPU. This is no GPU run.{hidden} "

@@ -1,30 +1,25 @@
-"""The closing table: each rank's peak memory and its collectives."""
+"""The closing table: each rank's peak memory and its collectives, and what the peak consists of."""
 
-import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness._util import sizes
-from harness._util.text import name_ranks, spans
-from harness.cli.figures import Figures
+from harness._util.sizes import show
+from harness._util.text import name_ranks, ranks_by_value, spans
+from harness.cli.in_command.summary import Rank, Summary
 
-_HEADINGS = ("rank", "GPU", "peak memory", "collectives", "their bytes")
+_HEADINGS = ("rank", "GPU", "allocated", "reserved", "whole GPU", "collectives", "their bytes")
 _MOST_UNMERGED = 16
 
 
 class _Row(NamedTuple):
     rank: int | None
     gpu: int | None
-    figures: tuple[str, str, str]
+    figures: tuple[str, ...]
 
 
-def describe(processes: Iterable[Figures], capacity: int | None) -> str | None:
-    """Write the table. None if no process has used a GPU or made a collective call."""
-    ranks = _by_rank(processes)
-    if not any(each.peaks or each.calls or each.refusals for each in ranks):
-        return None
-    rows = [row for each in ranks for row in _rows_of(each, capacity)]
+def describe(summary: Summary) -> str:
+    rows = [row for each in summary.ranks for row in _rows_of(each, summary)]
     runs: Iterable[list[_Row]] = ([row] for row in rows)
     if len(rows) > _MOST_UNMERGED:
         alike = itertools.groupby(rows, lambda row: (row.rank is None, row.figures))
@@ -33,63 +28,69 @@ def describe(processes: Iterable[Figures], capacity: int | None) -> str | None:
         (_list(row.rank for row in run), _list(row.gpu for row in run), *run[0].figures)
         for run in runs
     ]
-    size = "" if capacity is None else f" of {sizes.show(capacity)} each"
-    lines = [
-        f"used on the GPUs{size}:",
-        *_align([_HEADINGS, *cells]),
-        *_refusals(ranks),
-        *([] if capacity is None else _overbooked(ranks, capacity)),
-        f"  Not counted: {sizes.NOT_COUNTED}.",
-    ]
-    return "\n".join(lines)
+    model = summary.model
+    lines = [*_align([_HEADINGS, *cells]), *_highest_peak(summary), *_notes(summary)]
+    first = f"used on the GPUs ({model.name}, {show(model.memory)} each):"
+    return "\n  ".join([first, *lines])
 
 
-def _by_rank(processes: Iterable[Figures]) -> list[Figures]:
-    """Merge the processes' figures by rank.
-
-    A test suite has many jobs. A rank gets the highest of its peaks, and all of its calls.
-    """
-    merged: dict[int | None, Figures] = {}
-    for process in processes:
-        total = merged.setdefault(process.rank, Figures(process.rank))
-        total.calls += process.calls
-        total.nbytes += process.nbytes
-        total.refusals += process.refusals
-        for gpu, peak in process.peaks.items():
-            total.peaks[gpu] = max(peak, total.peaks.get(gpu, 0))
-    return sorted(merged.values(), key=lambda each: (each.rank is None, each.rank))
-
-
-def _rows_of(rank: Figures, capacity: int | None) -> Iterator[_Row]:
-    traffic = f"{rank.calls:,}", sizes.show(rank.nbytes)
-    peaks: Sequence[tuple[int | None, int]] = sorted(rank.peaks.items())
-    for gpu, peak in peaks or [(None, 0)]:
-        share = "" if capacity is None else f" ({peak / capacity:.0%})"
-        yield _Row(rank.rank, gpu, (sizes.show(peak) + share, *traffic))
+def _rows_of(rank: Rank, summary: Summary) -> Iterator[_Row]:
+    traffic = f"{rank.calls:,}", show(rank.nbytes)
+    if not rank.gpus:
+        yield _Row(rank.number, None, ("", "", "", *traffic))
+    for gpu, use in sorted(rank.gpus.items()):
+        whole = summary.gpu_peaks[gpu]
+        share = f"{show(whole)} ({whole / summary.model.memory:.0%})"
+        yield _Row(rank.number, gpu, (show(use.allocated), show(use.reserved), share, *traffic))
         traffic = "", ""
 
 
-def _refusals(ranks: Sequence[Figures]) -> Iterator[str]:
-    """Name the ranks that ran out of memory, or a peak well under the size would read as a fit."""
-    refused = [each.rank for each in ranks if each.refusals]
+def _highest_peak(summary: Summary) -> Iterator[str]:
+    peaks = [(rank, gpu) for rank in summary.ranks for gpu in rank.breakdowns]
+    if not peaks:
+        return
+    rank, gpu = max(peaks, key=lambda peak: peak[0].gpus[peak[1]].total)
+    if (split := rank.breakdowns[gpu]).lines:
+        who = "a process that is no rank" if rank.number is None else f"rank {rank.number}"
+        yield f"The highest peak, of {who} on GPU {gpu}:"
+        yield from split.describe_parts()
+        yield "Its largest tensors, by the line that made them:"
+        yield from split.describe_lines()
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    """Say what makes a peak well under the size no proof of a fit."""
+    refused = [each.number for each in summary.ranks if each.refusals]
     names = [name_ranks(numbers)] if (numbers := [r for r in refused if r is not None]) else []
     names += ["a process that is no rank"] * (None in refused)
     if names:
-        yield f"  Ran out of memory: {', and '.join(names)}. A peak leaves out what was refused."
+        yield f"Ran out of memory: {', and '.join(names)}. A peak leaves out what was refused."
+    yield from _visits(summary)
+    for gpu, peaks in summary.overbooked():
+        yield (
+            f"GPU {gpu} may not fit: the peaks of {name_ranks(peaks)} on it add up to "
+            f"{show(sum(peaks.values()))}, though here they came at different times."
+        )
+    if summary.cut_short:
+        yield f"The run was cut short: {summary.cut_short}. A whole run may need more."
+    if summary.model.counts_only_tensors:
+        yield "A size under 4 GiB counts tensors alone: no context, NCCL or fragmentation."
 
 
-def _overbooked(ranks: Sequence[Figures], capacity: int) -> Iterator[str]:
-    users: dict[int, dict[int, int]] = collections.defaultdict(dict)
-    for each in ranks:
-        for gpu, peak in each.peaks.items():
-            if each.rank is not None:
-                users[gpu][each.rank] = peak
-    for gpu, peaks in sorted(users.items()):
-        if len(peaks) > 1 and (total := sum(peaks.values())) > capacity:
-            yield (
-                f"  GPU {gpu} may not fit: the peaks of {name_ranks(peaks)} on it add up to "
-                f"{sizes.show(total)}, and each process was held to its size alone."
-            )
+def _visits(summary: Summary) -> Iterator[str]:
+    for gpu in sorted({visit.gpu for visit in summary.visits}):
+        texts = {}
+        for visit in (each for each in summary.visits if each.gpu == gpu):
+            text = f"a context on GPU {gpu}, which is that of {name_ranks(visit.owners)}, from "
+            text += visit.first_line
+            if visit.allocated:
+                text += f", and {show(visit.allocated)} of tensors there"
+                text += f", most from {visit.largest_line}" * bool(visit.largest_line)
+            texts[visit.rank] = text
+        for text, ranks in ranks_by_value(texts).items():
+            yield f"On another rank's GPU: {name_ranks(ranks)} had {text}."
+    if summary.visits:
+        yield "Call torch.cuda.set_device first, and give torch.load a map_location."
 
 
 def _list(numbers: Iterable[int | None]) -> str:
@@ -99,5 +100,6 @@ def _list(numbers: Iterable[int | None]) -> str:
 def _align(lines: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        cells = (cell.rjust(width) for cell, width in zip(line, widths, strict=True))
-        yield f"  {'  '.join(cells)}".rstrip()
+        yield "  ".join(
+            cell.rjust(width) for cell, width in zip(line, widths, strict=True)
+        ).rstrip()

@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing.util
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -18,20 +19,28 @@ class Exit:
     Python tells an exit handler nothing of the status, so this pieces it together.
     """
 
-    def __init__(self, at_exit: Callable[[], None]) -> None:
-        self._at_exit = at_exit
+    def __init__(self) -> None:
+        self._handlers: list[Callable[[], None]] = []
         self._status: object = None
         self._is_exiting = False
+        self._watched = os.getpid()
         atexit.register(self._run)
         wrap(sys, "exit")(self._note_status)
 
-    def watch_child(self) -> None:
-        """Run the exit handler in a child of multiprocessing too.
+    def add(self, handler: Callable[[], None]) -> None:
+        """Call it at the exit, perhaps more than once."""
+        self._handlers.append(handler)
+
+    def watch_this_process(self) -> None:
+        """Run the handlers also if this is a child that has dropped its parent's.
 
         multiprocessing's children skip atexit, and drop the finalizers made before they run.
         """
         if multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, self._run_in_child, exitpriority=_LAST)
+        elif self._watched != os.getpid():
+            self._watched = os.getpid()
+            atexit.register(self._run)
 
     def is_failing(self) -> bool:
         """Whether an exception is on its way out, or the process exits with an error."""
@@ -50,7 +59,8 @@ class Exit:
 
     def _run(self) -> None:
         self._is_exiting = True
-        self._at_exit()
+        for handler in self._handlers:
+            handler()
 
     def _run_in_child(self) -> None:
         if sum(not thread.daemon for thread in threading.enumerate()) <= 1:  # or they work on

@@ -1,19 +1,20 @@
-"""Holding this process to ``--gpu-memory``, and measuring it for the table and the trace."""
+"""Measuring this process for the table, the report and the trace."""
 
 import atexit
 import contextlib
 import os
+import pickle
 import sys
 import tempfile
 import threading
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from harness import devices
 from harness._compat import groups
-from harness.cli.figures import Figures
+from harness.cli.figures import Details, Figures, GpuUse
+from harness.cli.in_process.exits import Exit
 from harness.cli.settings import Settings
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.tracker import PreparedCall
@@ -21,10 +22,11 @@ from harness.rank import tracing
 from harness.sim.machine import machine
 from harness.sim.memory import usage
 
+_GROWTH = 1.25  # of a peak, after which it is split anew, in case the process gets killed
 
-def install(settings: Settings) -> None:
-    usage.configure(settings.gpu_memory, round_up=True)
-    meter = _Meter(settings.figures_folder)
+
+def install(settings: Settings, exits: Exit) -> None:
+    meter = _Meter(settings.figures_folder, exits)
     machine.observers.add(meter)
     observers.append(meter)
     groups.wrap_default_group_changes(meter.change_default_group)
@@ -40,28 +42,38 @@ def _mark_uncaught_error() -> None:
 
 
 class _Meter:
-    """Measures this process. It keeps peaks of its own, since the program may reset torch's."""
+    """Measures this process. Its peaks are the simulator's own, which a program cannot reset."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, exits: Exit) -> None:
+        self._folder, self._exits = folder, exits
+        exits.add(self._end)
         self.forget()
 
     def forget(self) -> None:
-        self._figures = Figures()
-        self._peaks: dict[int | None, int] = {}  # by this process's number for the GPU
+        self._figures, self._details = Figures(), Details()
+        self._split_at: dict[int, int] = {}  # each GPU's peak when it was last split
         self._descriptor: int | None = None
         self._lock = threading.RLock()
 
-    def memory_changed(self, used: usage.Usage) -> None:
-        if used.allocated > self._peaks.get(used.index, 0) and used.index is not None:
-            self._peaks[used.index] = used.allocated
-            self._figures.peaks[machine.slot_of(used.index)] = used.allocated
-            self._save()
+    def memory_grew(self, used: usage.Usage) -> None:
+        peak, use = used.peaks[0], self._figures.gpus.get(used.slot) or GpuUse(used.first_line)
+        use.allocated, use.reserved = peak.allocated, peak.reserved
+        use.outside = max(use.outside, sum(peak.outside.values()))
+        use.has_communicator |= used.has_communicator
+        self._figures.gpus[used.slot] = use
+        if peak.allocated > _GROWTH * self._split_at.get(used.slot, 0):
+            self._split(used)
+        self._save()
 
-    def faulted(self, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError):
-            self._figures.refusals += 1
-            self._save()
+    def surveyed(self) -> None:
+        for used in tuple(usage.by_device.values()):
+            if used.slot in self._figures.gpus:
+                self._split(used)
+        self._save()
+
+    def ran_out(self) -> None:
+        self._figures.refusals += 1
+        self.surveyed()
 
     def called(self, prepared: PreparedCall, is_shared: bool) -> None:
         pass
@@ -75,18 +87,32 @@ class _Meter:
     def change_default_group(self, original: Any, group: dist.ProcessGroup | None) -> None:
         original(group)
         if group is None:
+            self._end()
             return
         if self._figures.rank not in (None, group.rank()):  # its figures so far are another rank's
             if self._descriptor is not None:
                 os.close(self._descriptor)
             self.forget()
             for used in tuple(usage.by_device.values()):
-                self.memory_changed(used)
-        self._figures.rank = group.rank()
+                if used.has_context:
+                    used.restart_peak()
+                    self.memory_grew(used)
+        self._figures.rank, self._figures.has_ended_well = group.rank(), False
         self._save()
+
+    def _split(self, used: usage.Usage) -> None:
+        self._split_at[used.slot] = used.peaks[0].allocated
+        self._details.breakdowns[used.slot] = used.breakdown(used.peaks[0])
+        self._figures.pickled_details = pickle.dumps(self._details)
+
+    def _end(self) -> None:
+        if self._descriptor is not None:
+            self._figures.has_ended_well = not self._exits.is_failing()
+            self.surveyed()
 
     def _save(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # this process has outlived the command
             if self._descriptor is None:
                 self._descriptor, _ = tempfile.mkstemp(dir=self._folder)
+                self._exits.watch_this_process()
             os.pwrite(self._descriptor, self._figures.encode(), 0)

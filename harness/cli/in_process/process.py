@@ -31,12 +31,13 @@ class Process:
 
     interceptor: Interceptor
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, exits: Exit) -> None:
         self._options = settings.options()
         self._link = Connection(settings.socket_path)
         self.tracker = JobTracker(self._link)
         self.tracker.deferred_warnings = self._warnings = ForwardedWarnings(self._link)
-        self._exit = Exit(self._finish)
+        self._exit = exits
+        exits.add(self._finish)
         self._orders: socket.socket | None = None  # while it is in a job
         self._has_aborted = False
         self._has_joined = False
@@ -70,7 +71,7 @@ class Process:
         """Before the backend is made. No rank gets past that until all have been here."""
         if not self._has_joined:
             self._has_joined = True
-            self._exit.watch_child()
+            self._exit.watch_this_process()
         name = store.compare_set(_STORE_KEY, "", uuid.uuid4().hex)  # the first to come names it
         job, pages, line = self._link.join(Join(name.decode(), rank, size, current_test()))
         self._warnings.seat = job, rank

@@ -8,6 +8,7 @@ import torch
 from harness import devices
 from harness._util.imports import once_imported
 from harness.cli.in_process import measures, seeding
+from harness.cli.in_process.exits import Exit
 from harness.cli.in_process.process import Process
 from harness.cli.settings import Settings
 from harness.rank import dynamo
@@ -22,6 +23,8 @@ _OUR_RANKS = ("harness.rank.server", "harness.rank.main")
 def install(variable: str) -> None:
     settings = Settings.inherited(variable)
     simulator.install(settings.gpus)
+    simulator.choose_gpus(settings.gpu, settings.shared_gpus())
+    exits = Exit()
     identity.start_at_first_use(
         functools.partial(visible_slots, settings.gpus),
         functools.partial(seeding.first_seed, settings),
@@ -30,6 +33,6 @@ def install(variable: str) -> None:
     if not any(name in sys.modules for name in _OUR_RANKS):
         kind = devices.named("simcuda")
         devices.make_current(kind)
-        Process(settings).install_checks(kind)
+        Process(settings, exits).install_checks(kind)
         once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())
-    measures.install(settings)
+    measures.install(settings, exits)

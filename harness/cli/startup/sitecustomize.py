@@ -12,7 +12,7 @@ _OWN_FOLDER = os.path.join("harness", "cli", "startup")
 
 
 class _AfterTorch:
-    """A finder that finds nothing itself. It only follows the loading of torch and of our package.
+    """A finder that finds nothing itself. It only follows the loading of torch, pynvml and us.
 
     The simulator cannot be imported while one of our modules is half loaded, so if that is who
     imports torch, the installation waits for that module's end.
@@ -26,7 +26,8 @@ class _AfterTorch:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         is_torch = name == "torch" and not self._has_torch
-        if self._is_done or not (is_torch or name.startswith("harness.")):
+        is_followed = not self._is_done and (is_torch or name.startswith("harness."))
+        if not (is_followed or name == "pynvml"):
             return None
         if is_torch:
             _map_this_file()
@@ -44,6 +45,8 @@ class _AfterTorch:
             loader.exec_module(module)  # type: ignore[attr-defined]
         finally:
             self._loading -= 1
+        if module is sys.modules.get("pynvml") and self._settings:
+            _simulate_nvml(module, self._settings)
         self._has_torch |= module is sys.modules.get("torch")
         if self._has_torch and not (self._loading or self._is_done):
             self._is_done = True
@@ -72,6 +75,14 @@ def _map_this_file() -> None:
     with open(__file__, "rb") as file:
         mark = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # so that it stays while Python shuts down
+
+
+def _simulate_nvml(pynvml: object, settings: str) -> None:
+    try:
+        from harness.cli.monitors import nvml
+    except ImportError:  # another environment, to which the machine has no driver
+        return
+    nvml.install(pynvml, settings)
 
 
 def _install(settings: str) -> None:

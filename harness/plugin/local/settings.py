@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pytest
 
-from harness import devices
+from harness import devices, gpu_models
 from harness._util import sizes
 from harness._util.text import words
 from harness.driver import fleet
@@ -44,6 +44,7 @@ _OPTIONS = {
     ),
     "timeout": ("SECONDS", f"timeout of tests that name none (default: {DEFAULT_TIMEOUT:g})"),
     "allow-hazards": ("NAMES", "hazards to let through, in tests that name none"),
+    "gpu-model": ("CARD", "simcuda's card, such as H100, in tests that name none"),
     "gpu-memory": ("SIZE", "each GPU's memory, such as 24GiB, in tests that name none"),
     "trace": ("DIR", "write a Chrome trace of each test's ranks to this folder, for Perfetto"),
     "shrink-time": (
@@ -75,6 +76,7 @@ class Settings:
     same_line: bool
     allow_hazards: tuple[str, ...]
     check_leaks: bool
+    gpu_model: str | None
     gpu_memory: int | None
     trace: Path | None
 
@@ -135,6 +137,7 @@ def read(config: pytest.Config) -> Settings:
         same_line=option("same-line", _parse_flag, False),
         allow_hazards=option("allow-hazards", parse_hazards, ()),
         check_leaks=option("check-leaks", _parse_flag, False),
+        gpu_model=option("gpu-model", lambda text: gpu_models.parse("it", text).name, None),
         gpu_memory=option("gpu-memory", lambda text: sizes.parse("it", text), None),
         trace=option("trace", lambda text: _parse_folder(config, text), None),
     )

@@ -1,12 +1,13 @@
 """Ops that torch builds differently on an accelerator, written here in differentiable ops."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness._compat.dispatcher import register
+from harness._compat.dispatcher import composite, register
 
 aten = torch.ops.aten
 
@@ -50,7 +51,16 @@ def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     return bool(aten._has_compatible_shallow_copy_type.default.decompose(first, second))
 
 
+def _softmax(name: str, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """CUDA reads float16 and writes float32 in one kernel, with no copy of the input."""
+    if values.dtype is torch.float16 and dtype is torch.float32:
+        return getattr(aten, f"_{name}").default(values, dim, True)
+    return composite(f"aten::{name}.int")(values, dim, dtype)
+
+
 _COMPOSITES: dict[str, Callable[..., Any]] = {
+    "aten::softmax.int": functools.partial(_softmax, "softmax"),
+    "aten::log_softmax.int": functools.partial(_softmax, "log_softmax"),
     "aten::_thnn_fused_lstm_cell": _lstm_cell,
     "aten::_thnn_fused_gru_cell": _gru_cell,
     "aten::_has_compatible_shallow_copy_type": _can_swap_data,
@@ -59,6 +69,6 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 def install() -> None:
     torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
-    for name, composite in _COMPOSITES.items():
+    for name, built in _COMPOSITES.items():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):  # the second is for inference mode
-            register(name, key, composite)
+            register(name, key, built)

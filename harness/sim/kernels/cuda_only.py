@@ -55,7 +55,6 @@ def _scaled_mm(
             "scaling by blocks",
             "Use float32 scales: one for each matrix, or of shapes (rows, 1) and (1, columns)",
         )
-    limits.warn_unchecked("_scaled_mm", "It needs capability 8.9, so a real A100 refuses it")
     result = left.float() @ right.float() * left_scale.view(-1, 1) * right_scale.view(1, -1)
     if bias is not None:
         result += bias

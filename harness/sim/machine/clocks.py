@@ -103,6 +103,12 @@ class Stream:
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
+    @property
+    def handle(self) -> int:
+        """As on CUDA, 0 for a default stream and different for each other one."""
+        number = id(self) if self.stream_id is None else self.stream_id
+        return number and (self.device_index + 1) << 16 | number
+
     def launch(self, host: Host, name: str, site: Any = None, ticks: int = 1) -> Launch:
         """Queue work. What the host has waited for orders it, but not another thread's next."""
         hosts, own, seen = self._joined

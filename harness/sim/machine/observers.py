@@ -56,6 +56,21 @@ class Observer(WaitObserver, Protocol):
 
     def memory_changed(self, usage: Any) -> None: ...
 
+    def memory_grew(self, usage: Any) -> None:
+        """A device has a new peak, context or communicator."""
+
+    def refusing(self, usage: Any, nbytes: int, stream: Stream) -> None:
+        """The allocator has no room for that many bytes."""
+
+    def ran_out(self) -> None:
+        """A device's memory has, for the allocator, a context or NCCL."""
+
+    def surveying(self) -> None:
+        """The blocks' roles are about to be read."""
+
+    def surveyed(self) -> None:
+        """They have been brought up to date, after a new peak."""
+
     def settled(self) -> None:
         """All work so far counts as ended, as between tests."""
 

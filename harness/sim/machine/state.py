@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness import devices
+from harness import devices, gpu_models
 from harness._util.callers import user_site, where
 from harness.sim.machine.clocks import Clock, Event, Host, Launch, Poll, Stream, join, lock
 from harness.sim.machine.device import Device
@@ -47,6 +47,7 @@ class Machine:
     """There is one in a process."""
 
     def __init__(self) -> None:
+        self.model = gpu_models.DEFAULT  # of all its GPUs
         self.driver = Driver()
         self.devices = _Devices()
         self.observers = Observers()

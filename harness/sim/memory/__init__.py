@@ -1,1 +1,1 @@
-"""Device and pinned memory: storages over host bytes, and how much each device holds."""
+"""Device and pinned memory: storages over host bytes, the caching allocator, and what it holds."""

@@ -1,73 +1,79 @@
-"""The error for a block that does not fit. It begins as CUDA's does, since programs parse that."""
+"""The errors for what does not fit. They begin as CUDA's and NCCL's do, which programs parse."""
 
-import collections
-import gc
-import linecache
+import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 
-from harness._util import callers, sizes
-from harness._util.text import shorten
+from harness._util import callers
+from harness._util.sizes import show
+from harness.sim.machine import machine
 
 if TYPE_CHECKING:
-    from harness.sim.memory.usage import Block, Usage
-
-_MOST_LINES = 8
-_WIDEST_SOURCE = 100
+    from harness.sim.memory.usage import Usage
 
 
-def error(
-    usage: "Usage", size: int, capacity: int | None, block_type: type["Block"]
-) -> torch.OutOfMemoryError:
-    assert usage.limit is not None
-    room = f"GPU {usage.index} has"
-    if capacity is not None:
-        free = sizes.show(max(0, capacity - usage.allocated))
-        room += f" a total capacity of {sizes.show(capacity)} of which {free} is free, with"
-    room += f" {sizes.show(usage.allocated)} in use"
-    if usage.limit != capacity:
-        room += f", and set_per_process_memory_fraction allows {sizes.show(usage.limit)}"
-    # A search at this rare moment spares every allocation the upkeep of a list. Unlike isinstance,
-    # issubclass runs no code of the objects' own.
-    live = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), block_type) and each.usage is usage and each.size
+def from_allocator(usage: "Usage", nbytes: int) -> torch.OutOfMemoryError:
+    allocator = usage.allocator
+    idle = allocator.reserved - allocator.allocated
+    first = [
+        f"CUDA out of memory. Tried to allocate {show(allocator.segment_size(nbytes))}.",
+        _room(usage),
+        f"Of the allocated memory {show(allocator.allocated)} is allocated by PyTorch, and "
+        f"{show(idle)} is reserved by PyTorch but unallocated.",
     ]
-    lines = [
-        f"CUDA out of memory. Tried to allocate {sizes.show(size)}. {room}.",
-        f"Allocated at {callers.where()}, on simcuda.",
-        *_largest(live),
-        f"A real GPU also needs room for {sizes.NOT_COUNTED}.",
+    if allocator.limit is not None:
+        first.append(f"set_per_process_memory_fraction allows {show(allocator.limit)}.")
+    if idle >= nbytes and not allocator.settings.expandable_segments:
+        first.append("Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation.")
+    where = f"Allocated at {callers.where()}, on simcuda."
+    return torch.OutOfMemoryError("\n".join([" ".join(first), where, *_details(usage)]))
+
+
+def for_context(usage: "Usage", nbytes: int) -> torch.AcceleratorError:
+    first = f"This process needs about {show(nbytes)} for a context, at {callers.where()}."
+    lines = ["CUDA error: out of memory", f"{first} {_room(usage)}", *_others(usage)]
+    return torch.AcceleratorError("\n".join(lines))
+
+
+def for_nccl(usage: "Usage", nbytes: int) -> dist.DistBackendError:
+    first = (
+        f"NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'. A communicator needs "
+        f"about {show(nbytes)} at its first call, at {callers.where()}, and cannot use torch's "
+        f"cache. Make that call earlier, or call torch.cuda.empty_cache() before. {_room(usage)}"
+    )
+    return dist.DistBackendError("\n".join([first, *_details(usage)]))
+
+
+def _room(usage: "Usage") -> str:
+    capacity, holders = machine.model.memory, usage.holders()
+    free = max(0, capacity - sum(each.nbytes for each in holders))
+    sentences = [
+        f"GPU {usage.index} has a total capacity of {show(capacity)} of which {show(free)} is free."
     ]
-    return torch.OutOfMemoryError("\n".join(lines))
+    for each in holders:
+        is_own = each.pid == os.getpid()
+        who = "Including non-PyTorch memory, this process" if is_own else f"Process {each.pid}"
+        sentences.append(f"{who} has {show(each.nbytes)} memory in use.")
+    return " ".join(sentences)
 
 
-def _largest(live: list["Block"]) -> list[str]:
-    by_line = collections.defaultdict(list)
-    for block in live:
-        by_line[callers.line_of(block.made_at)].append(block)
-    ranked = sorted(by_line.items(), key=lambda item: -_total(item[1]))
-    text = ["The largest live tensors, by the line that made them:"] if live else []
-    for line, blocks in ranked[:_MOST_LINES]:
-        text.append(f"{sizes.show(_total(blocks)):>13}  {callers.describe(line)}: {_name(blocks)}")
-        if source := line and linecache.getline(*line).strip():
-            text.append(f"{'':17}{shorten(source, _WIDEST_SOURCE)}")
-    if rest := [block for _, blocks in ranked[_MOST_LINES:] for block in blocks]:
-        text.append(f"{sizes.show(_total(rest)):>13}  other lines: {_name(rest)}")
-    return text
+def _details(usage: "Usage") -> Iterator[str]:
+    split = usage.breakdown()
+    if split.lines:
+        yield "The largest live tensors, by the line that made them:"
+        yield from split.describe_lines()
+    yield "What this process holds there:"
+    yield from split.describe_parts()
+    yield from _others(usage)
+    if machine.model.counts_only_tensors:
+        yield "A size under 4 GiB counts tensors alone. A real GPU needs more."
 
 
-def _total(blocks: list["Block"]) -> int:
-    return sum(block.size for block in blocks)
-
-
-def _name(blocks: list["Block"]) -> str:
-    largest = max(blocks, key=lambda block: block.size)
-    first = largest.base  # which may have been resized since
-    shape = list(first.shape)
-    if first.nbytes != largest.nbytes:
-        shape = [largest.nbytes // first.element_size()]
-    name = f"{str(first.dtype).removeprefix('torch.')}{shape}"
-    return name if len(blocks) == 1 else f"{len(blocks)} tensors, the largest {name}"
+def _others(usage: "Usage") -> Iterator[str]:
+    for each in usage.holders():
+        if each.pid != os.getpid():
+            who = f"Process {each.pid}" if each.rank < 0 else f"Rank {each.rank}"
+            yield f"{who} holds {show(each.nbytes)} of this GPU, and came to it at {each.line}."

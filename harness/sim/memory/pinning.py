@@ -9,6 +9,7 @@ from torch import Tensor
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness._util import callers
 from harness.sim.machine import machine
+from harness.sim.memory.pinned_counters import PinnedBlock
 
 _registered: dict[int, int] = {}  # sizes by address, of what cudaHostRegister has pinned in place
 
@@ -41,7 +42,8 @@ def label(tensor: Tensor) -> Tensor:
     machine.driver.refuse_if_forked()
     if tensor.layout is not torch.strided:
         return tensor
-    vars(tensor.untyped_storage())["pinned"] = True
+    if not hasattr(storage := tensor.untyped_storage(), "pinned"):
+        vars(storage)["pinned"] = storage.nbytes() and PinnedBlock(storage.nbytes())
     machine.observers.tell("pinned", tensor)
     return tensor
 

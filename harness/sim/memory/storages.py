@@ -18,23 +18,60 @@ from harness._util.regions import View, bytes_up_to
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Launch, Stream
 from harness.sim.machine.observers import Touch
-from harness.sim.memory.usage import Block, Usage, by_device
+from harness.sim.memory.blocks import Block
+from harness.sim.memory.breakdown import ACTIVATIONS, OTHER, PARAMETERS
+from harness.sim.memory.usage import Usage, by_device
 
 _alias = native("aten::alias")
 set_storage = native("aten::set_.source_Storage_storage_offset")
 _driver, _observers = machine.driver, machine.observers
+# A block's role until a survey finds a better one. FSDP resizes the storages of its parameters.
+_FACTORIES = "empty empty_strided zeros ones full rand randn randint arange UntypedStorage"
+_ROLES = {**dict.fromkeys(_FACTORIES.split(), OTHER), "resize_": PARAMETERS}
+usual_role = [ACTIVATIONS]  # of what other ops make
 
 
-class Backing(Block):
+def end_step() -> None:
+    usual_role[0] = ACTIVATIONS
+
+
+class Backing:
     """What a device's storage keeps alive: its host storage, and its block of the device."""
 
     host: UntypedStorage
+    base: Tensor  # the host's tensor that it was made for
     place: View | None = None  # of the base, while that can stand for a view like it
     history: Any = None  # an observer's own record of it
+    block: Block | None = None
+    _other_streams: frozenset[Stream] = frozenset()  # for which its block must wait once freed
+
+    def __init__(self, usage: Usage | None, made_at: callers.Site, layout: View) -> None:
+        """Make one with no block. It has no ``usage`` if its memory is counted elsewhere."""
+        self.usage, self.made_at, self.layout, self.nbytes = usage, made_at, layout, 0
+
+    def allocate(self, nbytes: int, op: str, stream: Stream | None = None) -> None:
+        """Get a block for that op, and only then let go of the old one, as CUDA does."""
+        old, block = self.block, None
+        if nbytes and (usage := self.usage) is not None:
+            stream = stream or machine.current_stream(usage.index)
+            role = _ROLES.get(op) or usual_role[0]
+            block = usage.allocate(nbytes, stream, self.made_at, self.layout, role)
+        self.block, self.nbytes = block, nbytes
+        if old is not None and self.usage is not None:
+            self.usage.free(old, self._other_streams)
+            self._other_streams = frozenset()
+
+    def record_stream(self, stream: Stream) -> None:
+        if self.block is not None and stream is not self.block.segment.pool.stream:
+            self._other_streams |= {stream}
+
+    def label(self, role: str, *, in_place_of: tuple[str, ...] | None = None) -> None:
+        if self.block is not None and (in_place_of is None or self.block.role in in_place_of):
+            self.block.role = role
 
     def __del__(self) -> None:
-        if self.nbytes:
-            self.count(0)
+        if self.block is not None:
+            self.usage.free(self.block, self._other_streams)  # type: ignore[union-attr]
         for tell in _observers.freed:
             tell(self)
 
@@ -44,8 +81,9 @@ def backing_of(storage: Any) -> Backing:
         backing: Backing = storage.backing
     except AttributeError:  # C++ made it with from_blob, over memory that is counted already
         host = point_at(storage.data_ptr(), CPU, storage.nbytes())
-        backing = Backing(Usage(), host.nbytes(), None, _tensor_over(host, torch.uint8))
-        backing.host = host
+        backing = Backing(None, None, bytes_up_to(host.nbytes()))
+        backing.host, backing.base = host, _tensor_over(host, torch.uint8)
+        backing.nbytes = host.nbytes()
     return backing
 
 
@@ -60,6 +98,7 @@ def touches_of(tensor: Tensor, is_write: bool) -> list[Touch]:
 
 def record_stream(tensor: Tensor, stream: Stream) -> None:
     for backing, _, _ in touches_of(tensor, False):
+        backing.record_stream(stream)
         _observers.tell("stream_recorded", backing, stream)
 
 
@@ -117,16 +156,20 @@ def to_device(
         nbytes = host_storage.nbytes()
         if planned and nbytes and planned[0].nbytes != nbytes:  # the CPU's layout is not the plan's
             planned.clear()
+        place = sizes, strides, offset, dtype
         if planned and nbytes:
             backing = planned.pop(0)
+        elif launch is None:
+            backing = Backing(by_device[device.index], callers.user_site(), place)
+            backing.allocate(nbytes, "")
         else:
-            site = callers.user_site() if launch is None else launch.site
-            backing = Backing(by_device[device.index], nbytes, site, host)
+            backing = Backing(by_device[device.index], launch.site, place)
+            backing.allocate(nbytes, launch.name, launch.stream)
         backing.host = host_storage
         if has_bits:
             backing.base = _tensor_over(host_storage, dtype)
         else:
-            backing.base, backing.place = host, (sizes, strides, offset, dtype)
+            backing.base, backing.place = host, place
         storage = point_at(host_storage.data_ptr(), device, nbytes)
         storage.backing, host_storage.device_storage = backing, weakref.ref(storage)
         for tell in _observers.allocated:
@@ -143,17 +186,21 @@ def follow_host(tensor: Tensor, host: Tensor, launch: Launch | None) -> None:
     """Give ``tensor`` the size that an op has given its host view, as ``out=`` may."""
     if host.shape != tensor.shape or host.stride() != tensor.stride():
         storage = tensor.untyped_storage()
-        _follow_host_storage(storage, kept=0)
+        backing = backing_of(storage)
+        try:
+            if backing.host.nbytes() != backing.nbytes:
+                backing.allocate(backing.host.nbytes(), "" if launch is None else launch.name)
+        finally:
+            _follow_host_storage(storage, kept=0)
         set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
         if launch is not None:
             machine.launch(launch.stream, launch.name, touches_of(tensor, True))
 
 
-def resize(storage: UntypedStorage, nbytes: int) -> None:
+def resize(storage: UntypedStorage, nbytes: int, op: str = "resize_") -> None:
     backing = backing_of(storage)
     host, kept = backing.host, backing.host.nbytes()
-    if nbytes > kept:
-        backing.usage.admit(nbytes)  # CUDA copies from the old block, so both must fit
+    backing.allocate(nbytes, op)
     backing.place = None
     host.resize_(nbytes)
     if nbytes > kept:
@@ -162,10 +209,11 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
-    by_device[device.index].admit(nbytes)
+    backing = Backing(by_device[device.index], callers.user_site(), bytes_up_to(nbytes))
+    backing.allocate(nbytes, "UntypedStorage")
     launch = machine.launch(machine.current_stream(device.index), "UntypedStorage", (), ticks=0)
     host = torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU)
-    return to_device(host, device, launch, is_written=False).untyped_storage()
+    return to_device(host, device, launch, False, [backing]).untyped_storage()
 
 
 def poison(host: Tensor) -> Tensor:
@@ -194,11 +242,6 @@ def _follow_host_storage(storage: Any, kept: int) -> None:
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
         backing.place = None
         repoint(storage, host.data_ptr(), host.nbytes())
-        try:
-            if host.nbytes() > backing.nbytes:  # an op's out= has not been through resize
-                backing.usage.admit(host.nbytes())
-        finally:
-            backing.count(host.nbytes())
         copied = [(backing, bytes_up_to(kept), False)] if kept else []  # into the new block
         stream = machine.current_stream(storage.device.index)
         launch = machine.launch(stream, "resize_", copied, ticks=len(copied))

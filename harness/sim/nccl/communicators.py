@@ -20,6 +20,7 @@ from harness.collectives.buffers import Use, uses_of
 from harness.collectives.in_rank.nccl import OrderRules
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Event
+from harness.sim.memory import usage
 from harness.sim.nccl import exchanges, reductions, rules, streams, transfers, works
 from harness.sim.nccl.deferring import Deferred
 from harness.sim.nccl.in_flight import InFlight
@@ -68,6 +69,8 @@ class Communicator:
 
     def launch(self, call: Operation) -> dist.Work:
         device, request = self.check(call), Request.of(call)
+        if machine.host is not None:
+            usage.by_device[device.index].add_communicator(self)
         if call.is_message and self.batch is None:
             self._messages.check_unbatched(call)
         with machine.acting_as(None):  # how the bytes are moved is none of the program's doing
@@ -126,6 +129,8 @@ class Communicator:
     def close(self) -> None:
         self.is_closed = True
         self._in_flight.abandon()
+        for each in tuple(usage.by_device.values()):
+            each.remove_communicator(self)
 
     def abort(self, gloo: dist.ProcessGroupGloo) -> None:
         """End a collective that is still waiting. gloo closes its connections when a wait fails."""

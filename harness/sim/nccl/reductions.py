@@ -17,7 +17,7 @@ from harness.sim.machine import CPU
 from harness.sim.nccl import transfers
 from harness.sim.nccl.operations import Operation
 
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 REDUCIBLE = {getattr(torch, name) for name in backends.NCCL.reducible_dtypes or ()}
 _SUMS = ("AVG", "PREMUL_SUM")
 
@@ -50,10 +50,10 @@ def launch(call: Operation, gloo: dist.ProcessGroupGloo) -> dist.Work:
 
 def _gloo_agrees(op: str, dtype: torch.dtype) -> bool:
     if op == "SUM":
-        return dtype not in (torch.bool, *_FLOAT8)  # in a sum of bools gloo stores the count
+        return dtype not in (torch.bool, *FLOAT8)  # in a sum of bools gloo stores the count
     if op == "AVG":
         return dtype in (torch.float64, torch.float32, torch.bfloat16) or dtype.is_complex
-    return op != "PREMUL_SUM" and dtype not in _FLOAT8 and not _drops_nan(op, dtype)
+    return op != "PREMUL_SUM" and dtype not in FLOAT8 and not _drops_nan(op, dtype)
 
 
 def _drops_nan(op: str, dtype: torch.dtype) -> bool:
@@ -65,7 +65,7 @@ def _prepare(pieces: list[Tensor], op: str, factor: float | None, size: int) -> 
     """A copy for gloo to reduce, with the elements in its last dimension."""
     flat = torch.cat([piece.reshape(-1) for piece in pieces])
     dtype = flat.dtype
-    if dtype in _FLOAT8 or (dtype is torch.bool and op == "SUM"):
+    if dtype in FLOAT8 or (dtype is torch.bool and op == "SUM"):
         flat = flat.float()
     if factor is not None:  # which NCCL first rounds to the tensor's dtype
         flat *= torch.tensor(factor, dtype=dtype.to_real(), device=CPU)
@@ -84,7 +84,7 @@ def _conclude(total: Tensor, dtype: torch.dtype, op: str, size: int) -> Tensor:
     if op == "AVG" and dtype is not torch.float16:
         is_integer = not (dtype.is_floating_point or dtype.is_complex)
         total = total.div(size, rounding_mode="trunc" if is_integer else None)
-    if dtype in _FLOAT8:  # NCCL's conversion saturates
+    if dtype in FLOAT8:  # NCCL's conversion saturates
         total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return total
 

@@ -6,11 +6,13 @@ These follow torch's ProcessGroupNCCL.cpp. They hold whether or not the collecti
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from harness import backends
 from harness._util.callers import where
 from harness._util.regions import is_dense
+from harness.sim.machine import machine
 from harness.sim.nccl import reductions
 from harness.sim.nccl.operations import MESSAGES, Operation
 from harness.sim.ops.rules import asserts
@@ -128,6 +130,13 @@ def check_support(call: Operation) -> None:
     for dtype in dtypes - reductions.REDUCIBLE if op else ():
         problem = f"Unsupported Float8 type for NCCL reduction: {dtype}"
         _refuse(RuntimeError, problem, "Convert it to a wider float")
+    if op and dtypes & {*reductions.FLOAT8} and not machine.model.reduces_float8:
+        _refuse(
+            dist.DistBackendError,
+            "NCCL error: invalid argument. FP8 reduction support begins with sm90 capable devices, "
+            f"and the simulated {machine.model.name} is older",
+            "Convert it to a wider float, or choose a card such as the H100",
+        )
     if call.name == "allreduce_coalesced_" and len(dtypes) > 1:
         _refuse(TypeError, "Tensors must have identical type", "Reduce each dtype by itself")
     if not all(tensor.is_contiguous() for tensor in call.tensors):

@@ -23,6 +23,7 @@ _NAMES = {
     "alltoall_": "all_to_all",
     "alltoall_base_": "all_to_all_single",
 }
+_WITH_LISTS = ("allgather_", "reduce_scatter_")
 
 
 class Request(NamedTuple):
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     name: str
     touches: list[Touch]
     copied: list[Touch]  # by torch, after NCCL's kernel
+    flat_bytes: int = 0  # of the one buffer that torch puts in place of a list
 
     @classmethod
     def of(cls, operation: Operation) -> "Request":
@@ -40,7 +42,10 @@ class Request(NamedTuple):
         writes = [touch for tensor in written for touch in storages.touches_of(tensor, True)]
         # torch gathers an even list into one buffer, and then copies from that on its own stream.
         parts = (reads, writes) if operation.gathers_even_list() else (reads + writes, [])
-        return cls(_NAMES.get(name, name.strip("_")), *parts)
+        listed = operation.inputs if name == "reduce_scatter_" else operation.outputs
+        is_flattened = name in _WITH_LISTS and len({each.shape for each in listed}) == 1
+        flat_bytes = sum(each.nbytes for each in listed) if is_flattened else 0
+        return cls(_NAMES.get(name, name.strip("_")), *parts, flat_bytes)
 
     @classmethod
     def of_batch(cls, requests: Sequence["Request"], has_messages: bool) -> "Request":

@@ -13,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness._compat.dispatcher import functional_waits, has_kernel, native, op_names, register
+from harness._util import callers
 from harness._util.callers import where
 from harness._util.patching import wrap
+from harness._util.regions import bytes_up_to
 from harness.collectives.in_rank.nccl import OrderRules
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import NOTHING, Event, Poll, Stream
 from harness.sim.memory import storages
+from harness.sim.memory.breakdown import ACTIVATIONS, COMMUNICATION, OTHER
 from harness.sim.nccl import futures
 from harness.sim.nccl.operations import Operation
 from harness.sim.nccl.streams import GroupStreams, Request
@@ -32,6 +35,7 @@ class Call:
     messages: Transfer | None = None  # which, unlike a collective, ends only when it is waited for
     end_earlier: Callable[[], None] | None = None
     results: Sequence[Tensor] = ()  # of a message
+    _held: Sequence[storages.Backing] = ()
     is_stacked = False  # NCCL gathers equal shapes into one tensor, and its work gives that
 
     def __init__(
@@ -58,6 +62,20 @@ class Call:
             for backing, _, _ in touches:
                 vars(backing.host)["promise"] = self.promise
             machine.observers.tell("issued", self, touches)
+            self._hold_memory([backing for backing, _, _ in touches], request.flat_bytes)
+
+    def _hold_memory(self, backings: list[storages.Backing], flat_bytes: int) -> None:
+        """Keep the tensors' memory until the wait, as torch does, or use ``record_stream``."""
+        if flat_bytes and self.rules is not None and not machine.model.counts_only_tensors:
+            flat = storages.Backing(backings[0].usage, callers.user_site(), bytes_up_to(flat_bytes))
+            flat.allocate(flat_bytes, "empty")
+            backings.append(flat)
+        for backing in backings:
+            backing.label(COMMUNICATION, in_place_of=(ACTIVATIONS, OTHER))
+            if self.is_async and (self.is_message or self.rules is None):
+                backing.record_stream(self.communicator)
+        if self.is_async and self.rules is not None and not self.is_message:
+            self._held = backings
 
     def order(self, has_timeout: bool = False) -> None:
         """Do to the streams and the host what a wait does."""
@@ -73,6 +91,7 @@ class Call:
         elif self.rules.wait_blocks_host(is_async=self.is_async, has_timeout=has_timeout):
             machine.wait_on_host(Event(launch.end()))
         machine.observers.tell("awaited", self)
+        self._held = ()
 
 
 class _Caller(threading.local):

@@ -14,6 +14,8 @@ from harness.sim.memory import pinning, storages
 from harness.sim.ops import schemas, sparse
 from harness.sim.ops.schemas import Op, Slot
 
+_FEW_ELEMENTS = 2**11  # no product of two such tensors is large
+
 
 class OnHost(NamedTuple):
     """A result that CUDA leaves on the CPU."""
@@ -31,6 +33,7 @@ class Call:
     read_on_host: tuple[Tensor, ...] = ()  # CPU tensors that CUDA accepts
     planned: list[storages.Backing] | None = None  # the blocks for its results
     launch: Launch | None = None
+    has_large_input = False
     _on_host: tuple[int, ...] = ()
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -62,6 +65,8 @@ class Call:
             self.device, self.first_name = device, slot.name
         elif device != self.device and self.conflict is None:
             self.conflict = slot.name, device
+        if value.numel() > _FEW_ELEMENTS:
+            self.has_large_input = True
         if is_on_host:
             self._on_host += (id(value),)
             return value
@@ -71,8 +76,7 @@ class Call:
         elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
             host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
         else:
-            storage = value.untyped_storage()
-            backing = getattr(storage, "backing", None) or storages.backing_of(storage)
+            backing = storages.backing_of(value.untyped_storage())
             view = value.shape, value.stride(), value.storage_offset(), value.dtype
             host = storages.view_on_host(value, backing, view, is_written, self.op.keeps_shapes)
             self.touches.append((backing, view, is_written))

@@ -9,8 +9,7 @@ import torch
 from harness._compat.dispatcher import native
 from harness._util.callers import where
 from harness.sim.machine import limits, machine
-from harness.sim.memory import usage
-from harness.sim.ops import copies, generators, picking, planning, rules, schemas
+from harness.sim.ops import copies, generators, picking, planning, rules, schemas, workspaces
 from harness.sim.ops.call import Call
 
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
@@ -32,12 +31,15 @@ class Kernel:
         call = Call(self._op, args, kwargs)  # binds the arguments
         if call.conflict is not None and not call.op.may_mix_devices:
             return _run_on_mixed_devices(call)
-        if usage.capacity is not None:  # only then can the results be too large for the device
+        if (call.has_large_input or call.op.size_arguments) and planning.may_be_large(call):
             call.planned = planning.allocate(call, planning.plan(call))
         if call.op.copies_from is not None and copies.crosses_devices(call):
             return copies.run(call, self._execute)  # the same steps, between two devices' streams
         call.launch = _launch(call)
-        return call.wrap(self._execute(call))
+        result = call.wrap(self._execute(call))
+        if call.op.has_workspace and call.index is not None:
+            workspaces.take(call.op.short, call.index, args)
+        return result
 
     @functools.cached_property
     def _op(self) -> schemas.Op:

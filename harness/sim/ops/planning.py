@@ -1,9 +1,12 @@
 """Allocating an op's results before it runs, so that one too large for the device is refused.
 
-Computing it first could end the process on a laptop. torch's meta kernels give the sizes.
+Computing it first could end the process on a laptop. torch's meta kernels give the sizes. They are
+slow the first time, so they are asked only if a result may be large.
 """
 
 import functools
+import itertools
+import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -13,10 +16,12 @@ from torch.utils._pytree import tree_leaves
 
 from harness._compat.autograd import unobserved
 from harness._util import callers
-from harness.sim.memory.storages import Backing
+from harness.sim.memory.storages import Backing, view_of
 from harness.sim.memory.usage import by_device
 from harness.sim.ops.call import Call
-from harness.sim.ops.schemas import Op
+from harness.sim.ops.schemas import Op, leaves
+
+_MANY_ELEMENTS = 2**22
 
 
 class _Layout(NamedTuple):
@@ -25,6 +30,21 @@ class _Layout(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+
+def may_be_large(call: Call) -> bool:
+    """Guess generously at a result's size: as if all tensors were broadcast, and then repeated."""
+    args, elements = call.args, 1.0
+    if call.has_large_input:
+        shapes = [each.shape[::-1] for arg in args for each in leaves(arg)]
+        elements = math.prod(max(dim) for dim in itertools.zip_longest(*shapes, fillvalue=1))
+    for at in call.op.size_arguments:
+        for size in (
+            args[at] if at < len(args) and isinstance(args[at], list) else args[at : at + 1]
+        ):
+            if isinstance(size, int | float):
+                elements *= max(1, abs(size))
+    return elements >= _MANY_ELEMENTS
 
 
 def plan(call: Call) -> tuple[Tensor, ...]:
@@ -43,7 +63,10 @@ def allocate(call: Call, results: tuple[Tensor, ...]) -> list[Backing]:
     if call.index is None or not results:
         return []
     usage, site = by_device[call.index], callers.user_site()
-    return [Backing(usage, each.untyped_storage().nbytes(), site, each) for each in results]
+    backings = [Backing(usage, site, view_of(each)) for each in results]
+    for backing, each in zip(backings, results, strict=True):
+        backing.allocate(each.untyped_storage().nbytes(), call.op.short)
+    return backings
 
 
 def _freeze(value: Any, keeps_floats: bool) -> Any:

@@ -56,7 +56,7 @@ def _set(tensor: Tensor, storage: Any, offset: Any, size: Any, stride: Any = ())
     if storage.device == tensor.device and 0 not in size:
         last = offset + sum((extent - 1) * step for extent, step in zip(size, stride, strict=True))
         if (needed := (last + 1) * tensor.element_size()) > storage.nbytes():
-            storages.resize(storage, needed)
+            storages.resize(storage, needed, "empty")
     storages.set_storage(tensor, storage, offset, size, stride)
     return tensor
 

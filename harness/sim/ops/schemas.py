@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness._compat.dispatcher import op_named
 from harness.sim.machine import CPU
-from harness.sim.ops import host_arguments
+from harness.sim.ops import host_arguments, workspaces
 
 # Like views, these read or change only sizes and strides, though their schemas do not say so.
 METADATA_OPS = frozenset(
@@ -31,6 +31,7 @@ _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
 )
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SIZES = ("size", "repeats", "output_size", "pad", "n", "m", "end", "steps", "num_samples")
 # A random op leaves the generator alone when this argument is 0 or False.
 _RANDOM_SWITCHES = ("dropout_p", "train", "training")
 
@@ -66,6 +67,8 @@ class Op:
         self.fills_results = short not in _UNINITIALISED
         self.depends_on_values = bool(tags & _DEPENDS_ON_VALUES)
         self.makes_tensors = any(each.alias_info is None for each in op._schema.returns)
+        self.size_arguments = [at for at, each in enumerate(arguments) if each.name in _SIZES]
+        self.has_workspace = short in workspaces.OPS
         by_name = (*_CHECKED_ON_HOST, *_COUNTED_ON_HOST, *_FILLS, *_PUTS)
         self.may_block_the_host = self.depends_on_values or short in by_name
         # Attention's backward ops have the tag too, but they only replay what forward drew.

@@ -107,7 +107,9 @@ def _touch(buffer: Buffer, region: Region, is_write: bool, launch: Launch) -> No
     with lock:
         seen = launch.seen
         if launch.stream is not buffer.only:
-            buffer.only = None  # first, or its own stream could add to the logs while we search them
+            buffer.only = (
+                None  # first, or its own stream could add to the logs while we search them
+            )
         if is_write and buffer.may_reuse and regions.overlap(region, region):  # unless it is empty
             judge_write(buffer, launch)
         while (earlier := buffer.conflict(region, is_write, seen, launch.stream)) is not None:

@@ -11,7 +11,7 @@ from harness._util import thread_locals
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim.machine import machine
-from harness.sim.torch_api import backward_pass
+from harness.sim.torch_api import backward_pass, roles
 
 _SIM = torch._C._autograd.DeviceType.PrivateUse1
 _rescued = threading.local()
@@ -61,6 +61,7 @@ def _run_backward(original: Any, roots: Any, gradients: Any, /, *args: Any, **kw
         # A hook's set_device is not the caller's.
         stack.callback(setattr, machine.here.thread, "index", machine.current_index())
         if not torch.compiler.is_compiling():
+            stack.callback(roles.survey_if_grown)
             backward_pass.follow(roots, gradients, stack)
         try:
             return original(roots, gradients, *args, **kwargs)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from harness._util.patching import wrap
 from harness.sim.machine import Thread, machine
@@ -21,6 +20,7 @@ from harness.sim.machine.clocks import Stream
 from harness.sim.machine.state import Streams
 from harness.sim.memory import storages, usage
 from harness.sim.torch_api import stream_history
+from harness.sim.torch_api.roles import plain_parts
 
 _STREAMS = "harness.streams"  # in the metadata of a leaf's node, which has no number
 _has_moved_leaves = False  # whether DDP has tied any leaves to a side stream
@@ -38,13 +38,6 @@ def follow(roots: Any, gradients: Any, stack: contextlib.ExitStack) -> None:
 
 def _stream_in(streams: Streams, index: int) -> Stream:
     return streams.get(index) or machine.devices[index].default_stream
-
-
-def _plain_parts(gradient: object) -> list[Tensor]:
-    if is_traceable_wrapper_subclass(gradient):  # such as a DTensor
-        names, _ = gradient.__tensor_flatten__()
-        return [part for name in names for part in _plain_parts(getattr(gradient, name))]
-    return [gradient] if isinstance(gradient, Tensor) and gradient.is_cuda else []
 
 
 class _Pass:
@@ -141,7 +134,7 @@ class _Pass:
         producer, consumer = _stream_in(streams, index), _stream_in(self._streams[node], index)
         if producer is not consumer:
             machine.wait(consumer, machine.record(producer))
-            for part in _plain_parts(gradient):
+            for part in plain_parts(gradient):
                 storages.record_stream(part, consumer)
         self._filled.add((node, slot))
         self._ends.setdefault(node, set()).add(consumer)

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import os
 import threading
 import types
 from typing import Any
@@ -11,16 +10,15 @@ import torch
 
 from harness.sim.machine import limits, machine
 from harness.sim.machine.clocks import Event
-from harness.sim.memory import pinning, storages, usage
+from harness.sim.memory import pinning, usage
 from harness.sim.nccl import futures, in_flight
 from harness.sim.ops import generators
 from harness.sim.torch_api import properties, statistics, streams
 
-# What the kernels of an A100 take, for torch.accelerator.get_device_capability.
+# What the kernels take, for torch.accelerator.get_device_capability.
 _DTYPES = """
     bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
 """
-_raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 
 def _nothing(*args: Any) -> None:
@@ -29,7 +27,7 @@ def _nothing(*args: Any) -> None:
 
 def synchronize(device: Any = None) -> None:
     machine.driver.refuse_if_forked()
-    index = machine.index_of(device)
+    usage.by_device[index := machine.index_of(device)].make_context()
     machine.observers.tell("device_synchronizing", index)  # first, so a hang shows in the ledger
     in_flight.end_on(index)
     if machine.host is not None:
@@ -52,7 +50,9 @@ def _maybe_exchange_device(index: int) -> int:
 
 
 def _set_device(index: int) -> None:
-    machine.exchange_index(index)
+    if index >= 0:
+        machine.exchange_index(index)
+        usage.by_device[index].make_context()
 
 
 def _identify(stream: streams.Stream) -> tuple[int, int, int]:
@@ -67,31 +67,11 @@ def can_access_peer(device: Any, peer_device: Any) -> bool:
     return machine.index_of(device) != machine.index_of(peer_device)
 
 
-def _allocate_raw(nbytes: int, stream: int) -> int:
-    storage = storages.new_storage(nbytes, torch.device("cuda", machine.current_index()))
-    _raw_allocations[storage.data_ptr()] = storage
-    return storage.data_ptr()
-
-
-def _free_raw(address: int) -> None:
-    if _raw_allocations.pop(address, None) is None and address:
-        raise RuntimeError(f"invalid device pointer: {address:#x}")
-
-
 def _set_sync_debug_mode(mode: int) -> None:
     if mode:  # accepting it would pass code that a GPU stops
         raise limits.refusal(
             "torch.cuda.set_sync_debug_mode", "record of the host's waits", "Leave it at 'default'"
         )
-
-
-def _memory_used(device: Any = None) -> int:
-    return usage.by_device[machine.index_of(device)].allocated
-
-
-def _list_processes(device: Any = None) -> str:
-    used = f"process {os.getpid():>10d} uses {_memory_used(device) / 2**20:>12.3f} MB GPU memory"
-    return f"GPU:{machine.index_of(device)}\n{used}"
 
 
 class _Nvtx(threading.local):
@@ -148,20 +128,7 @@ _CUDA = {
     "setStream": _set_stream,
     "get_sync_debug_mode": lambda: 0,
     "set_sync_debug_mode": _set_sync_debug_mode,
-    "emptyCache": _nothing,
-    "clearCublasWorkspaces": _nothing,
-    "memoryStats": statistics.nested,
-    "resetPeakMemoryStats": statistics.reset_peaks,
-    "resetAccumulatedMemoryStats": statistics.reset_totals,
-    "getMemoryFraction": statistics.get_fraction,
-    "setMemoryFraction": statistics.set_fraction,
-    "getAllocatorBackend": lambda: "native",
-    "isHistoryEnabled": lambda: False,
     "tunableop_is_enabled": lambda: False,
-    "cudaCachingAllocator_raw_alloc": _allocate_raw,
-    "cudaCachingAllocator_raw_delete": _free_raw,
-    "cudaCachingAllocator_enable": _nothing,
-    "cudaCachingAllocator_is_enabled": lambda: True,
 }
 # torch would ask the C++ device guard for these, which knows only device 0 and stream 0.
 _ACCELERATOR = {
@@ -176,21 +143,13 @@ _ACCELERATOR = {
     "synchronizeDevice": synchronize,
     "getStream": streams.current_stream,
     "setStream": streams.set_stream,
-    "isAllocatorInitialized": lambda: True,
-    "emptyCache": _nothing,
-    "emptyHostCache": _nothing,
-    "getDeviceStats": statistics.nested,
-    "getMemoryInfo": statistics.free_and_total,
-    "resetPeakStats": statistics.reset_peaks,
-    "resetAccumulatedStats": statistics.reset_totals,
 }
 
 
 def install() -> None:
     vars(torch._C).update({f"_cuda_{name}": each for name, each in _CUDA.items()})
     vars(torch._C).update({f"_accelerator_{name}": each for name, each in _ACCELERATOR.items()})
-    vars(torch._C)["_host_emptyCache"] = _nothing
-    # torch copied these out of its C++ module when it was imported, or has them from NVML.
+    # torch copied these out of its C++ module when it was imported.
     vars(torch.cuda).update(
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_maybe_exchange_device,
@@ -198,9 +157,6 @@ def install() -> None:
         _CudaDeviceProperties=properties.DeviceProperties,
         _cudart=_RUNTIME,
         default_generators=generators.default_generators(),
-        device_memory_used=_memory_used,
-        list_gpu_processes=_list_processes,
     )
-    vars(torch.cuda.memory)["list_gpu_processes"] = _list_processes
     vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = lambda: False
     vars(torch.cuda.nvtx)["_nvtx"] = _Nvtx()

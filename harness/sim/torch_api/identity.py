@@ -10,6 +10,7 @@ from torch.utils import backend_registration
 
 from harness.errors import HarnessError
 from harness.sim.machine import machine
+from harness.sim.memory import usage
 from harness.sim.ops import generators
 from harness.sim.torch_api import backward
 
@@ -78,12 +79,16 @@ def start_at_first_use(find_slots: Callable[[], Sequence[int]], seed: Callable[[
     )
 
 
+def _has_context(index: int) -> bool:
+    return index in usage.by_device and usage.by_device[index].has_context
+
+
 def install() -> None:
     vars(torch._C).update(
         _has_cuda=True,
         _cuda_getDeviceCount=machine.driver.start,
-        _cuda_getArchFlags=lambda: "sm_80",
-        _cuda_hasPrimaryContext=lambda index: index == machine.current_index(),
+        _cuda_getArchFlags=lambda: "sm_{}{}".format(*machine.model.capability),
+        _cuda_hasPrimaryContext=_has_context,
         _cuda_isInBadFork=lambda: machine.driver.is_forked,
     )
     vars(torch.cuda).update(

@@ -1,38 +1,36 @@
-"""What a simulated device says of itself: the figures of an A100, with the memory asked for."""
+"""What a simulated device says of itself: the figures of the chosen card."""
 
 import dataclasses
 import functools
 import uuid
 
-import psutil
-
+from harness.gpu_models import KIB, MIB, GpuModel
 from harness.sim.machine import machine
-from harness.sim.memory import usage
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceProperties:
     """The result of ``torch.cuda.get_device_properties``."""
 
+    name: str
+    gcnArchName: str
+    major: int
+    minor: int
     total_memory: int
     uuid: uuid.UUID
     pci_bus_id: int
-    name: str = "Simulated accelerator"
-    gcnArchName: str = "Simulated accelerator"
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
+    multi_processor_count: int
+    max_threads_per_multi_processor: int
+    shared_memory_per_block_optin: int
+    shared_memory_per_multiprocessor: int
+    L2_cache_size: int
+    clock_rate: int  # kHz
+    memory_clock_rate: int
+    memory_bus_width: int
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
-    shared_memory_per_block: int = 48 * 1024
-    shared_memory_per_block_optin: int = 163 * 1024
-    shared_memory_per_multiprocessor: int = 164 * 1024
-    L2_cache_size: int = 40 * 1024 * 1024
-    clock_rate: int = 1_410_000  # kHz
-    memory_clock_rate: int = 1_593_000
-    memory_bus_width: int = 5120
+    shared_memory_per_block: int = 48 * KIB
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     pci_device_id: int = 0
@@ -40,10 +38,25 @@ class DeviceProperties:
 
 
 def of(device: object = None) -> DeviceProperties:
-    return _of_slot(machine.slot_of(machine.index_of(device)), usage.capacity)
+    return _of_slot(machine.slot_of(machine.index_of(device)), machine.model)
 
 
 @functools.cache
-def _of_slot(slot: int, capacity: int | None) -> DeviceProperties:
-    total = capacity or psutil.virtual_memory().total
-    return DeviceProperties(total, uuid.UUID(int=slot + 1), slot + 1)
+def _of_slot(slot: int, model: GpuModel) -> DeviceProperties:
+    return DeviceProperties(
+        name=model.device_name,
+        gcnArchName=model.device_name,
+        major=model.capability[0],
+        minor=model.capability[1],
+        total_memory=model.memory,
+        uuid=uuid.UUID(int=slot + 1),
+        pci_bus_id=slot + 1,
+        multi_processor_count=model.processors,
+        max_threads_per_multi_processor=model.threads_per_processor,
+        shared_memory_per_block_optin=model.shared_kib[0] * KIB,
+        shared_memory_per_multiprocessor=model.shared_kib[1] * KIB,
+        L2_cache_size=model.l2_mib * MIB,
+        clock_rate=model.clock_mhz * 1000,
+        memory_clock_rate=model.memory_clock_mhz * 1000,
+        memory_bus_width=model.bus_bits,
+    )

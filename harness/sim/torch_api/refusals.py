@@ -23,20 +23,9 @@ _LACKS = (
         "CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data",
     ),
     _Lack(
-        "caching allocator",
-        "Use the default allocator, and measure with memory_stats() or harness.watch_memory",
-        """
-        MemPool HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator
-        change_current_allocator memory_snapshot memory._snapshot memory._dump_snapshot
-        """,
-    ),
-    _Lack(
-        "counters for pinned memory",
-        "Leave the call out",
-        """
-        host_memory_stats host_memory_stats_as_nested_dict reset_accumulated_host_memory_stats
-        reset_peak_host_memory_stats
-        """,
+        "other allocator",
+        "Use the default allocator",
+        "HostMemPool CUDAPluggableAllocator LocalizedAllocator change_current_allocator",
     ),
     _Lack(
         "sensors to read",
@@ -77,21 +66,8 @@ def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
             setattr(each, last, refuse)
 
 
-def _record_memory_history(enabled: object, *args: Any) -> None:
-    if enabled:
-        raise limits.refusal(
-            "torch.cuda.memory._record_memory_history",
-            "caching allocator",
-            "Measure with memory_stats() or harness.watch_memory",
-        )
-
-
 def install() -> None:
     for lack in _LACKS:
         for name in lack.names.split():
             _refuse(name, lack)
     _refuse("accelerator.Graph", _LACKS[0], under=torch)
-    vars(torch._C).update(
-        _cuda_record_memory_history=_record_memory_history,
-        _cuda_record_memory_history_legacy=_record_memory_history,
-    )

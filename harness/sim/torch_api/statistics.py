@@ -1,68 +1,228 @@
-"""The memory counters, under the keys of CUDA's caching allocator.
+"""The C++ functions under ``torch.cuda.memory``, answered by the simulated allocator."""
 
-Nothing is cached, so reserved is the same as allocated. Each storage is a segment of its own, in
-the large pool.
-"""
-
+import itertools
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from harness.sim.machine import machine
-from harness.sim.memory import usage
-from harness.sim.torch_api import properties
+import torch
 
-_ZERO = usage.Counter().as_dict()
-_EVENTS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
-_fractions: dict[int, float] = {}
+from harness.sim.machine import machine
+from harness.sim.machine.clocks import Stream
+from harness.sim.memory import pinned_counters, snapshots, storages, usage
+from harness.sim.memory.allocator import PrivatePool
+from harness.sim.memory.blocks import DEFAULT_POOL, Pool, PoolId
+from harness.sim.ops import workspaces
+
+_raw_allocations: dict[int, torch.UntypedStorage] = {}
+_pool_numbers = itertools.count(1)
+_out_of_memory_observers: list[Callable[[int, int, int, int], None]] = []
 
 
 def _usage(device: Any) -> usage.Usage:
     return usage.by_device[machine.index_of(device)]
 
 
-def _by_pool(counts: dict[str, int]) -> dict[str, dict[str, int]]:
-    return {"all": dict(counts), "large_pool": dict(counts), "small_pool": dict(_ZERO)}
+def _all() -> tuple[usage.Usage, ...]:
+    return tuple(usage.by_device.values())
 
 
 def nested(device: Any = None) -> dict[str, Any]:
-    usage = _usage(device)
-    nbytes, blocks = usage.sizes.as_dict(), usage.blocks.as_dict()
-    sizes = ("allocated_bytes", "reserved_bytes", "active_bytes")
-    return {
-        "requested_bytes": _by_pool(usage.requested.as_dict()),
-        **{name: _by_pool(nbytes) for name in sizes},
-        **{name: _by_pool(blocks) for name in ("allocation", "segment", "active")},
-        **{name: _by_pool(_ZERO) for name in ("inactive_split", "inactive_split_bytes")},
-        **{name: dict(_ZERO) for name in ("oversize_allocations", "oversize_segments")},
-        **dict.fromkeys(_EVENTS, 0),
-        "num_ooms": usage.refusals,
-        "num_device_alloc": blocks["allocated"],
-        "num_device_free": blocks["freed"],
-        "max_split_size": -1,
-    }
+    with _usage(device).locked() as allocator:
+        pools = allocator.private_pools.items()
+        return {
+            **allocator.counters.as_dict(),
+            **allocator.events,
+            "max_split_size": usage.current_settings().max_split_size_shown,
+            "reserved_bytes_by_private_pools": {
+                pool_id: pool.counters.as_dict()["reserved_bytes"] for pool_id, pool in pools
+            },
+        }
 
 
 def reset_peaks(device: Any = None) -> None:
-    _usage(device).reset_peaks()
+    with _usage(device).locked() as allocator:
+        for each in (allocator, *allocator.private_pools.values()):
+            each.counters.reset_peaks()
 
 
 def reset_totals(device: Any = None) -> None:
-    _usage(device).reset_totals()
+    with _usage(device).locked() as allocator:
+        allocator.events = dict.fromkeys(allocator.events, 0)
+        for each in (allocator, *allocator.private_pools.values()):
+            each.counters.reset_totals()
 
 
 def free_and_total(device: Any = None) -> tuple[int, int]:
-    total = properties.of(device).total_memory
-    return max(0, total - _usage(device).allocated), total
+    _usage(device).make_context()
+    return max(0, machine.model.memory - _memory_used(device)), machine.model.memory
 
 
-def set_fraction(fraction: float, device: Any = None) -> None:
-    _fractions[machine.index_of(device)] = fraction
-    _usage(device).limit = int(fraction * properties.of(device).total_memory)
+def _memory_used(device: Any = None) -> int:
+    return sum(each.nbytes for each in _usage(device).holders())
 
 
-def get_fraction(device: Any = None) -> float:
-    return _fractions.get(machine.index_of(device), 1.0)
+def _list_processes(device: Any = None) -> str:
+    lines = [
+        f"process {each.pid:>10d} uses {each.nbytes / 2**20:>12.3f} MB GPU memory"
+        for each in _usage(device).holders()
+    ]
+    return "\n".join([f"GPU:{_usage(device).slot}", *(lines or ["no processes are running"])])
 
 
-def lift_limits() -> None:
-    while _fractions:
-        _usage(_fractions.popitem()[0]).limit = usage.capacity
+def _get_fraction(device: Any = None) -> float:
+    fraction = _usage(device).fraction
+    return usage.current_settings().per_process_memory_fraction if fraction is None else fraction
+
+
+def empty_cache() -> None:
+    for each in _all():
+        each.empty_cache()
+
+
+def clear_workspaces() -> None:
+    for each in _all():
+        each.clear_workspaces()
+
+
+def _allocate_raw(nbytes: int, stream: int) -> int:
+    storage = storages.new_storage(nbytes, torch.device("cuda", machine.current_index()))
+    _raw_allocations[storage.data_ptr()] = storage
+    return storage.data_ptr()
+
+
+def _free_raw(address: int) -> None:
+    if _raw_allocations.pop(address, None) is None and address:
+        raise RuntimeError(f"invalid device pointer: {address:#x}")
+
+
+class MemPool:
+    """``torch.cuda.MemPool``: segments apart from the usual ones, which it keeps while it lives."""
+
+    def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False):
+        self.allocator, self.id = allocator, (0, next(_pool_numbers))
+        self._usage = _usage(None)
+        with self._usage.locked() as own:
+            own.private_pools[self.id] = PrivatePool(use_on_oom, no_split)
+            own.private_pools[self.id].users += 1
+
+    def use_count(self) -> int:
+        return self._usage.allocator.private_pools[self.id].users
+
+    def snapshot(self, include_traces: bool = True) -> Any:
+        return snapshots.take(self.id, include_traces)["segments"]
+
+    def __del__(self) -> None:
+        if hasattr(self, "_usage"):
+            _release_pool(self._usage.index, self.id)
+            self._usage.empty_cache_soon(self.id)
+
+
+def _begin_pool(index: int, pool_id: PoolId) -> None:
+    with (used := _usage(index)).locked() as allocator:
+        if any(pool_id in each for each in used.pools.values()):
+            raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
+        allocator.private_pools[pool_id].users += 1
+        used.pools.setdefault(threading.get_ident(), []).append(pool_id)
+
+
+def _end_pool(index: int, pool_id: PoolId) -> None:
+    used = _usage(index)
+    own = used.pools.get(threading.get_ident(), [])
+    if pool_id not in own:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    own.remove(pool_id)
+    if not own:
+        del used.pools[threading.get_ident()]
+
+
+def _release_pool(index: int, pool_id: PoolId) -> None:
+    usage.by_device[index].allocator.private_pools[pool_id].users -= 1
+
+
+def _snapshot(request: tuple[Any, ...] | None = None) -> dict[str, Any]:
+    pool_id = None if request is None or request[:2] == DEFAULT_POOL else request[:2]
+    return snapshots.take(pool_id, all((request or ())[2:]))
+
+
+def _record_history_legacy(
+    enabled: bool, has_context: bool, entries: int, traces_context: bool, _: bool, *rest: Any
+) -> None:
+    context = ("alloc" if traces_context else "state") if has_context else None
+    snapshots.record_history("all" if enabled else None, context, "python", entries, *rest)
+
+
+def _refusing(used: usage.Usage, nbytes: int, stream: Stream) -> None:
+    """As an observer: note a failed allocation in the history, and tell torch's own observers."""
+    allocator, (free, total) = used.allocator, free_and_total(used.index)
+    if allocator.record is not None:
+        pool = Pool(DEFAULT_POOL, stream, False)
+        allocator.record("oom", free, allocator.settings.rounded(nbytes), pool)
+    for observer in _out_of_memory_observers:
+        observer(used.index, allocator.segment_size(nbytes), allocator.limit or total, free)
+
+
+_CUDA = {
+    "emptyCache": empty_cache,
+    "memoryStats": nested,
+    "resetPeakMemoryStats": reset_peaks,
+    "resetAccumulatedMemoryStats": reset_totals,
+    "getMemoryFraction": _get_fraction,
+    "setMemoryFraction": lambda fraction, device=None: _usage(device).set_fraction(fraction),
+    "getAllocatorBackend": lambda: "native",
+    "cudaCachingAllocator_raw_alloc": _allocate_raw,
+    "cudaCachingAllocator_raw_delete": _free_raw,
+    "cudaCachingAllocator_enable": lambda is_on: None,
+    "cudaCachingAllocator_is_enabled": lambda: True,
+    "cudaCachingAllocator_set_allocator_settings": usage.change_settings,
+    "beginAllocateCurrentThreadToPool": _begin_pool,
+    "endAllocateToPool": _end_pool,
+    "releasePool": _release_pool,
+    "clearCublasWorkspaces": clear_workspaces,
+    "getCublasWorkspaceSize": workspaces.cublas_size,
+    "setCublasWorkspaceSize": lambda nbytes: setattr(workspaces, "chosen_size", nbytes),
+    "resetCublasWorkspaceSize": lambda: setattr(workspaces, "chosen_size", None),
+    "memorySnapshot": _snapshot,
+    "record_memory_history": snapshots.record_history,
+    "record_memory_history_legacy": _record_history_legacy,
+    "isHistoryEnabled": lambda: snapshots.history.is_on,
+    "getMemoryMetadata": lambda: snapshots.history.metadata,
+    "setMemoryMetadata": lambda text: setattr(snapshots.history, "metadata", text),
+    "attach_out_of_memory_observer": _out_of_memory_observers.append,
+    "hostMemoryStats": pinned_counters.nested,
+    "resetPeakHostMemoryStats": pinned_counters.reset_peaks,
+    "resetAccumulatedHostMemoryStats": pinned_counters.reset_totals,
+}
+_ACCELERATOR = {
+    "isAllocatorInitialized": lambda: True,
+    "emptyCache": empty_cache,
+    "emptyHostCache": pinned_counters.empty_cache,
+    "getDeviceStats": nested,
+    "getMemoryInfo": free_and_total,
+    "resetPeakStats": reset_peaks,
+    "resetAccumulatedStats": reset_totals,
+    "getAllocatorSettings": lambda: usage.current_settings().text,
+    "setAllocatorSettings": usage.change_settings,
+}
+
+
+def reset() -> None:
+    """Between tests: undo what a test has set."""
+    workspaces.chosen_size = None
+    _out_of_memory_observers.clear()
+    snapshots.reset()
+    usage.reset()
+
+
+def install() -> None:
+    functions = {f"_cuda_{name}": each for name, each in _CUDA.items()}
+    vars(torch._C).update(functions, _host_emptyCache=pinned_counters.empty_cache)
+    vars(torch._C).update({f"_accelerator_{name}": each for name, each in _ACCELERATOR.items()})
+    # torch copied some out of its C++ module when it was imported, and has others from NVML.
+    memory = vars(torch.cuda.memory)
+    memory.update({name: each for name, each in functions.items() if name in memory})
+    for names in (memory, vars(torch.cuda)):
+        names.update(MemPool=MemPool, list_gpu_processes=_list_processes)
+    vars(torch.cuda)["device_memory_used"] = _memory_used
+    machine.observers.add(SimpleNamespace(refusing=_refusing))

@@ -73,8 +73,7 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
 
     @property
     def native_handle(self) -> int:
-        """As on CUDA, 0 for a default stream and different for each other one."""
-        return int(self.stream_id and (self.device_index + 1) << 16 | self.stream_id)
+        return _own(self).handle
 
     def query(self) -> bool:
         return machine.query((own := _own(self)).poll, own.clock())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 import pytest
 from _pytest.nodes import Node
@@ -11,6 +12,10 @@ from harness.options import DEFAULT_WORLD_SIZE, Options, parse_options
 from harness.plugin.local.settings import Settings
 
 PARAMETER = "_harness_world"
+_TAKERS: dict[str, Callable[[devices.DeviceKind], bool]] = {
+    "gpu_memory": lambda kind: kind.is_accelerator,
+    "gpu_model": lambda kind: kind.has_gpu_model,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +54,24 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
             kinds = devices.parse_kinds(named)
         else:
             kinds = settings.devices or devices.default_kinds(settings.no_skip)
-        # The CPU may run beside a device whose memory is limited, but never in its place.
-        limited = [kind for kind in kinds if devices.named(kind).is_accelerator]
-        if limited and settings.gpu_memory:
-            given.setdefault("gpu_memory", f"{settings.gpu_memory}B")
+        memory = settings.gpu_memory and f"{settings.gpu_memory}B"
+        defaults = {"gpu_memory": memory, "gpu_model": settings.gpu_model}
         for kind in kinds:
-            unlimited = {"gpu_memory": None} if limited and kind not in limited else {}
+            own = given | _for_kind(kind, kinds, defaults | given)
             found += [
-                Variant(parse_options(size, {**given, **unlimited, "device": kind}), marks)
+                Variant(parse_options(size, own | {"device": kind}), marks)
                 for size in settings.ranks or mark.args or (DEFAULT_WORLD_SIZE,)
             ]
     return list(dict.fromkeys(found))
+
+
+def _for_kind(kind: str, kinds: tuple[str, ...], given: dict[str, object]) -> dict[str, object]:
+    """Give each kind the options that it can take. Another may run beside one that can."""
+    own = {}
+    for option, can_take in _TAKERS.items():
+        if takers := [each for each in kinds if can_take(devices.named(each))]:
+            own[option] = given.get(option) if kind in takers else None
+    return own
 
 
 def _parametrized_variant(item: pytest.Item) -> Variant | None:

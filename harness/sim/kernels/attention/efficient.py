@@ -13,16 +13,19 @@ from harness._util.callers import where
 from harness.sim.kernels.attention import compute, packed
 from harness.sim.kernels.attention.arguments import Arguments
 from harness.sim.kernels.attention.compute import Options
-from harness.sim.machine import CPU, limits
+from harness.sim.machine import CPU, limits, machine
 from harness.sim.ops.call import OnHost
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FROM_BOTTOM_RIGHT = 2  # a custom_mask_type. 0 is no mask, and 1 is causal from the top left.
 
 
+def dtypes() -> tuple[torch.dtype, ...]:
+    return torch.float16, *[torch.bfloat16] * machine.model.has_bfloat16, torch.float32
+
+
 def _check(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> None:
-    if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
-        raise RuntimeError("query, key and value must all be float16, bfloat16 or float32")
+    if query.dtype not in dtypes() or not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(f"query, key and value must all have one of the dtypes {dtypes()}")
     if query.stride(-1) != 1 or key.stride(-1) != 1 or value.stride(-1) != 1:
         raise RuntimeError("the last dimension of query, key and value must be contiguous")
     if name := compute.misaligned(query, key, value):

@@ -8,13 +8,15 @@ from torch import Tensor
 from harness.sim.kernels.attention import compute, packed
 from harness.sim.kernels.attention.arguments import Arguments
 from harness.sim.kernels.attention.compute import Options
-from harness.sim.machine import CPU, limits
+from harness.sim.machine import CPU, limits, machine
 
 HALVES = (torch.float16, torch.bfloat16)
 MAX_FEATURES = 256
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if not machine.model.has_flash_attention:
+        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if query.dtype not in HALVES:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     if not query.dtype == key.dtype == value.dtype:

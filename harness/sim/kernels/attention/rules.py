@@ -1,6 +1,7 @@
-"""Which inputs each of CUDA's attention backends takes, on a GPU of compute capability 8.0."""
+"""Which inputs each of CUDA's attention backends takes, on the chosen card."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from harness.sim.kernels.attention import efficient, flash
+from harness.sim.machine import machine
 
 # Newer torches have fused kernels for more: unbatched inputs, one head of keys without
 # enable_gqa, and grouped queries in the efficient backend.
 IS_NEWER_TORCH = torch.__version__ >= "2.14"
+_OLD_CARD = "it needs a card of capability 8.0 or more"
 
 
 class Request(NamedTuple):
@@ -67,12 +70,18 @@ def _flash_objection(request: Request) -> str | None:
     query, key, value, mask = request[:4]
     if not torch._C._get_flash_sdp_enabled():
         return "it is disabled"
+    if not machine.model.has_flash_attention:
+        return _OLD_CARD
     if mask is not None:
         return "it takes no attn_mask"
     if objection := _general_objection(request, flash.HALVES, True):
         return objection
     if query.shape[3] != value.shape[3] or query.shape[3] > flash.MAX_FEATURES:
         return f"it needs one head dimension, of at most {flash.MAX_FEATURES}"
+    is_wide = query.shape[3] > 192 and (query.shape[3] <= 224 or request.dropout > 0)
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in request[:3])
+    if is_wide and is_trained and not machine.model.trains_wide_flash_heads:
+        return "on this card it cannot train with that head dimension"
     if request.is_causal and not query.is_nested and query.shape[2] != key.shape[2]:
         return "with is_causal it needs as many queries as keys"
     return None
@@ -81,7 +90,7 @@ def _flash_objection(request: Request) -> str | None:
 def _efficient_objection(request: Request) -> str | None:
     if not torch._C._get_mem_efficient_sdp_enabled():
         return "it is disabled"
-    if objection := _general_objection(request, efficient.DTYPES, IS_NEWER_TORCH):
+    if objection := _general_objection(request, efficient.dtypes(), IS_NEWER_TORCH):
         return objection
     multiple = 16 // request.query.dtype.itemsize
     if any(each.shape[3] % multiple or not each.shape[3] for each in request[:3]):
@@ -93,6 +102,8 @@ def _cudnn_objection(request: Request) -> str | None:
     query, key, value, mask = request[:4]
     if not torch._C._get_cudnn_sdp_enabled():
         return "it is disabled"
+    if not machine.model.has_flash_attention:
+        return _OLD_CARD
     if objection := _general_objection(request, flash.HALVES, True):
         return objection
     if any(each.shape[3] % 8 or each.shape[3] > 128 for each in (query, value)):
@@ -125,3 +136,11 @@ def choose(request: Request) -> SDPBackend | None:
         if (backend := _BY_NUMBER.get(number)) is not None and not OBJECTIONS[backend](request):
             return backend
     return None
+
+
+def set_default_order() -> None:
+    """Put cuDNN first on the cards where torch does."""
+    is_wanted = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+    if is_wanted and machine.model.prefers_cudnn_attention:
+        first, order = SDPBackend.CUDNN_ATTENTION.value, torch._C._get_sdp_priority_order()
+        torch._C._set_sdp_priority_order(sorted(order, key=lambda each: each != first))

@@ -8,9 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.sim.ops import host_arguments
-from harness.sim.ops.rules import asserts, determinism, dtypes, norms
+from harness.sim.ops.rules import asserts, determinism, dtypes, float8, norms
 
-_TABLES = asserts.RULES, norms.RULES, dtypes.SUPPLYING, dtypes.REFUSING, determinism.RULES
+_TABLES = (
+    asserts.RULES,
+    norms.RULES,
+    dtypes.SUPPLYING,
+    dtypes.REFUSING,
+    determinism.RULES,
+    float8.RULES,
+)
 
 
 def around(name: str, compute: Callable[..., Any]) -> Callable[..., Any]:
