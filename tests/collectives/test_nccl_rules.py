@@ -187,7 +187,7 @@ def test_a_mean_of_integers_is_truncated(world):
     assert (result.device, result.tolist()) == (world.device, [4, -4])
 
 
-@as_nccl
+@pytest.mark.ranks(2, device=["simcuda", "cuda"], verify=True, gpu_model="H100")
 def test_float8_is_reduced(world):
     if devices.current().is_hardware and torch.cuda.get_device_capability() < (9, 0):
         pytest.xfail("NCCL reduces float8 only from sm_90 on")

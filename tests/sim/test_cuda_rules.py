@@ -405,8 +405,5 @@ def test_kernels_that_only_a_gpu_could_judge_are_reported(world):
     x = ones(1, 1, 4, 9, dtype=torch.half)[..., :8]
     with unchecked("attention on a query"):
         F.scaled_dot_product_attention(x, x, x)
-    left = ones(16, 16).to(torch.float8_e4m3fn)
-    with unchecked("_scaled_mm"):
-        torch._scaled_mm(left, left.T, ones(1), ones(1), out_dtype=torch.float32)
     with unchecked("torch.compile's CUDA graphs"):
         torch.compile(lambda x: x + 1, mode="reduce-overhead")(x)

@@ -195,7 +195,7 @@ def test_grouped_products(world):
     )
 
 
-@simulated
+@pytest.mark.ranks(1, device="simcuda", gpu_model="L4")
 def test_float8_products(world):
     torch.manual_seed(world.seed)
     left, right = torch.randn(2, 16, 16).to(torch.float8_e4m3fn)

@@ -313,7 +313,7 @@ def test_code_that_says_cuda(world):
     assert (x + 1).numel() == 250
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (
         before,
-        before + 1000,
+        before + 1024,
     )
     assert torch.ones(1).pin_memory().is_pinned() and not torch.ones(1).is_pinned()
 

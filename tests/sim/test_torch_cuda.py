@@ -33,10 +33,7 @@ LEGACY = {
 STORAGES = {**LEGACY, "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128}
 REFUSED = """
     CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data
-    MemPool HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator
-    change_current_allocator memory_snapshot memory._snapshot memory._dump_snapshot
-    memory._record_memory_history host_memory_stats host_memory_stats_as_nested_dict
-    reset_accumulated_host_memory_stats reset_peak_host_memory_stats
+    HostMemPool CUDAPluggableAllocator LocalizedAllocator change_current_allocator
     clock_rate memory_usage power_draw temperature utilization
     current_blas_handle current_solver_handle GreenContext gds.GdsFile
     jiterator._JittedFunction.__call__ tunable.enable nccl.unique_id nccl.init_rank
@@ -351,6 +348,39 @@ def work_on_several_streams(own, other):
         assert cuda.execute_on_streams(sides, lambda _: cuda.current_stream(), [0, 1]) == sides
 
 
+@probes("MemPool use_mem_pool memory_snapshot")
+def private_pools(own, other):
+    pool = cuda.MemPool()
+    take(3 * MIB)  # which leaves a cached block that the pool must not take
+    with cuda.use_mem_pool(pool):
+        inside = take(3 * MIB)
+        assert pool.use_count() == 2
+    (segment,) = pool.snapshot()
+    assert (segment["total_size"], segment["allocated_size"]) == (20 * MIB, inside.nbytes)
+    del inside
+    cuda.empty_cache()
+    kept = [each for each in cuda.memory_snapshot() if each["segment_pool_id"] == pool.id]
+    assert (len(kept), pool.use_count()) == (1, 1)
+    before = cuda.memory_reserved()
+    del pool
+    assert cuda.memory_reserved() == before - 20 * MIB
+
+
+@probes(
+    """host_memory_stats host_memory_stats_as_nested_dict reset_accumulated_host_memory_stats
+    reset_peak_host_memory_stats"""
+)
+def pinned_counters(own, other):
+    torch._C._host_emptyCache()
+    cuda.reset_accumulated_host_memory_stats(), cuda.reset_peak_host_memory_stats()
+    before = cuda.host_memory_stats()
+    for _ in range(2):
+        torch.empty(3 * MIB, dtype=torch.uint8, pin_memory=True)
+    grown = {key: value - before[key] for key, value in cuda.host_memory_stats().items()}
+    assert (grown["allocated_bytes.current"], grown["active_bytes.peak"]) == (4 * MIB, 4 * MIB)
+    assert cuda.host_memory_stats_as_nested_dict()["num_host_alloc"] == 1
+
+
 def run_probe(world, name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # many of these names are deprecated
@@ -365,7 +395,7 @@ def test_it_works(world, name):
 @pytest.mark.ranks(2, device="simcuda")
 def test_what_nvml_would_report_of_this_process(world):
     held = take(MIB)
-    assert cuda.device_memory_used() == cuda.memory_allocated() >= held.nbytes
+    assert cuda.device_memory_used() > cuda.memory_reserved() >= held.nbytes
     assert str(os.getpid()) in cuda.list_gpu_processes()
 
 

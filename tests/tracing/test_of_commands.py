@@ -1,5 +1,6 @@
-"""harness-sim's --gpu-memory, its closing table and --trace."""
+"""harness-sim's cards, its closing table, --report and --trace."""
 
+import json
 import subprocess
 import sys
 import textwrap
@@ -39,7 +40,7 @@ def simulate(tmp_path):
     return run
 
 
-def test_the_table_has_every_rank_however_it_ended(simulate):
+def test_the_table_has_every_rank_however_it_ended(simulate, tmp_path):
     source = """
         os.environ["CUDA_VISIBLE_DEVICES"] = "2,1"
 
@@ -61,16 +62,66 @@ def test_the_table_has_every_rank_however_it_ended(simulate):
     """
     result = simulate(source, "--gpus", "3", "--gpu-memory", "1MiB")
     assert "OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 MiB" in result.stderr
-    assert result.stderr.partition("harness-sim: used on")[2].splitlines() == [
-        " the GPUs of 1.00 MiB each:",
-        "  rank  GPU       peak memory  collectives  their bytes",
-        "     0    2  256.00 KiB (25%)            2     3.00 KiB",
-        "     1    1  512.00 KiB (50%)            2     3.00 KiB",
-        "     1    2    512 bytes (0%)",
+    line = f"{tmp_path / 'program.py'}:31"
+    table = result.stderr.partition("harness-sim: used on")[2].splitlines()
+    assert table[:6] + table[-5:] == [
+        " the GPUs (A100-80GB, 1.00 MiB each):",
+        "  rank  GPU   allocated    reserved         whole GPU  collectives  their bytes",
+        "     0    2  256.00 KiB  256.00 KiB  256.00 KiB (25%)            2     3.00 KiB",
+        "     1    1  512.00 KiB  512.00 KiB  512.00 KiB (50%)            2     3.00 KiB",
+        "     1    2   512 bytes   512 bytes  256.00 KiB (25%)",
+        "  The highest peak, of rank 1 on GPU 1:",
         "  Ran out of memory: rank 0. A peak leaves out what was refused.",
-        "  Not counted: the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.",
+        f"  On another rank's GPU: rank 1 had a context on GPU 2, which is that of rank 0, from "
+        f"{line}, and 512 bytes of tensors there, most from {line}.",
+        "  Call torch.cuda.set_device first, and give torch.load a map_location.",
+        "  The run was cut short: ranks 0-1 failed or got killed. A whole run may need more.",
+        "  A size under 4 GiB counts tensors alone: no context, NCCL or fragmentation.",
     ]
     assert result.returncode == 0
+
+
+def test_the_report_splits_the_peak_and_the_tools_see_it(simulate, tmp_path):
+    source = """
+        import subprocess, pynvml
+
+        def ask(*words):
+            return subprocess.run(["nvidia-smi", *words], capture_output=True, text=True)
+
+        @job
+        def train(rank):
+            model = torch.nn.Linear(1024, 1024, bias=False, device="cuda")
+            optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+            for _ in range(2):
+                model(torch.ones(4096, 1024, device="cuda")).sin().sum().backward()
+                dist.all_reduce(model.weight.grad)
+                optimizer.step()
+            free, total = torch.cuda.mem_get_info()
+            pynvml.nvmlInit()
+            handle = pynvml.nvmlDeviceGetHandleByIndex(rank)
+            assert pynvml.nvmlDeviceGetName(handle) == torch.cuda.get_device_name()
+            assert pynvml.nvmlDeviceGetMemoryInfo(handle).free == free
+            (process,) = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            assert process.pid == os.getpid()
+            fields = "--query-gpu=index,memory.used,power.draw"
+            row = ask(fields, "--format=csv,noheader,nounits", "-i", str(rank)).stdout
+            assert row == f"{rank}, {total - free >> 20}, [N/A]\\n"
+            if rank:
+                assert ask("-L").stdout.count("Simulated NVIDIA H100") == 2
+                assert "not a valid field" in ask("--query-gpu=colour").stderr
+    """
+    result = simulate(source, "--gpu-model", "h100", "--report", "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["version"], report["fits"], report["gpu_model"]) == (1, True, "H100"), (
+        result.stderr
+    )
+    (use,) = report["ranks"][1]["gpus"]
+    mib = {part: nbytes >> 20 for part, nbytes in use["parts"].items()}
+    assert (mib["parameters"], mib["gradients"], mib["optimizer_state"]) == (4, 4, 8)
+    assert (mib["activations"], mib["workspaces"], mib["nccl"]) == (48, 64, 1536)
+    assert sum(use["parts"].values()) == use["peak_total"] == report["gpus"][1]["peak_total"]
+    assert ".sin().sum().backward()" in use["lines"][0]["source"]
+    assert "8.00 MiB  optimizer state" in result.stderr and "cut short" not in result.stderr
 
 
 def test_a_trace_has_every_job_and_its_fault(simulate, tmp_path):
@@ -110,6 +161,9 @@ def test_a_trace_has_every_job_and_its_fault(simulate, tmp_path):
         (["--gpu-memory", "24"], "Did you mean '24GiB'?"),
         (["--gpu-memory", "24G"], "Write 24GiB"),
         (["--gpu-memory", "lots"], "must be a size such as '24GiB'"),
+        (["--gpu-memory", "24000"], "Write '24000MiB'"),
+        (["--gpu-model", "H1000"], "Choose from T4, V100"),
+        (["--report", "train.py"], "'train.py' exists, and is no report of ours"),
         (["--trace", "."], "is a folder"),
         (["--trace", "absent/trace.json"], "No such file or directory"),
         (["--trace", "train.py"], "'train.py' exists, and is no trace of ours"),

@@ -5,6 +5,7 @@ thread at a time.
 """
 
 import collections
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -75,6 +76,7 @@ class Allocator:
         self._driver, self._capacity, self._caches = driver, capacity, caches
         self._pools: dict[tuple[PoolId, Hashable, bool], Pool] = {}
         self._rows = self.counters.rows
+        self._has_expanded = False
 
     def allocate(
         self, nbytes: int, stream: Hashable, pool_id: PoolId = DEFAULT_POOL
@@ -86,11 +88,16 @@ class Allocator:
         size = settings.rounded(nbytes) if settings.divisions else nbytes + -nbytes % SMALLEST_BLOCK
         key = pool_id, stream, (is_small := size <= LARGEST_SMALL_BLOCK)
         pool = self._pools.get(key) or self._pools.setdefault(key, Pool(*key))
-        if (free := self._cached(pool, size) or self._grow(pool, size)) is None:
-            self.events["num_ooms"] += 1
-            return None
-        pool = free.segment.pool  # another, if that has lent it
-        pool.remove(free)
+        if settings.max_split_size == sys.maxsize and not self._has_expanded:  # as usual
+            free = pool.take_best_fit(size)
+        elif (free := self._cached(pool, size)) is not None:
+            pool.remove(free)
+        if free is None:
+            if (free := self._grow(pool, size)) is None:
+                self.events["num_ooms"] += 1
+                return None
+            pool = free.segment.pool  # another, if that has lent it
+            pool.remove(free)
         rest, was_split = free.size - size, free.prev is not free.next
         if is_small or settings.expandable_segments:
             splits = rest >= SMALLEST_BLOCK
@@ -152,6 +159,9 @@ class Allocator:
     def blocks(self) -> Iterator[Block]:
         return (block for segment in self.segments for block in segment.blocks())
 
+    def all_counters(self) -> list[Counters]:
+        return [self.counters, *(pool.counters for pool in self.private_pools.values())]
+
     def segment_size(self, nbytes: int) -> int:
         """Return what a request would take from the driver."""
         size = self.settings.rounded(nbytes)
@@ -165,7 +175,7 @@ class Allocator:
 
     def _cached(self, pool: Pool, size: int) -> Block | None:
         pool.requests += 1
-        block, settings = pool.best_fit(size), self.settings
+        block, settings = next(pool.from_size(size), None), self.settings
         if block is not None and block.segment.is_expandable:
             block = expandable.best_fit(pool, size, settings.expandable_segments)
         if block is None or block.size < settings.max_split_size:
@@ -211,7 +221,7 @@ class Allocator:
         return segment.next
 
     def _expand(self, pool: Pool, size: int) -> Block | None:
-        page = self._page_size(pool.is_small)
+        page, self._has_expanded = self._page_size(pool.is_small), True
         if (block := expandable.find_room(pool, size)) is None:
             span = max(self._capacity * 9 // 8, size)
             block = self._add_segment(pool, span + -span % page, is_expandable=True).next

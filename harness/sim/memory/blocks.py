@@ -70,30 +70,37 @@ class Pool:
         self.unmapped: list[Block] = []  # of its expandable segments
         self._sizes: list[int] = []
         # The lowest address is last, where taking it is quick however many there are.
-        self._by_size: dict[int, list[tuple[int, Block]]] = {}
+        self._by_size: dict[int, list[int]] = {}  # negated addresses
+        self._by_address: dict[int, Block] = {}  # likewise
 
     def add(self, block: Block) -> None:
-        block.idle_since, size = self.requests, block.size
+        block.idle_since, size, key = self.requests, block.size, -block.address
+        self._by_address[key] = block
         if size in self._by_size:
-            insort(self._by_size[size], (-block.address, block))
+            insort(self._by_size[size], key)
         else:
-            self._by_size[size] = [(-block.address, block)]
+            self._by_size[size] = [key]
             insort(self._sizes, size)
 
     def remove(self, block: Block) -> None:
-        alike = self._by_size[size := block.size]
+        alike, key = self._by_size[size := block.size], -block.address
+        del self._by_address[key]
         if len(alike) == 1:
             del self._by_size[size], self._sizes[bisect_left(self._sizes, size)]
-        elif alike[-1][1] is block:
-            alike.pop()
         else:
-            del alike[bisect_left(alike, (-block.address,))]
+            del alike[bisect_left(alike, key)]
 
-    def best_fit(self, size: int) -> Block | None:
-        at = bisect_left(sizes := self._sizes, size)
-        return self._by_size[sizes[at]][-1][1] if at < len(sizes) else None
+    def take_best_fit(self, size: int) -> Block | None:
+        """Remove and return the first block of at least that size."""
+        self.requests += 1
+        if (at := bisect_left(sizes := self._sizes, size)) == len(sizes):
+            return None
+        key = (alike := self._by_size[sizes[at]]).pop()
+        if not alike:
+            del self._by_size[sizes.pop(at)]
+        return self._by_address.pop(key)
 
     def from_size(self, size: int = 0) -> Iterator[Block]:
         for at in range(bisect_left(self._sizes, size), len(self._sizes)):
-            for _, block in reversed(self._by_size[self._sizes[at]]):
-                yield block
+            for key in reversed(self._by_size[self._sizes[at]]):
+                yield self._by_address[key]

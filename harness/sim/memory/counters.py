@@ -19,7 +19,7 @@ _COLUMNS = len(_BY_POOL) + len(_OVERALL)
 _ROW = struct.Struct(f"{1 + _COLUMNS}q")
 row = _ROW.pack
 """Takes whether the pool is the small one, and then the change of each counter, in that order."""
-BATCH = 512 * _ROW.size
+BATCH = 256 * _ROW.size
 
 
 class Counters:
@@ -34,15 +34,15 @@ class Counters:
             return
         rows = np.frombuffer(bytes(self.rows), np.int64).reshape(-1, 1 + _COLUMNS)
         self.rows.clear()
-        is_small, changes = rows[:, 0] == 1, rows[:, 1:]
-        for pool, own in enumerate((changes, changes[is_small], changes[~is_small])):
-            if len(own):
-                steps = np.ascontiguousarray(own.T)
-                levels, added = steps.cumsum(1), np.maximum(steps, 0).sum(1)
-                self._peak[pool] = np.maximum(self._peak[pool], self._current[pool] + levels.max(1))
-                self._current[pool] += levels[:, -1]
-                self._added[pool] += added
-                self._removed[pool] += added - levels[:, -1]
+        changes = np.ascontiguousarray(rows[:, 1:].T)
+        levels, added = changes.cumsum(1), np.maximum(changes, 0)
+        small_levels, small_added = (changes * rows[:, 0]).cumsum(1), added @ rows[:, 0]
+        levels = np.stack([levels, small_levels, levels - small_levels])
+        added = np.stack([total := added.sum(1), small_added, total - small_added])
+        np.maximum(self._peak, self._current + levels.max(2), out=self._peak)
+        self._current += levels[:, :, -1]
+        self._added += added
+        self._removed += added - levels[:, :, -1]
 
     def reset_peaks(self) -> None:
         self.add_up()

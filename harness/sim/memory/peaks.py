@@ -39,7 +39,7 @@ def split(blocks: list[Block], beside: dict[str, int]) -> Breakdown:
         if block.role is not WORKSPACES:
             site = block.made_at
             by_site[site and site[0].co_filename, site].append(block)  # equal code is equal
-    by_line = collections.defaultdict(list)
+    by_line: dict[tuple[str, int] | None, list[Block]] = collections.defaultdict(list)
     for (_, site), own in by_site.items():
         by_line[callers.line_of(site)] += own
     ranked = sorted(by_line.items(), key=lambda item: -_total(item[1]))

@@ -104,7 +104,8 @@ def _handle(stream: Any) -> int:
 
 def take(pool_id: PoolId | None = None, has_traces: bool = True) -> dict[str, Any]:
     """Describe the segments of all devices, or those of one private pool."""
-    segments, traces = [], []
+    segments: list[dict[str, Any]] = []
+    traces = []
     for index in range(machine.driver.start()):
         with usage.by_device[index].locked() as allocator:
             chosen = [each for each in allocator.segments if pool_id in (None, each.pool.id)]

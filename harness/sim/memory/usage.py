@@ -28,7 +28,7 @@ _FIRST_COMMUNICATOR, _FURTHER_COMMUNICATOR = 3 * GIB // 2, GIB // 2
 _LAUNCH_QUEUE = 1024  # the host blocks once a stream is this many launches behind
 _HIGHEST_ADDRESS = 0x7F00_0000_0000
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_check_settings = torch._C._accelerator_setAllocatorSettings  # type: ignore[attr-defined]
+_check_settings = torch._C._accelerator_setAllocatorSettings
 _observers = machine.observers
 
 

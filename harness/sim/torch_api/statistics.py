@@ -43,15 +43,15 @@ def nested(device: Any = None) -> dict[str, Any]:
 
 def reset_peaks(device: Any = None) -> None:
     with _usage(device).locked() as allocator:
-        for each in (allocator, *allocator.private_pools.values()):
-            each.counters.reset_peaks()
+        for each in allocator.all_counters():
+            each.reset_peaks()
 
 
 def reset_totals(device: Any = None) -> None:
     with _usage(device).locked() as allocator:
         allocator.events = dict.fromkeys(allocator.events, 0)
-        for each in (allocator, *allocator.private_pools.values()):
-            each.counters.reset_totals()
+        for each in allocator.all_counters():
+            each.reset_totals()
 
 
 def free_and_total(device: Any = None) -> tuple[int, int]:
