@@ -25,6 +25,7 @@ RUN_ID = "sharding-harness"
 ENTRY_POINTS = "sharding_harness.devices"
 DEFAULT = "cpu"
 SIMULATION = "HARNESS_SIM"  # the variable in which harness-sim describes its machine
+DIVERTED = "HARNESS_DIVERTED"  # under shapes_only: the folder for what would overwrite a checkpoint
 _BUILT_IN = {
     "cpu": "harness.cpu:Cpu",
     "cuda": "harness.cuda:Cuda",
@@ -132,6 +133,9 @@ class DeviceKind:
 
         ``shared`` is the descriptor of an empty file that all ranks have, if on one machine.
         """
+
+    def leave_out_values(self, routing: str) -> None:
+        """With ``has_gpu_model``: turn ``shapes_only`` on, after ``choose_gpus``."""
 
     def device(self, index: int) -> "torch.device":
         """The device with that index."""

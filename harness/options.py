@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_WORLD_SIZE = 256
 DEFAULT_WORLD_SIZE = 2
 DEFAULT_TIMEOUT = 120.0
+ROUTINGS = ("balanced", "worst")
 HAZARDS = (
     *("strided", "aliased", "bool-sum", "gloo-only", "nan-min-max"),
     *("stream-race", "host-race", "early-free", "missing-wait"),
@@ -39,6 +40,8 @@ class GivenOptions(TypedDict, total=False):
     share_gpu: bool
     gpu_model: str | None
     gpu_memory: str | int | None
+    shapes_only: bool
+    routing: str
 
 
 OPTION_NAMES = tuple(GivenOptions.__annotations__)
@@ -54,6 +57,8 @@ class WorldSpec:
     init: bool
     share_gpu: bool = False
     gpu: gpu_models.GpuModel | None = None  # the simulated card, if one or its size is named
+    shapes_only: bool = False
+    routing: str = ROUTINGS[0]
 
     @property
     def kind(self) -> devices.DeviceKind:
@@ -137,6 +142,7 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         _parse_flag("init", given.get("init", True)),
         _parse_flag("share_gpu", given.get("share_gpu", False)) and kind.is_hardware,
         gpu_models.chosen(model, memory) if kind.has_gpu_model and (model or memory) else None,
+        *_parse_shapes_only(given, kind),
     )
     if world.share_gpu and any(each.needs_own_device for each in world.traits):
         raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
@@ -150,6 +156,22 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         check_leaks=_parse_flag("check_leaks", given.get("check_leaks", False)),
         gpu_memory=None if kind.has_gpu_model else memory,
     )
+
+
+def _parse_shapes_only(given: Mapping[str, object], kind: devices.DeviceKind) -> tuple[bool, str]:
+    is_on = given.get("shapes_only") is not None and _parse_flag(
+        "shapes_only", given["shapes_only"]
+    )
+    if (routing := given.get("routing") or ROUTINGS[0]) not in ROUTINGS:
+        raise ValueError(f"routing must be 'balanced' or 'worst', not {routing!r}.")
+    if is_on and not kind.has_gpu_model:
+        raise ValueError(
+            f"shapes_only is for simulated GPUs, and cannot apply on {kind.name}. Add "
+            "device='simcuda', or run a whole command with harness-sim --shapes-only."
+        )
+    if routing != ROUTINGS[0] and not is_on:
+        raise ValueError("routing decides only stand-ins, so it needs shapes_only=True.")
+    return is_on, str(routing)
 
 
 def _parse_gpu_model(value: object, kind: devices.DeviceKind) -> gpu_models.GpuModel | None:

@@ -20,6 +20,7 @@ from harness.rank.world import World
 from harness.samples import numbers, parameters
 from harness.samples.collective_call import CollectiveCall
 from harness.samples.layouts import laid_out, written_outside
+from harness.stand_ins import refuse_mode
 
 Reference = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -50,6 +51,7 @@ def check_collective(
     named reference, as for a gather along another dimension.
     """
     __tracebackhide__ = True
+    refuse_mode("check_collective")
     agreement.check_world("check_collective", world)
     if not isinstance(call, CollectiveCall):
         raise TypeError(f"call must come from strategies.collective_calls, not be {call!r}.")

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness import stand_ins
 from harness._compat.sharded import ShardedTensor, local_tensor
 from harness._util.text import name_ranks, ranks_by_value
 from harness.checks.pieces import readable
@@ -70,6 +71,7 @@ def _digest(tensor: Tensor) -> str:
     else:
         shards = [local_tensor(tensor)]
     digest = hashlib.sha256()
+    stand_ins.refuse("assert_distinct", *shards)
     for shard in shards:
         values = readable(shard).to_dense().cpu().resolve_conj()
         values = values.dequantize() if values.is_quantized else values

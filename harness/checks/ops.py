@@ -15,6 +15,7 @@ from harness.checks import agreement, differences
 from harness.checks.op_results import ExpectedResults, Layout
 from harness.errors import HarnessWarning, add_note
 from harness.rank.world import World
+from harness.stand_ins import refuse_mode
 
 _MOST_COMBINATIONS = 5000
 _MOST_LISTED = 4
@@ -54,6 +55,7 @@ def check_op(
     a coarser dtype that only the sharded op computes or communicates in.
     """
     __tracebackhide__ = True
+    refuse_mode("check_op")
     agreement.check_world("check_op", world)
     mesh = world.mesh() if mesh is None else mesh
     if mesh.size() != world.size:

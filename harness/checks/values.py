@@ -4,11 +4,12 @@ import warnings
 from collections.abc import KeysView, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from harness import devices
+from harness import devices, stand_ins
 from harness._compat.sharded import ShardedTensor, group_of
 from harness._compat.tensors import default_tolerances
 from harness._util.text import indent, name_ranks, ranks_by_value, shorten
@@ -120,6 +121,8 @@ def _whole(leaf: object) -> object:
 
 
 def _plain(leaf: object) -> object:
+    if isinstance(leaf, np.ndarray):
+        stand_ins.refuse("this check", leaf)
     leaf = walk.without_numpy(leaf)
     if isinstance(leaf, KeysView):  # which cannot be pickled
         return set(leaf)
@@ -158,6 +161,10 @@ class _Comparison:
         self.passed: list[vacuous.Passed] = []
 
     def differences(self, actual: Leaves, expected: Leaves) -> str:
+        __tracebackhide__ = True
+        stand_ins.refuse(
+            "this check", *(leaf.value for side in (actual, expected) for leaf in side.values())
+        )
         problems = []
         for key, leaf in {**expected, **actual}.items():
             path = leaf.path.lstrip(".") or "the value"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from harness import gpu_models, options
-from harness._util import scratch, sizes
+from harness._util import host_memory, scratch, sizes
 from harness.cli.in_command import environment, measures, output
 from harness.cli.in_command.child import Child, exit_like
 from harness.cli.in_command.summary import summarise
@@ -54,6 +54,8 @@ def _run(command: Sequence[str], settings: Settings) -> int:
             return _explain_failed_start(command[0], error)
         while (status := child.poll()) is None:
             watcher.step()
+            if not settings.shapes_only and child.end_if_too_large():
+                output.say(f"error: this machine is running out of memory. {host_memory.ADVICE}")
     finally:
         watcher.close()
         is_cut_short = status is None or status < 0 or child.was_told_to_end
@@ -122,6 +124,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="each GPU's memory, such as 24GiB (default: the card's)",
     )
     parser.add_argument(
+        "--shapes-only",
+        action="store_true",
+        help="let big tensors go without values, so that a job of any size can run",
+    )
+    parser.add_argument(
+        "--routing",
+        choices=options.ROUTINGS,
+        default=options.ROUTINGS[0],
+        help="with --shapes-only: whether a router spreads its tokens evenly over the experts, or "
+        "sends all to the same ones (default: %(default)s)",
+    )
+    parser.add_argument(
         "--seed",
         type=int,
         default=random.randrange(2**31),
@@ -168,6 +182,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     given = parser.parse_args(arguments)
+    if given.routing != options.ROUTINGS[0] and not given.shapes_only:
+        parser.error("--routing decides only stand-ins, so it needs --shapes-only.")
+    if given.verify and given.shapes_only:
+        parser.error(
+            "--verify needs true values, which --shapes-only leaves out. Drop one of them."
+        )
     if given.command[:1] == ["--"]:
         del given.command[0]
     if not any(given.command[:1]):  # also an empty word, as from a variable that is not set

@@ -34,6 +34,8 @@ class Details:
     """What is slow to find and to write, and so is brought up to date less often."""
 
     breakdowns: dict[int, Breakdown] = dataclasses.field(default_factory=dict)  # by GPU
+    reads: dict[tuple[str, str], bool] = dataclasses.field(default_factory=dict)
+    """Each line that has read a stand-in, and how, with whether it may have decided a shape."""
 
 
 @dataclasses.dataclass
@@ -45,6 +47,7 @@ class Figures:
     calls: int = 0
     nbytes: int = 0
     refusals: int = 0  # out-of-memory errors
+    host_bytes: int = 0  # the peak of its CPU tensors without values
     has_ended_well: bool = False
     pickled_details: bytes = pickle.dumps(Details())
 

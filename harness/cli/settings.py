@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from harness import devices, gpu_models
 from harness._util import scratch
-from harness.options import Options, parse_options
+from harness.options import ROUTINGS, Options, parse_options
 from harness.sim.memory.sharing import SharedGpus
 
 EXPECTED_TIMEOUTS = 20.0
@@ -27,6 +27,8 @@ class Settings:
     expected_timeouts: float = EXPECTED_TIMEOUTS  # a shorter timeout may be meant to run out
     gpu_model: str = gpu_models.DEFAULT.name
     gpu_memory: int | None = None
+    shapes_only: bool = False
+    routing: str = ROUTINGS[0]
     trace: str | None = None
     report: str | None = None
 
@@ -55,6 +57,10 @@ class Settings:
     @property
     def logs_folder(self) -> str:
         return os.path.join(self.folder, "logs")
+
+    @property
+    def diverted_folder(self) -> str:
+        return os.path.join(self.folder, "diverted")
 
     @property
     def seeds_folder(self) -> str:

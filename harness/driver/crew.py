@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import selectors
+import tempfile
 import threading
 import time
 import warnings
@@ -77,6 +78,10 @@ class Crew:
         self._held.enter_context(self._selector)
         if lease is not None:
             self._held.callback(lease.release)
+        self._variables: dict[str, str] = {}
+        if spec.shapes_only:
+            folder = tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True)
+            self._variables[devices.DIVERTED] = self._held.enter_context(folder)
         self._surroundings = mirror.ProcessState.current()
         self._filters: list[object] | None = None
         self._initializer: protocol.Task | None = None
@@ -134,7 +139,7 @@ class Crew:
         else:  # gloo would go by the machine's name, which may well mean loopback there
             defaults["GLOO_SOCKET_IFNAME"] = machines.hosts[seat.node].interface
         leased = self.lease.gpus[: seat.local_size] if self.lease else None
-        variables |= self.spec.kind.environment(leased)
+        variables |= self.spec.kind.environment(leased) | self._variables
         inherited = machines.inherited if seat.node else None
         return protocol.Start(
             seat, self.spec, variables, defaults, self._surroundings, inherited, preload

@@ -1,22 +1,26 @@
 """Putting the simulator's parts in place, and resetting them between tests."""
 
 import importlib
+import os
 import sys
 import warnings
 
 from harness._compat import autograd
+from harness.devices import DIVERTED
 from harness.gpu_models import GpuModel
+from harness.sim import checkpoints
 from harness.sim.kernels.attention import rules as attention
 from harness.sim.machine import machine
 from harness.sim.memory import storages, usage
 from harness.sim.memory.sharing import SharedGpus
 from harness.sim.nccl import futures
 from harness.sim.races import checker, findings
-from harness.sim.torch_api import identity, statistics, stream_history
+from harness.sim.torch_api import identity, shapes_only, statistics, stream_history
+from harness.stand_ins import state
 
 # The modules with an install(), by folder. The general kernels of ops come before all others.
 _NAMES = {
-    "ops": "registration generators",
+    "ops": "registration generators host_ops",
     "memory": "pinning",
     "kernels": "attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft",
     "nccl": "groups membership communicators works futures launcher profiling",
@@ -56,6 +60,12 @@ def choose_gpus(model: GpuModel, shared: SharedGpus | None) -> None:
         usage.share(shared)
 
 
+def leave_out_values(routing: str) -> None:
+    """Turn ``shapes_only`` on, for the rest of this process."""
+    shapes_only.install(routing)
+    checkpoints.install(os.environ[DIVERTED])
+
+
 def end_all_work() -> None:
     """Count what a test has left queued or broken as ended, so that it spares the next."""
     machine.settle()
@@ -73,3 +83,4 @@ def reset(index: int) -> None:
     futures.unfinished.clear()
     statistics.reset()
     storages.end_step()
+    state.has_been_read = False

@@ -116,6 +116,17 @@ class SimCuda(_Simulated):
         )
         self._counter = "requested_bytes" if model is None else "allocated_bytes"
 
+    def leave_out_values(self, routing: str) -> None:
+        from harness.sim import install
+        from harness.sim.machine import limits, machine
+
+        def warn(how: str, line: object, decides_shape: bool) -> None:
+            why = "Under shapes_only it is made up" + ", and may decide a shape" * decides_shape
+            limits.warn_unchecked(f"a stand-in that {how} read", why)
+
+        install.leave_out_values(routing)
+        machine.observers.add(SimpleNamespace(stand_in_read=warn))
+
     def group_arguments(self, backend: str, device: "torch.device") -> dict[str, object]:
         from harness.sim.nccl import groups
 

@@ -26,6 +26,9 @@ class TorchReducer:
             contents = self._contents.setdefault(untyped, _Contents(untyped))
             return _typed, (contents, torch.uint8 if untyped is value else value.dtype)
         if type(value) in (torch.Tensor, torch.nn.Parameter):
+            stand_ins = sys.modules.get("harness.stand_ins")  # or there are none
+            if stand_ins and type(value) is torch.Tensor and stand_ins.lacks_values(value):
+                return stand_ins.reduce(value, may_leave=True)
             if value.is_leaf and value.grad is not None:
                 return *value.__reduce_ex__(4)[:2], value.grad, None, None, _set_gradient
         elif isinstance(value, torch.device):

@@ -30,6 +30,7 @@ from harness.errors import HarnessError
 from harness.options import parse_options
 from harness.rank import runtime
 from harness.rank.world import World
+from harness.stand_ins import refuse_mode
 
 __tracebackhide__ = True
 
@@ -69,6 +70,7 @@ def check_checkpoint(
     :param folder: where the temporary checkpoint goes.
     :param options: those of ``check_training``, and those of ``run``, such as ``device``.
     """
+    refuse_mode("check_checkpoint")
     if runtime.current() is not None:
         raise HarnessError("check_checkpoint starts its own ranks. Remove the ranks marker.")
     seed = seeds.derive(os.environ.get("PYTEST_CURRENT_TEST", ""))

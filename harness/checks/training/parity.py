@@ -13,6 +13,7 @@ from harness.checks.training.job import Job, MakeOptimizer, Parallelize, Step
 from harness.checks.training.recording import ShardedRun
 from harness.checks.training.report import TrainingReport, warn_of_unchecked
 from harness.rank.world import World
+from harness.stand_ins import refuse_mode
 
 __tracebackhide__ = True
 
@@ -66,6 +67,7 @@ def check_training(
         mixed precision needs no such notice.
     :param offloaded: admits state on the CPU. FSDP's offloading needs no such notice.
     """
+    refuse_mode("check_training")
     agreement.check_world("check_training", world)
     taken, count = agreement.run_on_rank_zero(world, lambda: take(batch, batches, steps, 3))
     job = Job(

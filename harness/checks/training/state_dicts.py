@@ -22,6 +22,7 @@ from harness.checks.training.recording import ShardedRun
 from harness.checks.training.report import TrainingReport, warn_of_unchecked
 from harness.errors import TrainingMismatch, add_note
 from harness.rank.world import World
+from harness.stand_ins import refuse_mode
 
 __tracebackhide__ = True
 
@@ -52,6 +53,7 @@ def check_state_dict(
     promise, and the model's own settings must come back. The options are ``check_training``'s,
     less ``steps`` and ``batches``.
     """
+    refuse_mode("check_state_dict")
     agreement.check_world("check_state_dict", world)
     if not isinstance(settings, fsdp.StateDictSettings):
         raise TypeError(f"settings must be FSDP's StateDictSettings, not {settings!r}.")

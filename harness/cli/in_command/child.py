@@ -14,6 +14,8 @@ from typing import NoReturn
 
 import psutil
 
+from harness._util import host_memory
+
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _WITNESS_SECONDS = 0.2
@@ -51,6 +53,22 @@ class Child:
             self._pass_on(self._signals.pop(0))
         self._reap_orphans()
         return self._process.poll()
+
+    def end_if_too_large(self) -> bool:
+        """Kill the command if it is about to fill the machine, and say whether that was done.
+
+        Ranks look before they take memory, but several may take the last of it at once.
+        """
+        if (room := host_memory.available()) > host_memory.MARGIN // 2:
+            return False
+        family = psutil.Process().children(recursive=True)
+        if sum(map(_resident, family)) < max(4 * room, 2**30):  # so others are the cause
+            return False
+        for process in family:
+            if process.pid != self._witness.pid:
+                _signal(process, signal.SIGKILL)
+        self._process.wait()
+        return True
 
     def close(self, *, ends_descendants: bool) -> None:
         self._witness.communicate()
@@ -103,6 +121,12 @@ def _end_descendants() -> None:
     while left := [p for p in psutil.Process().children(recursive=True) if _signal(p, number)]:
         psutil.wait_procs(left, _GRACE_SECONDS)
         number = signal.SIGKILL
+
+
+def _resident(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):
+        return int(process.memory_info().rss)
+    return 0
 
 
 def _signal(process: psutil.Process, number: int) -> bool:

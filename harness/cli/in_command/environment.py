@@ -2,10 +2,12 @@
 
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 from harness import devices
+from harness.cli import file_commands
 from harness.cli.settings import Settings
 from harness.sim.kind import gpu_names
 
@@ -22,7 +24,8 @@ def for_command(settings: Settings) -> dict[str, str]:
         **_put_first("PYTHONPATH", STARTUP),
         "HARNESS_SIM_STARTUP": str(STARTUP),  # for sharding_harness.pth
         **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
-        **_put_first("PATH", _write_commands(folder / "bin")),
+        **_put_first("PATH", _write_commands(folder / "bin", settings)),
+        **({devices.DIVERTED: settings.diverted_folder} if settings.shapes_only else {}),
         # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
         "HARNESS_GPUS": ",".join(gpu_names(settings.gpus)),
         "HARNESS_LEASES": str(folder / "leases"),
@@ -33,11 +36,16 @@ def _put_first(variable: str, folder: Path) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
 
-def _write_commands(folder: Path) -> Path:
+def _write_commands(folder: Path, settings: Settings) -> Path:
+    commands = {"nvidia-smi": ["harness.cli.monitors.nvidia_smi"]}
+    for name in file_commands.NAMES if settings.shapes_only else ():
+        if (real := shutil.which(name)) is not None:
+            commands[name] = [file_commands.__name__, os.path.abspath(real)]
     folder.mkdir()
-    words = [sys.executable, "-m", "harness.cli.monitors.nvidia_smi"]
-    (script := folder / "nvidia-smi").write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-    script.chmod(0o700)
+    for name, words in commands.items():
+        line = shlex.join([sys.executable, "-m", *words])
+        (folder / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        (folder / name).chmod(0o700)
     return folder
 
 

@@ -39,6 +39,7 @@ parse_report = functools.partial(_parse_output, "report", report.START)
 def prepare(settings: Settings) -> None:
     os.mkdir(settings.figures_folder)
     os.mkdir(settings.logs_folder)
+    os.mkdir(settings.diverted_folder)
 
 
 def show(settings: Settings, summary: Summary, verdicts: Sequence[Fault]) -> bool:

@@ -34,9 +34,10 @@ def say(text: str) -> str:
 
 def banner(settings: Settings, visible: int) -> str:
     gpus, seed = settings.gpus, settings.seed
+    how = "with shapes only" if settings.shapes_only else "computed on the CPU"
     hidden = f" CUDA_VISIBLE_DEVICES shows {visible} of them." if visible < gpus else ""
     return (
-        f"{gpus} simulated GPU{'s' * (gpus > 1)}, computed on the CPU. This is no GPU run.{hidden} "
+        f"{gpus} simulated GPU{'s' * (gpus > 1)}, {how}. This is no GPU run.{hidden} "
         f"Replay it with --seed {seed}"
     )
 

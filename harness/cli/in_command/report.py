@@ -24,6 +24,9 @@ def write(path: str, summary: Summary, command: Sequence[str], status: int) -> N
         "gpu_model": model.name,
         "gpu_memory": model.memory,
         "counts_only_tensors": model.counts_only_tensors,
+        "shapes_only": summary.routing is not None,
+        "routing": summary.routing,
+        "stand_ins_read": [read._asdict() for read in summary.reads],
         "estimates": [*map(_key, (*ESTIMATES, "workspaces"))],
         "gpus": [{"gpu": gpu, "peak_total": peak} for gpu, peak in summary.gpu_peaks.items()],
         "ranks": [*map(_of_rank, summary.ranks)],
@@ -38,6 +41,7 @@ def _of_rank(rank: Rank) -> dict[str, object]:
         "collectives": rank.calls,
         "collective_bytes": rank.nbytes,
         "out_of_memory_errors": rank.refusals,
+        "peak_host_bytes": rank.host_bytes,
         "gpus": [
             {
                 "gpu": gpu,

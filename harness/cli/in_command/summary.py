@@ -24,6 +24,7 @@ class Rank:
     calls: int = 0
     nbytes: int = 0
     refusals: int = 0
+    host_bytes: int = 0
 
 
 class Visit(NamedTuple):
@@ -37,17 +38,31 @@ class Visit(NamedTuple):
     largest_line: str | None  # that has made tensors there
 
 
+class Read(NamedTuple):
+    """A line at which the program has read a stand-in."""
+
+    line: str
+    how: str
+    decides_shape: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Summary:
+    """The whole run."""
+
     model: GpuModel
     ranks: list[Rank]
     gpu_peaks: dict[int, int]  # the most that all processes have held at one time
     visits: list[Visit]
     cut_short: str | None  # why the run may not have reached its peak
+    routing: str | None  # None unless the run was under --shapes-only
+    reads: list[Read]
 
     @property
     def is_empty(self) -> bool:
-        return not any(each.gpus or each.calls or each.refusals for each in self.ranks)
+        return not any(
+            each.gpus or each.calls or each.refusals or each.host_bytes for each in self.ranks
+        )
 
     @property
     def fits(self) -> bool | None:
@@ -74,7 +89,16 @@ def summarise(settings: Settings, status: int, has_job_faults: bool) -> Summary:
         {slot: settings.shared_gpus().peak(slot) for slot in slots},
         _visits([each for each in processes if each.rank is not None and each.gpus]),
         _why_cut_short(processes, status, has_job_faults),
+        settings.routing if settings.shapes_only else None,
+        _reads(processes),
     )
+
+
+def _reads(processes: Iterable[Figures]) -> list[Read]:
+    """List them with those first that may have decided a shape."""
+    found = sorted(item for process in processes for item in process.details.reads.items())
+    reads = [Read(*place, decides) for place, decides in dict(found).items()]
+    return sorted(reads, key=lambda read: not read.decides_shape)
 
 
 def _by_rank(processes: Iterable[Figures]) -> list[Rank]:
@@ -83,6 +107,7 @@ def _by_rank(processes: Iterable[Figures]) -> list[Rank]:
         rank = merged.setdefault(process.rank, Rank(process.rank))
         rank.calls += process.calls
         rank.nbytes += process.nbytes
+        rank.host_bytes = max(rank.host_bytes, process.host_bytes)
         rank.refusals += process.refusals
         for gpu, use in process.gpus.items():
             if gpu not in rank.gpus or use.total > rank.gpus[gpu].total:

@@ -29,7 +29,8 @@ def describe(summary: Summary) -> str:
         for run in runs
     ]
     model = summary.model
-    lines = [*_align([_HEADINGS, *cells]), *_highest_peak(summary), *_notes(summary)]
+    lines = [*_align([_HEADINGS, *cells]), *_highest_peak(summary)]
+    lines += [*_shapes_only(summary), *_notes(summary)]
     first = f"used on the GPUs ({model.name}, {show(model.memory)} each):"
     return "\n  ".join([first, *lines])
 
@@ -56,6 +57,20 @@ def _highest_peak(summary: Summary) -> Iterator[str]:
         yield from split.describe_parts()
         yield "Its largest tensors, by the line that made them:"
         yield from split.describe_lines()
+
+
+def _shapes_only(summary: Summary) -> Iterator[str]:
+    if on_host := [each.host_bytes for each in summary.ranks if each.host_bytes]:
+        yield (
+            f"On the host, big tensors would take up to {show(max(on_host))} in one process, and "
+            f"{show(sum(on_host))} in all."
+        )
+    if summary.reads:
+        yield "Big tensors had no values. These lines read a stand-in for one:"
+    for read in summary.reads:
+        yield f"  {read.line}: {read.how}" + ", which may have decided a shape" * read.decides_shape
+    if any(read.decides_shape for read in summary.reads) and summary.routing == "balanced":
+        yield "Choices by score, such as a router's, were balanced. Try --routing worst too."
 
 
 def _notes(summary: Summary) -> Iterator[str]:

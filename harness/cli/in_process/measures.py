@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from harness import devices
 from harness._compat import groups
+from harness._util import callers
 from harness.cli.figures import Details, Figures, GpuUse
 from harness.cli.in_process.exits import Exit
 from harness.cli.settings import Settings
@@ -69,6 +70,17 @@ class _Meter:
         for used in tuple(usage.by_device.values()):
             if used.slot in self._figures.gpus:
                 self._split(used)
+        self._save()
+
+    def stand_in_read(self, how: str, line: tuple[str, int] | None, decides_shape: bool) -> None:
+        reads, key = self._details.reads, (callers.describe(line), how)
+        if key not in reads or decides_shape > reads[key]:
+            reads[key] = decides_shape
+            self._figures.pickled_details = pickle.dumps(self._details)
+            self._save()
+
+    def host_memory_grew(self, nbytes: int) -> None:
+        self._figures.host_bytes = nbytes
         self._save()
 
     def ran_out(self) -> None:

@@ -24,6 +24,8 @@ def install(variable: str) -> None:
     settings = Settings.inherited(variable)
     simulator.install(settings.gpus)
     simulator.choose_gpus(settings.gpu, settings.shared_gpus())
+    if settings.shapes_only:
+        simulator.leave_out_values(settings.routing)
     exits = Exit()
     identity.start_at_first_use(
         functools.partial(visible_slots, settings.gpus),

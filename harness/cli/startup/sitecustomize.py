@@ -104,6 +104,15 @@ def _install(settings: str) -> None:
     setup.install(settings)
 
 
+def _guard_checkpoints(folder: str) -> None:
+    """Guard real checkpoints from the start, since a launcher may rotate them without torch."""
+    try:
+        from harness.sim import checkpoints
+    except ImportError:  # another environment, which ends if it imports torch
+        return
+    checkpoints.install(folder)
+
+
 def _run_the_users_own() -> None:
     ours = sys.modules.pop(__name__)
     try:
@@ -116,6 +125,8 @@ def _run_the_users_own() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if not entry.endswith(_OWN_FOLDER)]
+if "HARNESS_DIVERTED" in os.environ:
+    _guard_checkpoints(os.environ["HARNESS_DIVERTED"])
 if _VARIABLE in os.environ:
     sys.meta_path.insert(0, _AfterTorch(os.environ[_VARIABLE]))  # type: ignore[arg-type]
 _run_the_users_own()

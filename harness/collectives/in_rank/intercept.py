@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from harness import stand_ins
 from harness._compat import groups
 from harness._compat.dispatcher import BELOW_BACKEND_SELECT, redispatcher, remove_kernels
 from harness._util import PACKAGE_ROOT, callers
@@ -275,6 +276,8 @@ class Interceptor:
             check(*args)
             prepared.is_accepted = call.op != "premul_sum"  # whose factor may differ next time
 
+        if options.verify:
+            stand_ins.refuse("verify", *inputs, *outputs)
         if options.verify and known.route is not None:
             self.works.unverified.end_before(prepared.group_name, uses_of(inputs, outputs))
         posted = tracker.post(prepared)

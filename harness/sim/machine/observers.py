@@ -30,7 +30,7 @@ class Observer(WaitObserver, Protocol):
         """They have moved, in a copy that the host does not wait for."""
 
     def host_used(self, name: str, on_host: Tensor, is_write: bool) -> None:
-        """The host itself reads or writes a CPU tensor, for an op of a device."""
+        """The host itself reads or writes a CPU tensor: a watched one, or for a device's op."""
 
     def issued(self, call: Any, touches: Sequence[Touch]) -> None:
         """A collective or a message has been launched. ``call`` is a ``works.Call``."""
@@ -64,6 +64,12 @@ class Observer(WaitObserver, Protocol):
 
     def ran_out(self) -> None:
         """A device's memory has, for the allocator, a context or NCCL."""
+
+    def stand_in_read(self, how: str, line: tuple[str, int] | None, decides_shape: bool) -> None:
+        """Under ``shapes_only``, the program has read a value that is made up."""
+
+    def host_memory_grew(self, nbytes: int) -> None:
+        """Under ``shapes_only``, its CPU tensors without values have reached that peak."""
 
     def surveying(self) -> None:
         """The blocks' roles are about to be read."""

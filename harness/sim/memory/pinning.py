@@ -1,17 +1,21 @@
 """Pinned CPU memory, for which torch would ask the accelerator's allocator. Here it is a label."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
-from harness._util import callers
+from harness._util import callers, host_memory
+from harness.errors import add_note
 from harness.sim.machine import machine
 from harness.sim.memory.pinned_counters import PinnedBlock
 
+_LARGE = 2**18
 _registered: dict[int, int] = {}  # sizes by address, of what cudaHostRegister has pinned in place
+instead_of_empty: list[Callable[..., Tensor | None]] = []  # under shapes_only, for a big tensor
 
 
 class HostBlock:
@@ -48,8 +52,19 @@ def label(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _allocate(original: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
-    tensor: Tensor = original(CPU_KEYS, *args, **kwargs)
+def _allocate(
+    op: Any, original: Any, /, *args: Any, pin_memory: bool | None = None, **kwargs: Any
+) -> Tensor:
+    tensor = instead_of_empty[0](op, pin_memory, args, kwargs) if instead_of_empty else None
+    if tensor is None:
+        try:
+            tensor = original(CPU_KEYS, *args, **kwargs)
+        except RuntimeError as error:
+            if "can't allocate memory" in str(error):
+                add_note(error, host_memory.ADVICE)
+            raise
+        if tensor.nbytes > _LARGE and not instead_of_empty:
+            host_memory.require(tensor.untyped_storage().nbytes())  # whose pages are yet untouched
     return label(tensor) if pin_memory else tensor
 
 
@@ -63,6 +78,6 @@ def _is_pinned(tensor: Tensor, device: object = None) -> bool:
 def install() -> None:
     for name in ("aten::empty.memory_format", "aten::empty_strided"):
         original = torch.library.get_kernel(op_named(name), "CPU").call_boxed
-        register(name, "CPU", functools.partial(_allocate, original))
+        register(name, "CPU", functools.partial(_allocate, op_named(name), original))
     register("aten::_pin_memory", "CPU", lambda tensor, device=None: label(tensor.clone()))
     register("aten::is_pinned", "CPU", _is_pinned)

@@ -13,14 +13,16 @@ from torch import Tensor, UntypedStorage
 
 from harness._compat.dispatcher import native
 from harness._compat.pointers import point_at, repoint
-from harness._util import callers
+from harness._util import callers, host_memory
 from harness._util.regions import View, bytes_up_to
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Launch, Stream
 from harness.sim.machine.observers import Touch
+from harness.sim.memory import values
 from harness.sim.memory.blocks import Block
 from harness.sim.memory.breakdown import ACTIVATIONS, OTHER, PARAMETERS
 from harness.sim.memory.usage import Usage, by_device
+from harness.stand_ins import state
 
 _alias = native("aten::alias")
 set_storage = native("aten::set_.source_Storage_storage_offset")
@@ -60,6 +62,8 @@ class Backing:
         if old is not None and self.usage is not None:
             self.usage.free(old, self._other_streams)
             self._other_streams = frozenset()
+        if nbytes > values.FLOAT_LIMIT and not state.is_on:
+            host_memory.require(nbytes)
 
     def record_stream(self, stream: Stream) -> None:
         if self.block is not None and stream is not self.block.segment.pool.stream:
@@ -81,7 +85,7 @@ def backing_of(storage: Any) -> Backing:
         backing: Backing = storage.backing
     except AttributeError:  # C++ made it with from_blob, over memory that is counted already
         host = point_at(storage.data_ptr(), CPU, storage.nbytes())
-        backing = Backing(None, None, bytes_up_to(host.nbytes()))
+        backing = Backing(None, None, ((host.nbytes(),), (1,), 0, torch.uint8))
         backing.host, backing.base = host, _tensor_over(host, torch.uint8)
         backing.nbytes = host.nbytes()
     return backing
@@ -202,22 +206,30 @@ def resize(storage: UntypedStorage, nbytes: int, op: str = "resize_") -> None:
     host, kept = backing.host, backing.host.nbytes()
     backing.allocate(nbytes, op)
     backing.place = None
-    host.resize_(nbytes)
-    if nbytes > kept:
-        _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
+    if not (state.is_on and values.resize(host, nbytes, backing.layout[3])):
+        host.resize_(nbytes)
+    if nbytes > kept and not values.is_missing(as_bytes := _tensor_over(host, torch.uint8)):
+        as_bytes[kept:].fill_(0xFF)  # NaN in every float format
     _follow_host_storage(storage, min(kept, nbytes))
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
-    backing = Backing(by_device[device.index], callers.user_site(), bytes_up_to(nbytes))
+    backing = Backing(
+        by_device[device.index], callers.user_site(), ((nbytes,), (1,), 0, torch.uint8)
+    )
     backing.allocate(nbytes, "UntypedStorage")
     launch = machine.launch(machine.current_stream(device.index), "UntypedStorage", (), ticks=0)
-    host = torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU)
+    if state.is_on and nbytes > values.FLOAT_LIMIT:  # a copy of true values may yet fill it
+        host = _tensor_over(values.new_storage(nbytes, is_fresh=True), torch.uint8)
+    else:
+        host = torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=CPU)
     return to_device(host, device, launch, False, [backing]).untyped_storage()
 
 
 def poison(host: Tensor) -> Tensor:
     """Fill new memory, so that code which reads it cannot pass by luck."""
+    if state.is_on and values.is_missing(host):
+        return host
     whole = _tensor_over(host.untyped_storage(), host.dtype)
     if host.dtype is torch.bool:
         whole.fill_(True)
@@ -250,8 +262,13 @@ def _follow_host_storage(storage: Any, kept: int) -> None:
 
 
 def _tensor_over(host: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return tensor_at(host, ((host.nbytes() // dtype.itemsize,), (1,), 0, dtype))
+
+
+def tensor_at(host: UntypedStorage, view: View) -> Tensor:
+    sizes, strides, offset, dtype = view
     tensor: Tensor = _alias(_template(CPU, dtype, False))
-    set_storage(tensor, host, 0, (host.nbytes() // dtype.itemsize,), (1,))
+    set_storage(tensor, host, offset, sizes, strides)
     return tensor
 
 

@@ -21,7 +21,7 @@ from harness.collectives.in_rank.nccl import OrderRules
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Event
 from harness.sim.memory import usage
-from harness.sim.nccl import exchanges, reductions, rules, streams, transfers, works
+from harness.sim.nccl import exchanges, reductions, rules, shapes_only, streams, transfers, works
 from harness.sim.nccl.deferring import Deferred
 from harness.sim.nccl.in_flight import InFlight
 from harness.sim.nccl.membership import Membership
@@ -29,6 +29,7 @@ from harness.sim.nccl.messages import Messages
 from harness.sim.nccl.operations import Operation
 from harness.sim.nccl.streams import Request
 from harness.sim.nccl.transfers import Transfer
+from harness.stand_ins import state
 
 _UNUSED_TAG = 0x7FFFFF02
 
@@ -129,6 +130,7 @@ class Communicator:
     def close(self) -> None:
         self.is_closed = True
         self._in_flight.abandon()
+        self._messages.flags.works.clear()
         for each in tuple(usage.by_device.values()):
             each.remove_communicator(self)
 
@@ -151,7 +153,10 @@ class Communicator:
         is_moving = not call.is_message and self.membership.begin_collective(gloo, call, device)
         launch = functools.partial(self._launch_on_gloo, call, gloo, device)
         channel = (call.name, call.peer) if call.is_message else None
-        if (after := self._in_flight.conflicts(uses)) or self._deferred.holds_back(channel):
+        if must_agree := state.is_on and not call.is_message:
+            launch = functools.partial(shapes_only.agree_and_move, call, gloo, launch)
+        after = self._in_flight.conflicts(uses)
+        if after or must_agree or self._deferred.holds_back(channel):
             work = self._deferred.add(channel, after, launch, outputs)
         else:
             work = launch()

@@ -13,9 +13,19 @@ from torch.nn.parallel import DistributedDataParallel
 from harness._util.callers import where
 from harness._util.patching import wrap
 from harness.sim.machine import CPU, machine
-from harness.sim.nccl import communicators, futures, profiling, streams, transfers, works
+from harness.sim.nccl import (
+    communicators,
+    futures,
+    profiling,
+    shapes_only,
+    streams,
+    transfers,
+    works,
+)
 from harness.sim.nccl.operations import Operation
+from harness.stand_ins import state
 
+_CPU = torch._C.DispatchKey.CPU
 _SPARSE = torch._C._dispatch_key_parse("SparsePrivateUse1")
 _METHODS = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
 
@@ -27,6 +37,9 @@ class Launcher:
         call = Operation(name, functools.partial(redispatch, keys), args)
         if not _is_simulated(name, keys):
             _refuse_cpu(call, keys)
+            is_followed = state.is_on and keys.has(_CPU) and name != "monitored_barrier_"
+            if is_followed and (work := shapes_only.on_gloo_group(call, CPU)) is not None:
+                return call.result(args[0], work)
             return redispatch(keys, *args)
         if (communicator := communicators.of(call.group)) is None:
             return call.result(args[0], _on_other_backend(call))
@@ -48,7 +61,7 @@ def _is_simulated(name: str, keys: Any) -> bool:
 
 
 def _refuse_cpu(call: Operation, keys: Any) -> None:
-    if keys.has(torch._C.DispatchKey.CPU) and CPU not in call.group._device_types:
+    if keys.has(_CPU) and CPU not in call.group._device_types:
         raise RuntimeError(
             f"No backend type associated with device type cpu: {call.name} got a CPU tensor, and "
             "this group is for accelerators only, like NCCL's. Move the tensor to this rank's "
@@ -71,7 +84,7 @@ def _on_other_backend(call: Operation) -> dist.Work:
             work = _reduce_sparse(call, tensors[0])
         else:
             call.convert_tensors(works.host_view)
-            work = call.on_gloo()
+            work = (state.is_on and shapes_only.on_gloo_group(call, device)) or call.on_gloo()
     if call.name != "barrier":  # in which gloo leaves the GPU alone, whatever its device
         own = streams.of(call.group, call.group)
         works.follow(work, works.Call([call], request, own, own.stream(device.index, None), None))

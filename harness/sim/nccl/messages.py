@@ -15,9 +15,11 @@ from torch.distributed import distributed_c10d as c10d
 from torch.futures import Future
 
 from harness._util.callers import where
-from harness.sim.nccl import transfers
+from harness.sim.nccl import shapes_only, transfers
 from harness.sim.nccl.membership import Membership
 from harness.sim.nccl.operations import Operation
+from harness.sim.ops import host_ops
+from harness.stand_ins import state
 
 _SINGLE = {inspect.unwrap(function).__code__ for function in (c10d.isend, c10d.irecv)}
 _BATCH = inspect.unwrap(c10d.batch_isend_irecv).__code__
@@ -29,6 +31,7 @@ class Messages:
     def __init__(self, rank: int, membership: Membership) -> None:
         self._rank = rank
         self._membership = membership
+        self.flags = shapes_only.Flags()
         # Messages to itself whose other half has yet to come: either all sends, or all receives.
         self._unpaired: collections.deque[tuple[str, Tensor, Future[Any]]] = collections.deque()
         self._pairing = threading.Lock()  # deferred halves come in threads of their own
@@ -53,8 +56,12 @@ class Messages:
         tensor = call.outputs[0]
         if not tensor.is_contiguous():  # but dense
             tensor = tensor.as_strided((tensor.numel(),), (1,))
-        if call.name == "send":  # so that a later call may write there, as once NCCL has sent it
-            tensor = tensor.clone()
+        if state.is_on and call.peer != self._rank:
+            tensor = self.flags.payload(call, tensor, device)
+        if call.name == "send":
+            tensor = host_ops.for_host_views("clone")(
+                tensor
+            )  # so that a later call may write there, as once NCCL has sent it
         if call.peer == self._rank:
             with self._pairing:
                 return self._to_itself(call.name, tensor)
@@ -80,7 +87,7 @@ class Messages:
         sent, received = (tensor, other) if name == "send" else (other, tensor)
         _check_pair(sent, received)
         with torch.inference_mode():  # in which the caller may have made the tensor
-            received.copy_(sent.reshape(received.shape))
+            host_ops.for_host_views("copy_")(received, sent.reshape(received.shape))
         other_done.set_result([other])
         done.set_result([tensor])
         return transfers.from_future(done)

@@ -13,6 +13,7 @@ from harness import backends
 from harness._util.callers import where
 from harness._util.regions import is_dense
 from harness.sim.machine import machine
+from harness.sim.memory import values
 from harness.sim.nccl import reductions
 from harness.sim.nccl.operations import MESSAGES, Operation
 from harness.sim.ops.rules import asserts
@@ -147,7 +148,11 @@ def check_nan(call: Operation) -> None:
     """Look for a NaN in what this rank contributes, as under ``TORCH_NCCL_NAN_CHECK``."""
     read, written = call.read_and_written()
     for tensor in read + written if call.is_in_place and call.reduce_op else read:
-        if (tensor.is_floating_point() or tensor.is_complex()) and (tensor != tensor).any():
+        if (
+            values.is_float(tensor.dtype)
+            and not values.is_missing(tensor)
+            and (tensor != tensor).any()
+        ):
             asserts.fail(call.name, "TORCH_NCCL_NAN_CHECK found a NaN in its input")
 
 

@@ -16,7 +16,6 @@ from harness._compat.dispatcher import functional_waits, has_kernel, native, op_
 from harness._util import callers
 from harness._util.callers import where
 from harness._util.patching import wrap
-from harness._util.regions import bytes_up_to
 from harness.collectives.in_rank.nccl import OrderRules
 from harness.sim.machine import machine
 from harness.sim.machine.clocks import NOTHING, Event, Poll, Stream
@@ -26,6 +25,7 @@ from harness.sim.nccl import futures
 from harness.sim.nccl.operations import Operation
 from harness.sim.nccl.streams import GroupStreams, Request
 from harness.sim.nccl.transfers import NO_TIMEOUT, Transfer, wait_on_gloo
+from harness.sim.ops import host_ops
 from harness.sim.ops.schemas import map_tensors
 
 
@@ -67,7 +67,9 @@ class Call:
     def _hold_memory(self, backings: list[storages.Backing], flat_bytes: int) -> None:
         """Keep the tensors' memory until the wait, as torch does, or use ``record_stream``."""
         if flat_bytes and self.rules is not None and not machine.model.counts_only_tensors:
-            flat = storages.Backing(backings[0].usage, callers.user_site(), bytes_up_to(flat_bytes))
+            flat = storages.Backing(
+                backings[0].usage, callers.user_site(), ((flat_bytes,), (1,), 0, torch.uint8)
+            )
             flat.allocate(flat_bytes, "empty")
             backings.append(flat)
         for backing in backings:
@@ -144,7 +146,8 @@ def _on_device(host: Tensor) -> Tensor:
 def _results(call: Call, hosts: Any) -> Any:
     if call.is_stacked:
         device = torch.device("cuda", call.communicator.device_index)
-        return [storages.to_device(torch.stack(hosts), device)]
+        stack = host_ops.for_host_views("stack")
+        return [storages.to_device(stack(hosts), device)]
     return map_tensors(_on_device, hosts if call.messages is None else [*call.results])
 
 

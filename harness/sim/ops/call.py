@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, strided
 
+from harness._util import regions
 from harness._util.callers import where
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Launch
 from harness.sim.machine.observers import Touch
-from harness.sim.memory import pinning, storages
+from harness.sim.memory import pinning, storages, values
 from harness.sim.ops import schemas, sparse
 from harness.sim.ops.schemas import Op, Slot
 
@@ -74,7 +75,7 @@ class Call:
             host = sparse.host_view(value)
             self.touches += storages.touches_of(value, is_written)
         elif slot.is_template:  # it may have no memory: it was freed, or it is a FakeTensor
-            host = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CPU)
+            host = _template_for(value)
         else:
             backing = storages.backing_of(value.untyped_storage())
             view = value.shape, value.stride(), value.storage_offset(), value.dtype
@@ -123,6 +124,13 @@ class Call:
                 return value.tensor
             return type(value)([self._lift(each) for each in value])
         return value
+
+
+def _template_for(tensor: Tensor) -> Tensor:
+    view = tensor.shape, tensor.stride(), 0, tensor.dtype
+    if tensor.nbytes > values.FLOAT_LIMIT:
+        return storages.tensor_at(values.new_storage(regions.span(view)[1]), view)
+    return torch.empty_strided(*view[:2], dtype=tensor.dtype, device=CPU)
 
 
 @functools.cache  # asking a device for its type is slow

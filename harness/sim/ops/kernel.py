@@ -9,8 +9,18 @@ import torch
 from harness._compat.dispatcher import native
 from harness._util.callers import where
 from harness.sim.machine import limits, machine
-from harness.sim.ops import copies, generators, picking, planning, rules, schemas, workspaces
+from harness.sim.ops import (
+    copies,
+    generators,
+    host_ops,
+    picking,
+    planning,
+    rules,
+    schemas,
+    workspaces,
+)
 from harness.sim.ops.call import Call
+from harness.stand_ins import state
 
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -31,8 +41,9 @@ class Kernel:
         call = Call(self._op, args, kwargs)  # binds the arguments
         if call.conflict is not None and not call.op.may_mix_devices:
             return _run_on_mixed_devices(call)
-        if (call.has_large_input or call.op.size_arguments) and planning.may_be_large(call):
-            call.planned = planning.allocate(call, planning.plan(call))
+        may_be_large = call.has_large_input or call.op.size_arguments
+        if may_be_large and not state.is_on and planning.may_be_large(call):
+            call.planned = planning.allocate(call)
         if call.op.copies_from is not None and copies.crosses_devices(call):
             return copies.run(call, self._execute)  # the same steps, between two devices' streams
         call.launch = _launch(call)
@@ -47,7 +58,10 @@ class Kernel:
 
     @functools.cached_property
     def _compute(self) -> Callable[..., Any]:
-        return rules.around(self._name, self._stand_in or self._op.overload._op)
+        compute = self._stand_in or self._op.overload._op
+        if state.is_on:
+            compute = functools.partial(host_ops.run_for_device, self._op, compute)
+        return rules.around(self._name, compute)
 
     def _execute(self, call: Call) -> Any:
         # The first test is the quicker. CPU autocast is meant for the user's CPU tensors.
@@ -64,6 +78,8 @@ class Kernel:
             if "from the 'CPU' backend" not in str(error):
                 raise
             raise _no_cpu_kernel(self._name) from None
+        if state.is_on and call.index is None:  # the result is the program's own CPU tensor
+            schemas.map_tensors(host_ops.watch_if_lacking, result)
         if _observers.computed and call.launch is not None and call.op.fills_results:
             _observers.tell("computed", call.launch)
         return result

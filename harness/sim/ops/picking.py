@@ -10,8 +10,10 @@ from torch import Tensor
 from harness._compat.autograd import unobserved
 from harness._util.regions import Picked
 from harness.sim.machine import machine
+from harness.sim.memory import values
 from harness.sim.ops.call import Call
-from harness.sim.ops.schemas import map_tensors
+from harness.sim.ops.schemas import leaves, map_tensors
+from harness.stand_ins import state
 
 aten = torch.ops.aten
 # Each reads what the ops behind it touch of their first argument, given that many of the next.
@@ -36,7 +38,11 @@ def correct_touches(call: Call) -> None:
             at = sum(tensor is not None for tensor in args[:3])
             touches += [(block, view, True) for block, view, _ in touches[at : at + 2]]
     elif (
-        machine.observers.launched and touches and args[0].layout is torch.strided and args[0].dim()
+        machine.observers.launched
+        and touches
+        and args[0].layout is torch.strided
+        and args[0].dim()
+        and not (state.is_on and any(map(values.is_missing, leaves(args))))
     ):
         (reader, count), (block, view, is_write) = _PICKERS[call.op.short], touches[0]
         indexes = map_tensors(torch.clone, args[1 : 1 + count])  # the program may reuse its own

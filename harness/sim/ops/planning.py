@@ -1,7 +1,8 @@
-"""Allocating an op's results before it runs, so that one too large for the device is refused.
+"""The shapes of an op's results before it runs, from torch's meta kernels.
 
-Computing it first could end the process on a laptop. torch's meta kernels give the sizes. They are
-slow the first time, so they are asked only if a result may be large.
+With values, they let a result that is too large for the device be refused. Computing it first could
+end the process on a laptop. Meta kernels are slow the first time, so there they are asked only if a
+result may be large. Under ``shapes_only`` they are all that runs.
 """
 
 import functools
@@ -12,14 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from harness._compat.autograd import unobserved
-from harness._util import callers
-from harness.sim.memory.storages import Backing, view_of
+from harness._util import callers, regions
+from harness.sim.memory.storages import Backing
 from harness.sim.memory.usage import by_device
 from harness.sim.ops.call import Call
-from harness.sim.ops.schemas import Op, leaves
+from harness.sim.ops.schemas import Op, leaves, map_tensors
 
 _MANY_ELEMENTS = 2**22
 
@@ -32,52 +32,78 @@ class _Layout(NamedTuple):
     dtype: torch.dtype
 
 
+class New:
+    """A result that needs new memory."""
+
+    def __init__(self, meta: Tensor) -> None:
+        self.shape, self.strides, self.dtype = meta.shape, meta.stride(), meta.dtype
+        self.view: regions.View = self.shape, self.strides, 0, self.dtype
+        self.nbytes = regions.span(self.view)[1]
+
+
+class Given:
+    """A result that is an argument, by its place among the call's tensors."""
+
+    def __init__(self, at: int) -> None:
+        self.at = at
+
+
+class Plan(NamedTuple):
+    """What an op returns. If its meta kernel raised, there is only the error."""
+
+    result: Any = None  # with a New or a Given for each tensor
+    new: tuple[New, ...] = ()
+    resized: tuple[tuple[int, New], ...] = ()  # arguments, as out= may be
+    error: tuple[type[Exception], str] | None = None
+
+
 def may_be_large(call: Call) -> bool:
     """Guess generously at a result's size: as if all tensors were broadcast, and then repeated."""
     args, elements = call.args, 1.0
     if call.has_large_input:
         shapes = [each.shape[::-1] for arg in args for each in leaves(arg)]
         elements = math.prod(max(dim) for dim in itertools.zip_longest(*shapes, fillvalue=1))
-    for at in call.op.size_arguments:
-        for size in (
-            args[at] if at < len(args) and isinstance(args[at], list) else args[at : at + 1]
-        ):
+    for given in (args[at] for at in call.op.size_arguments if at < len(args)):
+        for size in given if isinstance(given, list) else [given]:
             if isinstance(size, int | float):
                 elements *= max(1, abs(size))
     return elements >= _MANY_ELEMENTS
 
 
-def plan(call: Call) -> tuple[Tensor, ...]:
-    """Return meta tensors for the new results. With none, the op computes before it allocates."""
+def allocate(call: Call) -> list[Backing]:
+    """Allocate the new results. If they are unknown, the op computes before it allocates."""
     if call.index is None or call.op.depends_on_values or not call.op.makes_tensors:
-        return ()
-    kwargs = call.host_kwargs | ({"device": "meta"} if call.op.takes_device else {})
-    try:
-        arguments = _freeze([call.host_args, [*kwargs.items()]], keeps_floats=not call.touches)
-    except RuntimeError:  # a sparse tensor has no strides
-        return ()
-    return _plan(call.op, arguments, torch.get_default_dtype())
-
-
-def allocate(call: Call, results: tuple[Tensor, ...]) -> list[Backing]:
-    if call.index is None or not results:
         return []
-    usage, site = by_device[call.index], callers.user_site()
-    backings = [Backing(usage, site, view_of(each)) for each in results]
-    for backing, each in zip(backings, results, strict=True):
-        backing.allocate(each.untyped_storage().nbytes(), call.op.short)
+    usage, site, backings = by_device[call.index], callers.user_site(), []
+    for new in plan(call.op, call.host_args, call.host_kwargs, []).new:
+        if new.nbytes:
+            backings.append(Backing(usage, site, new.view))
+            backings[-1].allocate(new.nbytes, call.op.short)
     return backings
 
 
-def _freeze(value: Any, keeps_floats: bool) -> Any:
+def plan(op: Op, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Plan:
+    """Look a call up. ``tensors`` gets its tensors, in the order that the plan counts them."""
+    if op.takes_device:
+        kwargs = kwargs | {"device": "meta", "pin_memory": None}
+    try:
+        arguments = _freeze([args, [*kwargs.items()]], tensors, not op.slots)
+    except RuntimeError as error:  # a sparse tensor has no strides
+        return Plan(error=(NotImplementedError, str(error)))
+    return _plan(op, arguments, torch.get_default_dtype())
+
+
+def _freeze(value: Any, tensors: list[Tensor], keeps_floats: bool) -> Any:
     """Make it a key for the cache. Only a factory's floats decide a size, as in ``arange``."""
+    kind = type(value)
     if isinstance(value, Tensor):
+        tensors.append(value)
         return _Layout(value.shape, value.stride(), value.dtype)
-    if isinstance(value, list | tuple):
-        return list, tuple([_freeze(each, keeps_floats) for each in value])
-    if isinstance(value, torch.Generator):
-        return type(None), None
-    return type(value), 0.5 if isinstance(value, float) and not keeps_floats else value
+    if kind is list or kind is tuple:
+        return list, tuple([_freeze(each, tensors, keeps_floats) for each in value])
+    if kind is float:
+        return kind, value if keeps_floats else 0.5
+    return (type(None), None) if isinstance(value, torch._C.Generator) else (kind, value)
 
 
 def _thaw(frozen: Any, inputs: list[Tensor]) -> Any:
@@ -89,16 +115,24 @@ def _thaw(frozen: Any, inputs: list[Tensor]) -> Any:
 
 
 @functools.lru_cache(maxsize=2**14)
-def _plan(op: Op, arguments: Any, default_dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _plan(op: Op, arguments: Any, default_dtype: torch.dtype) -> Plan:
     inputs: list[Tensor] = []
     try:
         with unobserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the op itself gives them
             args, kwargs = _thaw(arguments, inputs)
-            results = tree_leaves(op.overload(*args, **dict(kwargs)))
-    except Exception:  # it has no meta kernel, or the op itself will raise a better error
-        return ()
-    known = {each.untyped_storage() for each in inputs}
-    dense = [each for each in results if isinstance(each, Tensor) and each.layout is torch.strided]
-    new = {each.untyped_storage(): each for each in reversed(dense)}
-    return tuple(each for key, each in reversed(new.items()) if key.nbytes() and key not in known)
+            shapes = [each.shape for each in inputs]
+            result = op.overload(*args, **dict(kwargs))
+    except Exception as error:
+        return Plan(error=(type(error), str(error)))
+    places = {} if op.makes_tensors else {id(each): at for at, each in enumerate(inputs)}
+    new: list[New] = []
+
+    def describe(meta: Tensor) -> New | Given:
+        if id(meta) in places:
+            return Given(places[id(meta)])
+        new.append(New(meta))
+        return new[-1]
+
+    resized = [(at, New(each)) for at, each in enumerate(inputs) if each.shape != shapes[at]]
+    return Plan(map_tensors(describe, result), tuple(new), tuple(resized))

@@ -61,12 +61,15 @@ class Op:
         self.takes_device = any(each.name == "device" and each.kwarg_only for each in arguments)
         self.may_mix_devices = short in ("copy_", "fill_")
         self.copies_from = {"copy_": 1, "_to_copy": 0}.get(short)  # that argument's position
-        self.keeps_shapes = short.startswith("_foreach_") and short.endswith(
-            "_"
-        )  # as optimizers do
+        self.is_foreach, self.is_pointwise = (
+            short.startswith("_foreach_"),
+            torch.Tag.pointwise in tags,
+        )
+        self.keeps_shapes = self.is_foreach and short.endswith("_")  # as optimizers do
         self.fills_results = short not in _UNINITIALISED
         self.depends_on_values = bool(tags & _DEPENDS_ON_VALUES)
         self.makes_tensors = any(each.alias_info is None for each in op._schema.returns)
+        self.needs_plan = bool(op._schema.returns) or not short.endswith("_")
         self.size_arguments = [at for at, each in enumerate(arguments) if each.name in _SIZES]
         self.has_workspace = short in workspaces.OPS
         by_name = (*_CHECKED_ON_HOST, *_COUNTED_ON_HOST, *_FILLS, *_PUTS)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from harness._util.patching import wrap
 from harness.sim.machine import machine
 from harness.sim.memory import pinning
+from harness.sim.ops.host_ops import is_watched
 from harness.sim.races import findings, host_copies, pinned
 
 _READING_METHODS = """
@@ -98,7 +99,7 @@ _Array.__name__, _Array.__module__ = "ndarray", "numpy"
 
 def _give_array(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     array = original(tensor, *args, **kwargs)
-    if not (findings.is_on and pinned.is_watched(tensor)):
+    if not (findings.is_on and is_watched(tensor) and hasattr(tensor.untyped_storage(), "block")):
         return array
     if not (buffer := pinning.block_of(tensor).history).has_array:
         buffer.has_array = True

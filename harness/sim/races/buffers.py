@@ -7,6 +7,7 @@ from harness._util import regions
 from harness._util.regions import Picked, Region, View
 from harness.sim.machine.clocks import NOTHING, Clock, Launch, Stream, join
 from harness.sim.races.archive import Archive
+from harness.stand_ins import state
 
 Log = dict[Region, Launch]  # one stream's latest op on each region
 _MOST_PICKED = 256
@@ -80,7 +81,8 @@ class Buffer:
         log[region] = launch
         if len(log) > self.limit:
             self.prune(log)
-            if self._others and len(log) > _MOST_LISTED:
+            # An archive has a word for each element, which shapes_only cannot afford.
+            if self._others and len(log) > _MOST_LISTED and not state.is_on:
                 self._archive(log, "writes" if is_write else "reads")
 
     def _archive(self, log: Log, verb: str) -> None:

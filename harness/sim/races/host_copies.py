@@ -16,7 +16,7 @@ from torch import Tensor
 
 from harness._util import callers, regions
 from harness.sim.machine.clocks import NOTHING, Launch, lock
-from harness.sim.memory import pinning, storages
+from harness.sim.memory import pinning, storages, values
 from harness.sim.races import findings, reports
 from harness.sim.races.buffers import Access
 
@@ -38,7 +38,7 @@ def note_download(target: Tensor, launch: Launch) -> None:
     """Note that ``launch`` has filled ``target`` from a device."""
     storage, view = target.untyped_storage(), storages.view_of(target)
     array = regions.as_array(view, storage.data_ptr())
-    if "host-race" not in findings.allowed:
+    if "host-race" not in findings.allowed and not values.is_missing(target):
         _add(_Copy(launch, weakref.ref(storage), view, array.copy()))
         array[...] = np.void(b"\xff" * array.itemsize)
 
@@ -68,12 +68,12 @@ def finish(is_due: Callable[[_Copy], bool]) -> None:
     with lock:
         due = [each for each in _pending if each.storage() is None or is_due(each)]
         _pending[:] = [each for each in _pending if not any(each is other for other in due)]
-        for launch, find_storage, view, values, checksum in due:
+        for launch, find_storage, view, held_back, checksum in due:
             if (storage := find_storage()) is None or not regions.fits(view, storage.nbytes()):
                 continue
             array = regions.as_array(view, storage.data_ptr())
-            if values is not None:
-                array[...] = values
+            if held_back is not None:
+                array[...] = held_back
             elif not launch.is_before(NOTHING) and zlib.crc32(array.tobytes()) != checksum:
                 copy, site = Access(launch, "reads"), callers.user_site()
                 findings.add(reports.through_an_array(storage.block.history, copy, site))

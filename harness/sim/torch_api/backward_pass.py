@@ -20,7 +20,7 @@ from harness.sim.machine.clocks import Stream
 from harness.sim.machine.state import Streams
 from harness.sim.memory import storages, usage
 from harness.sim.torch_api import stream_history
-from harness.sim.torch_api.roles import plain_parts
+from harness.stand_ins import plain_parts
 
 _STREAMS = "harness.streams"  # in the metadata of a leaf's node, which has no number
 _has_moved_leaves = False  # whether DDP has tied any leaves to a side stream
@@ -135,7 +135,8 @@ class _Pass:
         if producer is not consumer:
             machine.wait(consumer, machine.record(producer))
             for part in plain_parts(gradient):
-                storages.record_stream(part, consumer)
+                if part.is_cuda:
+                    storages.record_stream(part, consumer)
         self._filled.add((node, slot))
         self._ends.setdefault(node, set()).add(consumer)
         return consumer

@@ -13,8 +13,8 @@ from torch import Tensor
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness._util.patching import wrap
 from harness.sim.machine import CPU, machine
+from harness.sim.ops.host_ops import is_watched
 from harness.sim.ops.registration import kernel_for
-from harness.sim.races import pinned
 
 # The factories with a CUDA kernel of their own. The rest are built from these.
 _FACTORIES = (
@@ -43,7 +43,7 @@ def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **opti
 def _new(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Make the tensor's device current. torch's C++ guard, which would, cannot change ours."""
     if tensor.device.type != "cuda":
-        if pinned.is_watched(tensor):  # torch would take that dispatch key for its backend
+        if is_watched(tensor):  # torch would take that dispatch key for its backend
             tensor = torch.empty(0, dtype=tensor.dtype, device=CPU)
         return original(tensor, *args, **kwargs)
     with machine.using(tensor.device.index):

@@ -6,33 +6,23 @@ a backward pass or an optimizer's step in which the peak has grown, and before a
 
 import itertools
 import weakref
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from harness._compat.autograd import unobserved
 from harness.sim.machine import machine
 from harness.sim.memory import storages, usage
 from harness.sim.memory.breakdown import GRADIENTS, OPTIMIZER_STATE, OTHER, PARAMETERS
+from harness.stand_ins import plain_parts
 
 # A weak reference to a parameter itself would keep torch from swapping it.
 _modules = weakref.WeakValueDictionary[int, nn.Module]()
 _optimizers = weakref.WeakValueDictionary[int, optimizers.Optimizer]()
 _surveyed: list[object] = [None, None]  # the peaks as they were at the last two surveys
-
-
-def plain_parts(value: object) -> Iterator[Tensor]:
-    """Find the tensors on a device in a tensor, which may be a wrapper such as a DTensor."""
-    if is_traceable_wrapper_subclass(value):
-        for name in value.__tensor_flatten__()[0]:
-            yield from plain_parts(getattr(value, name))
-    elif isinstance(value, Tensor) and value.is_cuda:
-        yield value
 
 
 def survey() -> None:

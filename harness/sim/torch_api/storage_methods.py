@@ -7,7 +7,7 @@ from torch import UntypedStorage
 
 from harness._util.patching import wrap
 from harness.sim.machine import machine
-from harness.sim.memory import storages
+from harness.sim.memory import storages, values
 
 
 def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -26,7 +26,8 @@ def install() -> None:
     @wrap(UntypedStorage, "resize_")
     def resize(original: Any, storage: UntypedStorage, nbytes: int) -> Any:
         if storage.device.type != "cuda":
-            return original(storage, nbytes)
+            is_done = hasattr(storage, "pages") and values.resize(storage, nbytes, torch.float32)
+            return storage if is_done else original(storage, nbytes)
         storages.resize(storage, nbytes)
         return storage
 
@@ -38,7 +39,7 @@ def install() -> None:
 
     @wrap(UntypedStorage, "resizable")
     def resizable(original: Any, storage: UntypedStorage) -> Any:
-        return storage.device.type == "cuda" or original(storage)
+        return storage.device.type == "cuda" or hasattr(storage, "pages") or original(storage)
 
     @wrap(UntypedStorage, "new")
     def new(original: Any, storage: UntypedStorage) -> Any:

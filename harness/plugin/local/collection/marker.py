@@ -48,10 +48,12 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
             "check_leaks": settings.check_leaks,
             **mark.kwargs,
         }
-        if settings.verify and given.get("verify") is None:
+        if settings.verify and given.get("verify") is None and not given.get("shapes_only"):
             given["verify"] = True
         if (named := given.pop("device", None)) is not None:
             kinds = devices.parse_kinds(named)
+        elif given.get("shapes_only"):  # which would fill any other device's memory
+            kinds = ("simcuda",)
         else:
             kinds = settings.devices or devices.default_kinds(settings.no_skip)
         memory = settings.gpu_memory and f"{settings.gpu_memory}B"

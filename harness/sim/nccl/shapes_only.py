@@ -1,0 +1,105 @@
+"""Collectives and messages under ``shapes_only``. Big ones move nothing, but meet their peers.
+
+Small ones move their values, and with them whether those are stand-ins.
+"""
+
+import collections
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.sim.machine import CPU
+from harness.sim.memory import values
+from harness.sim.nccl import transfers
+from harness.sim.nccl.deferring import Deferred
+from harness.sim.nccl.operations import Operation
+from harness.sim.ops import host_ops
+from harness.stand_ins import Contents
+
+_TRUE, _STAND_IN, _TOO_BIG = range(3)  # the worst that a member has decides for all
+_FLAG_TAG = 1
+_MOST_FLAGS = 2**13
+_of_gloo_groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Deferred]()
+
+
+def agree_and_move(
+    call: Operation, gloo: dist.ProcessGroupGloo, move: Callable[[], dist.Work]
+) -> dist.Work:
+    """Run a collective to its end. It blocks, so it is for the thread of a deferred call."""
+    if call.name == "barrier":
+        return move()
+    (read, written), outputs = call.read_and_written(), call.outputs
+    own = _state_of(read + written if call.is_in_place and call.reduce_op else read)
+    if any(values.is_missing(t) and values.is_too_big(t.nbytes, t.dtype) for t in call.tensors):
+        own = _TOO_BIG
+    worst, options = torch.tensor([own], device=CPU), call.with_timeout(dist.AllreduceOptions())
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+    transfers.wait_on_gloo(dist.ProcessGroupGloo.allreduce(gloo, [worst], options))  # type: ignore[attr-defined]
+    with host_ops.unwatched():
+        if worst == _TOO_BIG:
+            for each in written:
+                values.overwrite(each)
+        else:
+            call.convert_tensors(_readable)
+            transfers.wait_on_gloo(move())
+            for each in written:
+                values.note_written(each, bool(worst == _STAND_IN))
+    return transfers.finished(outputs)
+
+
+def on_gloo_group(call: Operation, device: torch.device) -> dist.Work | None:
+    """Defer a collective of a gloo group. Return None for a call that must go as it is."""
+    gloo = call.group._get_backend(device)
+    if call.is_message:
+        values.note_read("send", call.read_and_written()[0])
+    is_dense = all(each.layout is torch.strided for each in call.tensors)
+    if call.is_message or not is_dense or not isinstance(gloo, dist.ProcessGroupGloo):
+        return None
+    written = call.read_and_written()[1] if device.type == "cpu" else []
+
+    def launch() -> dist.Work:
+        work = agree_and_move(call, gloo, call.on_gloo)
+        for each in written:
+            host_ops.watch_if_lacking(each)
+        return work
+
+    return _of_gloo_groups.setdefault(call.group, Deferred()).add(None, [], launch, call.outputs)
+
+
+def _state_of(hosts: list[Tensor]) -> int:
+    is_true = all((found := values.of(t)) is None or found.is_exact_as(t.dtype) for t in hosts)
+    return _TRUE if is_true else _STAND_IN
+
+
+def _readable(host: Tensor) -> Tensor:
+    """Give a small part of a missing storage memory of its own."""
+    return values.with_values(host).contiguous().clone() if values.is_missing(host) else host
+
+
+class Flags:
+    """For one communicator: a byte ahead of each small message, which tells if it is a stand-in."""
+
+    def __init__(self) -> None:
+        # gloo cancels a message whose work is dropped. Each ends before the one behind it.
+        self.works = collections.deque[dist.Work](maxlen=_MOST_FLAGS)
+
+    def payload(self, call: Operation, host: Tensor, device: torch.device) -> Tensor:
+        """Return what gloo should move for that tensor. Both ends know its size."""
+        is_send = call.name == "send"
+        if values.is_too_big(host.nbytes, host.dtype):
+            if not is_send:
+                values.overwrite(host)
+            return torch.zeros(1, device=CPU)
+        flag = bytearray([_state_of([host]) if is_send else _STAND_IN])
+        if not is_send:
+            values.note_written(host, False)
+            contents = values.of(host) or Contents(is_stand_in=False)
+            contents.arriving = (*(each for each in contents.arriving if each[0]), flag)
+            vars(host.untyped_storage())["contents"] = contents
+        start = getattr(dist.ProcessGroupGloo, call.name.rstrip("_"))
+        tensor = torch.frombuffer(flag, dtype=torch.uint8)
+        self.works.append(start(call.group._get_backend(device), [tensor], call.peer, _FLAG_TAG))
+        return _readable(host)
