@@ -134,8 +134,9 @@ class _SavedStorage:
         contents: Contents = holder_of(storage).contents
         # An empty storage tells the device, which torch.load's map_location can change.
         kept = UntypedStorage(0, device=storage.device) if contents.is_missing else storage
+        typed = torch.TypedStorage(wrap_storage=kept, dtype=torch.uint8, _internal=True)
         facts = contents.is_missing, contents.is_stand_in, contents.fill, contents.dtype
-        return saved_under_shapes_only, (kept, storage.nbytes(), *facts, self._may_leave)
+        return saved_under_shapes_only, (typed, storage.nbytes(), *facts, self._may_leave)
 
 
 def reduce(tensor: Tensor, *, may_leave: bool = False) -> tuple[Any, ...]:
@@ -149,7 +150,7 @@ def reduce(tensor: Tensor, *, may_leave: bool = False) -> tuple[Any, ...]:
 
 def saved_under_shapes_only(kept: Any, nbytes: int, *facts: Any) -> UntypedStorage:
     *of_contents, may_leave = facts
-    contents, storage = Contents(*of_contents), getattr(kept, "_untyped_storage", kept)
+    contents, storage = Contents(*of_contents), kept._untyped_storage
     if not (state.is_on or (may_leave and not contents.is_missing)):
         raise HarnessError(
             "this tensor comes from a run with --shapes-only or shapes_only=True, and has no true "

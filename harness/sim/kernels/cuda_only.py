@@ -1,4 +1,4 @@
-"""Small ops that torch has only for CUDA, or has for fewer inputs on the CPU, on host views."""
+"""Small ops that torch has only for CUDA, or has in another form on the CPU, on host views."""
 
 import functools
 from collections.abc import Callable
@@ -100,6 +100,21 @@ def _rms_norm(*args: Any) -> tuple[Tensor, ...]:
     return tuple(each.contiguous() for each in aten._fused_rms_norm.default(*args))
 
 
+def _widened(args: tuple[Any, ...]) -> list[Any]:
+    return [each.float() if getattr(each, "dtype", None) in _HALVES else each for each in args]
+
+
+def _layer_norm(*args: Any) -> tuple[Tensor, ...]:
+    """CUDA keeps the statistics of a 16-bit input in float32."""
+    out, *statistics = torch.native_layer_norm(*_widened(args))
+    return out.to(args[0].dtype), *statistics
+
+
+def _layer_norm_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    grads = aten.native_layer_norm_backward.default(*_widened(args))
+    return tuple(None if each is None else each.to(args[1].dtype) for each in grads)
+
+
 def _nansum(values: Tensor, *args: Any, **options: Any) -> Any:
     """Sum without NaNs, also for complex numbers, which CUDA takes."""
     if not values.is_complex():
@@ -132,6 +147,8 @@ def install() -> None:
             "_fused_rms_norm_backward": _rms_norm_backward,
             "_fused_rms_norm": _rms_norm,
             "_scaled_mm": _scaled_mm,
+            "native_layer_norm": _layer_norm,
+            "native_layer_norm_backward": _layer_norm_backward,
             "nansum": _nansum,
             "nansum.out": _nansum,
         }

@@ -22,6 +22,7 @@ from harness.sim.ops.call import Call
 from harness.sim.ops.schemas import Op, leaves, map_tensors
 
 _MANY_ELEMENTS = 2**22
+_SHRUNK_LOSSES = ("mse_loss", "smooth_l1_loss")  # whose one number keeps the storage of all terms
 
 
 class _Layout(NamedTuple):
@@ -135,4 +136,7 @@ def _plan(op: Op, arguments: Any, default_dtype: torch.dtype) -> Plan:
         return new[-1]
 
     resized = [(at, New(each)) for at, each in enumerate(inputs) if each.shape != shapes[at]]
-    return Plan(map_tensors(describe, result), tuple(new), tuple(resized))
+    described = map_tensors(describe, result)
+    if op.short in _SHRUNK_LOSSES and new:
+        new[0].nbytes = max(each.numel() for each in inputs) * new[0].dtype.itemsize
+    return Plan(described, tuple(new), tuple(resized))

@@ -103,7 +103,7 @@ def new_tensor(new: New, fill: Number | None = None, is_exact: bool = False) -> 
     if new.nbytes > FLOAT_LIMIT:
         storage = values.new_storage(new.nbytes, Contents(True, not is_exact, fill, new.dtype))
         return storages.tensor_at(storage, new.view)
-    tensor = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device=CPU)
+    tensor = storages.tensor_at(torch.UntypedStorage(new.nbytes, device=CPU), new.view)
     values.overwrite(tensor, fill, is_exact)
     return tensor
 

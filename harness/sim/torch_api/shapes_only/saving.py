@@ -104,7 +104,8 @@ class _SafetensorsFile:
         self._tensors: dict[str, Tensor] = {}  # on the meta device, for a real file
         with open(path, "rb") as file:
             if (head := file.read(8)).startswith(_ZIP):
-                saved = torch.load(path, map_location="cpu", weights_only=True)
+                file.seek(0)  # given the path, torch would hand it back to safetensors
+                saved = torch.load(file, map_location="cpu", weights_only=True)
                 self._tensors, self._metadata = saved["tensors"], saved["metadata"]
                 return
             self._real = original(path, "pt", device, **options)
