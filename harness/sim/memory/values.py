@@ -30,6 +30,7 @@ _NO_RESERVE = 0x4000 * (sys.platform == "linux")
 @dataclasses.dataclass
 class _Options:
     is_routing_balanced: bool = True
+    reports_reads: bool = True
     host_bytes: int = 0  # that the program's missing CPU tensors would take
     host_peak: int = 0
 
@@ -178,7 +179,7 @@ def overwrite(host: Tensor, fill: Number | None = None, is_exact: bool = False) 
 def note_read(what: str, hosts: Sequence[Tensor], decides_shape: bool = False) -> None:
     """Report it if the program reads a stand-in. An integer is a count or an index to it."""
     read = [each for each in hosts if (found := of(each)) and not found.is_exact_as(each.dtype)]
-    if read and machine.host is not None:
+    if read and options.reports_reads and machine.host is not None:
         state.has_been_read = True
         is_count = any(not is_float(each.dtype) and each.dtype is not torch.bool for each in read)
         machine.observers.tell(

@@ -119,9 +119,10 @@ def keep_finite(tensor: Tensor) -> None:
 
 def _fill_for(given: Arguments, plan: Plan, compute: Any) -> tuple[Number | None, bool]:
     """Find one number for all of the results, and whether it is their true value."""
-    op, args, outputs = given.op, given.args, [*plan.new, *given.written]
+    op, args = given.op, given.args
+    outputs: list[New | Tensor] = [*plan.new, *given.written]
     if op.short in ("normal_", "uniform_"):  # the mean, or a loop that rejects outliers never ends
-        first, second = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+        first, second = args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
         return first if op.short == "normal_" else (first + second) / 2, False
     if op.short == "_foreach_zero_":
         return 0, True
@@ -131,7 +132,7 @@ def _fill_for(given: Arguments, plan: Plan, compute: Any) -> tuple[Number | None
     if not is_exact and is_float(outputs[0].dtype):
         return None, False
     if op.is_pointwise or op.short in _UNIFORM:
-        few = [[] if at in op.size_arguments else each for at, each in enumerate(args)]
+        few: list[Any] = [[] if at in op.size_arguments else each for at, each in enumerate(args)]
         named = {name: map_tensors(values.number_for, each) for name, each in given.kwargs.items()}
         return compute(*map_tensors(values.number_for, few), **named).item(), is_exact
     if op.short in (*_KEEPING_THE_NUMBER, "sum") and values.is_missing(args[0]):
@@ -150,7 +151,7 @@ def _picks(given: Arguments, new: New) -> Tensor:
     """Take each choice in turn, so that a router is balanced, or else always the first ones."""
     scores, at, short = given.args[0], _PICKING[given.op.short], given.op.short
     usual = -1 if short in ("topk", "sort", "multinomial") else None
-    dim = given.args[at] if at < len(given.args) else given.kwargs.get("dim", usual)
+    dim: Any = given.args[at] if at < len(given.args) else given.kwargs.get("dim", usual)
     picked = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device=CPU)
     rows = picked.movedim(dim, -1) if usual and picked.ndim else picked.unsqueeze(-1)
     choices = scores.numel() if dim is None or not scores.ndim else scores.shape[dim]

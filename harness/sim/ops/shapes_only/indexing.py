@@ -40,9 +40,9 @@ def answer(given: Arguments, run: Callable[..., Any]) -> Any:
     if short in ("equal", "allclose"):
         if short == "equal" and args[0].shape != args[1].shape:
             return False
-        pair = (number_for(each) if is_missing(each) else each for each in args[:2])
+        one, other = (number_for(each) if is_missing(each) else each for each in args[:2])
         compare = torch.eq if short == "equal" else torch.isclose
-        return bool(compare(*pair, *args[2:], **given.kwargs).all())
+        return bool(compare(one, other, *args[2:], **given.kwargs).all())
     if short == "nonzero" and not given.kwargs:
         return _nonzero(args[0])
     if short == "masked_select" and not given.kwargs:

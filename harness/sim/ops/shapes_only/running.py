@@ -120,7 +120,7 @@ def _without_plan(
 
 def _resize(host: Tensor, new: planning.New) -> None:
     storage = host.untyped_storage()
-    needed = new.nbytes + host.storage_offset() * host.itemsize
+    needed = new.nbytes + int(host.storage_offset()) * host.itemsize
     if needed > storage.nbytes() and not values.resize(storage, needed, new.dtype):
         storage.resize_(needed)
     storages.set_storage(host, storage, host.storage_offset(), new.shape, new.strides)

@@ -119,9 +119,12 @@ def _truncated_normal(
     **named: Any,
 ) -> Any:
     """Put the stand-in, which is the mean, within the bounds. torch draws until it is."""
-    if stand_ins.lacks_values(tensor) and not a <= mean <= b:
-        mean = min(max(mean, a), b)
-    return original(tensor, mean, std, a, b, *rest, **named)
+    mean = min(max(mean, a), b) if stand_ins.lacks_values(tensor) else mean
+    values.options.reports_reads = False  # they are torch's own, and decide nothing
+    try:
+        return original(tensor, mean, std, a, b, *rest, **named)
+    finally:
+        values.options.reports_reads = True
 
 
 def _assert_close(original: Any, actual: Any, expected: Any, **options: Any) -> Any:
