@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 import harness
 from harness._compat import autograd, cuda, dispatcher, dynamo, groups, settings
-from harness.devices import is_under_harness_sim
 
 pytestmark = pytest.mark.ranks(2, device="cpu")
 
@@ -141,7 +140,6 @@ def test_the_hidden_settings():
     assert settings.read() == before
 
 
-@pytest.mark.xfail(is_under_harness_sim(), reason="simulated GPUs have no workspaces")
 @pytest.mark.ranks(1, device="cuda")
 def test_cublas_gives_its_workspaces_back(world):
     torch.ones(8, 8, device=world.device) @ torch.ones(8, 8, device=world.device)
