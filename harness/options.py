@@ -42,6 +42,7 @@ class GivenOptions(TypedDict, total=False):
     gpu_memory: str | int | None
     shapes_only: bool
     routing: str
+    nodes: int
 
 
 OPTION_NAMES = tuple(GivenOptions.__annotations__)
@@ -59,6 +60,14 @@ class WorldSpec:
     gpu: gpu_models.GpuModel | None = None  # the simulated card, if one or its size is named
     shapes_only: bool = False
     routing: str = ROUTINGS[0]
+    nodes: int = 1  # simulated ones, all on this machine
+
+    def simulated_seat(self, seat: devices.Seat) -> devices.Seat:
+        """Move a rank to its simulated node, if there are any."""
+        if self.nodes == 1:
+            return seat
+        node, local_rank = divmod(seat.rank, local_size := self.size // self.nodes)
+        return devices.Seat(seat.rank, self.size, local_rank, local_size, node, self.nodes)
 
     @property
     def kind(self) -> devices.DeviceKind:
@@ -143,6 +152,7 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         _parse_flag("share_gpu", given.get("share_gpu", False)) and kind.is_hardware,
         gpu_models.chosen(model, memory) if kind.has_gpu_model and (model or memory) else None,
         *_parse_shapes_only(given, kind),
+        _parse_nodes(given.get("nodes", 1), parse_size(size), kind),
     )
     if world.share_gpu and any(each.needs_own_device for each in world.traits):
         raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
@@ -172,6 +182,22 @@ def _parse_shapes_only(given: Mapping[str, object], kind: devices.DeviceKind) ->
     if routing != ROUTINGS[0] and not is_on:
         raise ValueError("routing decides only stand-ins, so it needs shapes_only=True.")
     return is_on, str(routing)
+
+
+def _parse_nodes(nodes: object, size: int, kind: devices.DeviceKind) -> int:
+    if isinstance(nodes, bool) or not isinstance(nodes, int):
+        raise TypeError(f"nodes must be an int, not {nodes!r}.")
+    if nodes < 1 or size % nodes:
+        raise ValueError(
+            f"nodes must be at least 1 and divide the world size, which counts the ranks of all "
+            f"nodes. {size} ranks cannot be spread evenly over {nodes}."
+        )
+    if nodes > 1 and kind.is_hardware:
+        raise ValueError(
+            f"nodes simulates machines, and cannot apply on {kind.name}. Add device='simcuda' or "
+            "'cpu'. For real machines, start pytest with torchrun."
+        )
+    return nodes
 
 
 def _parse_gpu_model(value: object, kind: devices.DeviceKind) -> gpu_models.GpuModel | None:

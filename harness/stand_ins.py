@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from harness._compat.tensors import has_storage, is_traceable_wrapper_subclass, untyped
 from harness.errors import HarnessError
 
 Number = bool | int | float | complex
@@ -74,7 +74,7 @@ def holder_of(storage: UntypedStorage) -> Any:
 
 def contents_of(tensor: Tensor) -> Contents | None:
     """Look at a plain tensor."""
-    if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+    if tensor.layout is not torch.strided or not has_storage(tensor):
         return None
     return getattr(holder_of(tensor.untyped_storage()), "contents", None)
 
@@ -150,7 +150,7 @@ def reduce(tensor: Tensor, *, may_leave: bool = False) -> tuple[Any, ...]:
 
 def saved_under_shapes_only(kept: Any, nbytes: int, *facts: Any) -> UntypedStorage:
     *of_contents, may_leave = facts
-    contents, storage = Contents(*of_contents), kept._untyped_storage
+    contents, storage = Contents(*of_contents), untyped(kept)
     if not (state.is_on or (may_leave and not contents.is_missing)):
         raise HarnessError(
             "this tensor comes from a run with --shapes-only or shapes_only=True, and has no true "

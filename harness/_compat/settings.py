@@ -105,6 +105,11 @@ def _modes() -> Iterator[_Setting]:
         _C._check_sparse_tensor_invariants,
         _C._set_check_sparse_tensor_invariants,
     )
+    yield _Setting(
+        "torch.cuda's sync debug mode",
+        lambda: _C._cuda_get_sync_debug_mode() if torch.cuda.is_initialized() else 0,
+        torch.cuda.set_sync_debug_mode,
+    )
     printing = vars(torch._tensor_str.PRINT_OPTS)
     yield _Setting("torch's print options", printing.copy, printing.update)
     yield _Setting(

@@ -6,23 +6,21 @@ import dataclasses
 import os
 import random
 import shlex
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from harness import gpu_models, options
 from harness._util import host_memory, scratch, sizes
-from harness.cli.in_command import environment, measures, output
+from harness.cli.in_command import environment, folders, measures, nodes, output
 from harness.cli.in_command.child import Child, exit_like
 from harness.cli.in_command.summary import summarise
 from harness.cli.in_command.watcher import Watcher
-from harness.cli.settings import EXPECTED_TIMEOUTS, Settings
+from harness.cli.settings import EXPECTED_TIMEOUTS, TIMEOUT, Settings
 from harness.errors import HarnessError
 from harness.sim.kind import visible_slots
 
 _FAULT_STATUS = 1
 _CANNOT_START, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127  # as env and timeout have them
-_LONGEST_TEMPORARY_FOLDER = 70  # a socket's path may have about 100 bytes
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -32,8 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except HarnessError as error:
         output.say(f"error: {error}")
         exit_like(_CANNOT_START)
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-    with tempfile.TemporaryDirectory(prefix="harness-sim-", dir=None if is_short else "/tmp") as at:
+    with folders.private(has_nodes=given.nodes > 1) as at:
         names = {field.name for field in dataclasses.fields(Settings)}
         settings = Settings(folder=at, **{k: v for k, v in vars(given).items() if k in names})
         status = _run(given.command, settings)
@@ -45,11 +42,11 @@ def _run(command: Sequence[str], settings: Settings) -> int:
     measures.prepare(settings)
     os.mkdir(settings.seeds_folder)
     watcher = Watcher(settings, child.wake_up)
-    output.say(output.banner(settings, len(visible_slots(settings.gpus))))
+    output.say(output.banner(settings, len(visible_slots(settings.slots))))
     status = None
     try:
         try:
-            child.start(command, environment.for_command(settings))
+            child.start(command, environment.for_each_node(settings))
         except OSError as error:
             return _explain_failed_start(command[0], error)
         while (status := child.poll()) is None:
@@ -60,6 +57,8 @@ def _run(command: Sequence[str], settings: Settings) -> int:
         watcher.close()
         is_cut_short = status is None or status < 0 or child.was_told_to_end
         child.close(ends_descendants=is_cut_short or bool(watcher.job_faults))
+    if (node := child.stopped_for) is not None:
+        output.say(output.failed_node(node, status))
     summary = summarise(settings, status, bool(watcher.job_faults))
     is_shown = measures.show(settings, summary, watcher.marks)
     status = _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
@@ -105,10 +104,16 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--gpus",
-        type=_parsed_by(_parse_gpus),
+        type=_parsed_by(_parse_count),
         default=options.DEFAULT_WORLD_SIZE,
         metavar="N",
-        help="how many GPUs the machine has (default: %(default)s)",
+        help="how many GPUs each node has (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--nodes",
+        type=_parsed_by(_parse_count),
+        metavar="N",
+        help="simulate that many machines, and run the command once on each (default: 1)",
     )
     parser.add_argument(
         "--gpu-model",
@@ -180,6 +185,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="a call with a shorter timeout is left to run into it, and is no deadlock "
         "(default: %(default)g)",
     )
+    parser.add_argument(
+        "--timeout",
+        type=_parsed_by(_parse_seconds),
+        default=TIMEOUT,
+        metavar="SECONDS",
+        help="fail a job in which nothing has moved for that long (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--syncs",
+        action="store_true",
+        help="list the lines at which the host has waited for a GPU",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     given = parser.parse_args(arguments)
     if given.routing != options.ROUTINGS[0] and not given.shapes_only:
@@ -192,10 +209,16 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         del given.command[0]
     if not any(given.command[:1]):  # also an empty word, as from a variable that is not set
         parser.error("no command to run. Name one, as in: harness-sim --gpus 2 python train.py")
+    try:
+        if given.nodes:
+            nodes.check_launch(given.command, given.nodes)
+    except ValueError as error:
+        parser.error(str(error))
+    given.nodes = given.nodes or 1
     return given
 
 
-def _parse_gpus(text: str) -> int:
+def _parse_count(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= options.MAX_WORLD_SIZE):
         raise ValueError(f"expected a number from 1 to {options.MAX_WORLD_SIZE}, not {text!r}.")
     return int(text)

@@ -36,16 +36,21 @@ class Details:
     breakdowns: dict[int, Breakdown] = dataclasses.field(default_factory=dict)  # by GPU
     reads: dict[tuple[str, str], bool] = dataclasses.field(default_factory=dict)
     """Each line that has read a stand-in, and how, with whether it may have decided a shape."""
+    syncs: dict[tuple[str, str], list[int]] = dataclasses.field(default_factory=dict)
+    """For each line and op, how often the host has waited there: in start-up, and later."""
 
 
 @dataclasses.dataclass
 class Figures:
-    """One process's. GPUs go by the machine's numbers."""
+    """One process's. GPUs are numbered through all nodes."""
 
     rank: int | None = None  # None for a process that has never made a default group
     gpus: dict[int, GpuUse] = dataclasses.field(default_factory=dict)
     calls: int = 0
     nbytes: int = 0
+    node: int = 0
+    bytes_by_members: dict[tuple[int, ...], int] = dataclasses.field(default_factory=dict)
+    """``nbytes`` by the ranks that took part. It is kept only if there are several nodes."""
     refusals: int = 0  # out-of-memory errors
     host_bytes: int = 0  # the peak of its CPU tensors without values
     has_ended_well: bool = False

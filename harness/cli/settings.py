@@ -12,13 +12,14 @@ from harness.options import ROUTINGS, Options, parse_options
 from harness.sim.memory.sharing import SharedGpus
 
 EXPECTED_TIMEOUTS = 20.0
+TIMEOUT = 600.0  # as NCCL's
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The options of one run of harness-sim. Every field must survive JSON."""
 
-    gpus: int
+    gpus: int  # on each node
     folder: str  # private to this run, and removed after it
     seed: int = 0
     verify: bool | None = None
@@ -31,6 +32,10 @@ class Settings:
     routing: str = ROUTINGS[0]
     trace: str | None = None
     report: str | None = None
+    syncs: bool = False
+    timeout: float = TIMEOUT
+    nodes: int = 1
+    node: int = 0  # that of the process which has these settings
 
     @classmethod
     def inherited(cls, variable: str) -> "Settings":
@@ -42,6 +47,11 @@ class Settings:
     @property
     def gpu(self) -> gpu_models.GpuModel:
         return gpu_models.chosen(gpu_models.MODELS[self.gpu_model], self.gpu_memory)
+
+    @property
+    def slots(self) -> range:
+        """This node's GPUs, by their numbers among those of all nodes."""
+        return range(self.node * self.gpus, (self.node + 1) * self.gpus)
 
     def shared_gpus(self) -> SharedGpus:
         return _open_shared_gpus(os.path.join(self.folder, "gpus"))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from harness import devices, protocol
-from harness._util import scratch
+from harness._util import host_names, scratch
 from harness.collectives import ledger
 from harness.collectives.in_driver import reports
 from harness.collectives.in_driver.monitor import Monitor, is_balanced
@@ -24,7 +24,15 @@ from harness.driver.leases import Lease
 from harness.driver.listener import Listener
 from harness.driver.process import RankProcess
 from harness.driver.supervisor import START_UP_SECONDS, Supervisor
-from harness.errors import CollectiveMismatch, Deadlock, NodeLost, RankCrash, RankTimeout, add_note
+from harness.errors import (
+    CollectiveMismatch,
+    Deadlock,
+    HarnessError,
+    NodeLost,
+    RankCrash,
+    RankTimeout,
+    add_note,
+)
 from harness.options import Options, WorldSpec
 from harness.wire import messages, mirror
 
@@ -80,18 +88,25 @@ class Crew:
             self._held.callback(lease.release)
         self._variables: dict[str, str] = {}
         if spec.shapes_only:
-            folder = tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True)
-            self._variables[devices.DIVERTED] = self._held.enter_context(folder)
+            self._variables[devices.DIVERTED] = self._make_folder()
+        self._node_folders = [self._make_folder() for _ in range(spec.nodes) if spec.nodes > 1]
         self._surroundings = mirror.ProcessState.current()
         self._filters: list[object] | None = None
         self._initializer: protocol.Task | None = None
+
+    def _make_folder(self) -> str:
+        folder = tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True)
+        return self._held.enter_context(folder)
 
     def start(self, helpers: tuple[str, ...], listener: Listener) -> None:
         machines, seats = self._machines, self._machines.seats(self.spec.size)
         is_local = self._is_local
         has_template = is_local and self.spec.kind.can_prepare
-        needs = Needs(helpers, (self.spec.device, self.spec.size) if has_template else None)
+        template = self.spec.device, self.spec.size // self.spec.nodes
+        needs = Needs(helpers, template if has_template else None)
         try:
+            if self.spec.nodes > 1 and not is_local:
+                raise HarnessError("nodes= simulates machines, so run this test on a single one.")
             # Bound here and handed to rank 0, so no other process can take the port in between.
             with (
                 listen("127.0.0.1" if is_local else machines.listen_on) as store,
@@ -129,9 +144,14 @@ class Crew:
 
     def _describe(self, seat: devices.Seat, port: int, preload: tuple[str, ...]) -> protocol.Start:
         machines, defaults = self._machines, rank_defaults()
+        shown = self.spec.simulated_seat(seat)
         variables = devices.rank_variables(
-            seat, machines.address if seat.nodes > 1 else "127.0.0.1", port
+            shown, machines.address if seat.nodes > 1 else "127.0.0.1", port
         )
+        if self._node_folders:
+            variables["NODE_RANK"] = str(shown.node)
+            variables["HOSTNAME"] = host_names.name_of(shown.node)
+            variables["TMPDIR"] = self._node_folders[shown.node]
         if seat.nodes == 1:
             variables |= dict.fromkeys(
                 ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), devices.LOOPBACK

@@ -28,9 +28,10 @@ _SERVICES = (
     "torch/testing/_internal/common_distributed.py",  # MultiProcessTestCase's event listener
     "tensorboard/summary/writer/event_file_writer.py",
 )
-# simcuda stands between a thread and its target, and around its waits.
+# simcuda and watch_devices stand between a thread and its target, and around its waits.
 _WRAPPERS = tuple(
-    os.path.join(PACKAGE_ROOT, name) for name in ("_util/patching.py", "sim/races/threads.py")
+    os.path.join(PACKAGE_ROOT, name)
+    for name in ("_util/patching.py", "sim/races/threads.py", "_compat/threads.py")
 )
 # simcuda's threads that finish calls which the program has already made.
 _TRANSFERS = tuple(

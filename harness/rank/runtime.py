@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from harness import devices, seeds
 from harness._compat import groups as torch_groups
+from harness._util import host_names
 from harness.collectives import ledger
 from harness.collectives.in_rank import relay
 from harness.collectives.in_rank.intercept import Interceptor
@@ -89,8 +91,12 @@ class Runtime:
         self._seat = Seat(start.variables["MASTER_PORT"], seat.rank)
         tracing.take_seat(*self._seat)
         _share_cores_politely()
-        self.kind, index = spec.kind, 0 if spec.share_gpu else seat.local_rank
-        self.kind.set_up(index, seat, has_group=spec.init)
+        shown = spec.simulated_seat(seat)
+        if spec.nodes > 1:
+            host_names.become(shown.node)
+            tempfile.tempdir = None  # so that it reads the node's variable
+        self.kind, index = spec.kind, 0 if spec.share_gpu else shown.local_rank
+        self.kind.set_up(index, shown, has_group=spec.init)
         devices.make_current(self.kind)
         self._between_tests = memory.Sweeper(self.kind)
         self._between_examples = memory.Sweeper(self.kind)

@@ -39,7 +39,7 @@ _PARTS = [
 
 def install(count: int) -> None:
     """Give this process that many GPUs. Importing this module has changed nothing."""
-    machine.driver.slots = range(count)
+    machine.driver.place(range(count))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns about each kernel that is replaced
         identity.register_backend()

@@ -103,6 +103,8 @@ class SimCuda(_Simulated):
 
         if not self._is_prepared:
             self.prepare(seat.local_size)
+        first = seat.node * seat.local_size
+        machine.driver.place(range(first, first + seat.local_size), seat.nodes)
         machine.driver.is_forked = False  # the process that prepared it has not used it
         self._index_for_tests = index if has_group else 0  # so that a forgotten set_device shows
         super().set_up(index, seat, has_group)
@@ -178,12 +180,12 @@ class SimulatedCuda(_Simulated, Cuda):
         return len(gpus.visible())
 
 
-def gpu_names(count: int) -> list[str]:
+def gpu_names(slots: range) -> list[str]:
     """The UUIDs of harness-sim's GPUs, as ``CUDA_VISIBLE_DEVICES`` may have them."""
-    return [f"GPU-{uuid.UUID(int=slot + 1)}" for slot in range(count)]
+    return [f"GPU-{uuid.UUID(int=slot + 1)}" for slot in slots]
 
 
-def visible_slots(count: int) -> list[int]:
-    """Which of the machine's GPUs ``CUDA_VISIBLE_DEVICES`` now shows, in its order."""
-    names = gpu_names(count)
-    return [*map(names.index, gpus.chosen_from(names))]
+def visible_slots(slots: range) -> list[int]:
+    """Which of a node's GPUs ``CUDA_VISIBLE_DEVICES`` now shows, in its order."""
+    names = gpu_names(slots)
+    return [slots[names.index(name)] for name in gpus.chosen_from(names)]

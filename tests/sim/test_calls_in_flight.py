@@ -1,12 +1,14 @@
 """What NCCL is known to have ended has ended on simcuda too, though nothing waited for it."""
 
 import gc
+import threading
 import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+import tqdm
 from torch.distributed import _functional_collectives as funcol
 
 import harness
@@ -141,6 +143,17 @@ def test_destroying_a_group_does_not_excuse_a_send_that_nobody_takes(name, peer_
 
     with pytest.raises(harness.Deadlock, match=r"send float32\[1\] to 1"):
         run(send_and_leave)
+
+
+def test_an_idle_thread_that_began_under_watch_devices_hides_no_deadlock():
+    def receive(world):
+        with harness.watch_devices(world.device):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+            tqdm.TMonitor(tqdm.tqdm, 10)  # as torch.compile starts one
+        dist.recv(torch.ones(1, device=world.device), 1 - world.rank)
+
+    with pytest.raises(harness.Deadlock, match="recv float32"):
+        run(receive)
 
 
 def test_destroying_a_group_hides_no_exception():

@@ -402,7 +402,6 @@ def test_what_nvml_would_report_of_this_process(world):
 @pytest.mark.ranks(2, device="simcuda")
 def test_a_refusal_says_what_is_missing_and_what_to_do(world):
     calls = [find(name) for name in REFUSED if find(name)] + [
-        lambda: cuda.set_sync_debug_mode("error"),
         lambda: cuda.ExternalStream(0xDEAD0000),
         cuda.Event(interprocess=True).ipc_handle,
     ]

@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
@@ -15,6 +17,7 @@ from typing import NoReturn
 import psutil
 
 from harness._util import host_memory
+from harness.cli.in_command import nodes
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -24,7 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Child:
-    """The command. It shares our process group, and so the terminal and the shell's job control."""
+    """The command, on each node. It shares our process group, and so the shell's job control."""
 
     def __init__(self) -> None:
         self.was_told_to_end = False
@@ -33,8 +36,11 @@ class Child:
         for end in (self.wake_up, self._waker):
             end.setblocking(False)
         self._signals: list[int] = []
+        self._processes: list[subprocess.Popen[bytes]] = []  # by node
+        self._relays: list[threading.Thread] = []
+        self._failure: tuple[int, float] | None = None  # the first node to fail, and when
 
-    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start(self, command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> None:
         if sys.platform == "linux":  # so that orphans stay our descendants, and can be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -43,7 +49,22 @@ class Child:
             if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup, which must carry over
                 signal.signal(number, self._note_signal)
         self._witness = _start_witness()
-        self._process = subprocess.Popen(command, env=environment, close_fds=False)
+        pipe = subprocess.PIPE if len(environments) > 1 else None
+        for node, variables in enumerate(environments):
+            stdin = subprocess.DEVNULL if node else None
+            process = subprocess.Popen(
+                command, stdin=stdin, stdout=pipe, stderr=pipe, env=variables, close_fds=False
+            )
+            self._processes.append(process)
+            if process.stdout and process.stderr:
+                self._relays.append(nodes.relay(node, process.stdout, 1))
+                self._relays.append(nodes.relay(node, process.stderr, 2))
+
+    @property
+    def stopped_for(self) -> int | None:
+        """The node whose failure has ended the command while others still ran."""
+        is_running = any(each.returncode is None for each in self._processes)
+        return self._failure[0] if self._failure and is_running else None
 
     def poll(self) -> int | None:
         """Pass signals on. Returns the status as ``subprocess`` has it, once there is one."""
@@ -52,7 +73,15 @@ class Child:
         while self._signals:
             self._pass_on(self._signals.pop(0))
         self._reap_orphans()
-        return self._process.poll()
+        statuses = [each.poll() for each in self._processes]
+        if self._failure is None and any(statuses):
+            self._failure = [*map(bool, statuses)].index(True), time.monotonic()
+        if self._failure is None:
+            return None if None in statuses else 0
+        node, since = self._failure
+        # The others may be about to fail too, and to say why.
+        is_over = None not in statuses or time.monotonic() > since + _GRACE_SECONDS
+        return statuses[node] if is_over else None
 
     def end_if_too_large(self) -> bool:
         """Kill the command if it is about to fill the machine, and say whether that was done.
@@ -67,13 +96,17 @@ class Child:
         for process in family:
             if process.pid != self._witness.pid:
                 _signal(process, signal.SIGKILL)
-        self._process.wait()
+        for node in self._processes:
+            node.wait()
         return True
 
     def close(self, *, ends_descendants: bool) -> None:
         self._witness.communicate()
-        if ends_descendants:
+        if ends_descendants or self.stopped_for is not None:
             _end_descendants()
+        give_up = time.monotonic() + _GRACE_SECONDS  # a process that lives on may hold a pipe
+        for relay in self._relays:
+            relay.join(max(0, give_up - time.monotonic()))
         signal.set_wakeup_fd(-1)
         self.wake_up.close()
         self._waker.close()
@@ -90,13 +123,14 @@ class Child:
         try:
             self._witness.wait(_WITNESS_SECONDS)
         except subprocess.TimeoutExpired:
-            self._process.send_signal(number)
+            for process in self._processes:
+                process.send_signal(number)
         else:
             self._witness.communicate()
             self._witness = _start_witness()
 
     def _reap_orphans(self) -> None:
-        own = (self._process.pid, self._witness.pid)
+        own = [each.pid for each in (*self._processes, self._witness)]
         with contextlib.suppress(ChildProcessError):
             while sys.platform == "linux":
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -1,5 +1,6 @@
 """The variables that put a command on the simulated machine."""
 
+import dataclasses
 import os
 import shlex
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from harness import devices
 from harness.cli import file_commands
+from harness.cli.in_command import nodes
 from harness.cli.settings import Settings
 from harness.sim.kind import gpu_names
 
@@ -15,21 +17,29 @@ STARTUP = Path(__file__).parent.with_name("startup")
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
 
 
-def for_command(settings: Settings) -> dict[str, str]:
+def for_each_node(settings: Settings) -> list[dict[str, str]]:
     folder = Path(settings.folder)
-    return {
+    common = {
         "GLOO_SOCKET_IFNAME": devices.LOOPBACK,
         **os.environ,
-        **settings.as_variables(),
         **_put_first("PYTHONPATH", STARTUP),
         "HARNESS_SIM_STARTUP": str(STARTUP),  # for sharding_harness.pth
         **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
         **_put_first("PATH", _write_commands(folder / "bin", settings)),
         **({devices.DIVERTED: settings.diverted_folder} if settings.shapes_only else {}),
         # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
-        "HARNESS_GPUS": ",".join(gpu_names(settings.gpus)),
         "HARNESS_LEASES": str(folder / "leases"),
     }
+    port = nodes.free_port() if settings.nodes > 1 else None
+    return [
+        {
+            **common,
+            **own.as_variables(),
+            "HARNESS_GPUS": ",".join(gpu_names(own.slots)),
+            **({} if port is None else nodes.variables(own, port)),
+        }
+        for own in (dataclasses.replace(settings, node=node) for node in range(settings.nodes))
+    ]
 
 
 def _put_first(variable: str, folder: Path) -> dict[str, str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import cast
 
+from harness.cli.in_command import stuck
 from harness.cli.in_command.clients import Client, Member
 from harness.cli.messages import Dismiss, Join, Leave, PrepareToEnd
 from harness.cli.settings import Settings
@@ -58,6 +59,11 @@ class Job:
     @property
     def has_made_calls(self) -> bool:
         return any(page.counts() for page in self._ledger.pages if page.epoch)
+
+    @property
+    def progress(self) -> object:
+        """It changes with each call, and each rank that comes or goes."""
+        return self.running, [page.progress() for page in self._ledger.pages]
 
     def has_seat_for(self, join: Join) -> bool:
         """Whether the joining rank belongs to this job.
@@ -127,6 +133,17 @@ class Job:
             if isinstance(finding, Exception):  # ranks that a failure strands are the launcher's
                 self._end(finding)
 
+    def find_threads(self) -> stuck.Threads:
+        running = [self.members[rank] for rank in sorted(self.running)]
+        return probes.dump_stacks(cast(list[RankProcess], running))
+
+    def describe_places(self, threads: stuck.Threads, seconds: float, timeout: float) -> str:
+        return stuck.places(threads, self._ledger.pages, seconds, timeout)
+
+    def time_out(self, threads: stuck.Threads, timeout: float) -> None:
+        if self._end_by is None:
+            self._end(stuck.timed_out(threads, self._ledger.pages, timeout))
+
     def _probe(self, ranks: Collection[int], unconfirmed: Collection[int]) -> bool:
         members = [self.members[rank] for rank in range(self.size)]
         is_blocked = probes.are_blocked(cast(list[RankProcess], members), ranks, unconfirmed)
@@ -143,8 +160,8 @@ class Job:
         pages = self._ledger.pages
         waits = {other: pages[other].awaited() for other in self.running}
         needs_of = {r: [deadlocks.awaited(pages, r, entry)] for r, entry in waits.items() if entry}
-        stuck = deadlocks.stuck_ranks(needs_of | {rank: hopeless}, self._returned)
-        self._end(self._monitor.mismatch(()) or reports.deadlock(pages, stuck, self._returned))
+        waiting = deadlocks.stuck_ranks(needs_of | {rank: hopeless}, self._returned)
+        self._end(self._monitor.mismatch(()) or reports.deadlock(pages, waiting, self._returned))
 
     def _note(self, fault: Exception | None) -> None:
         """Report a fault that leaves nobody waiting, so the job may go on."""

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import signal
 import sys
 import textwrap
 from collections.abc import Collection, Sequence
@@ -36,14 +37,20 @@ def banner(settings: Settings, visible: int) -> str:
     gpus, seed = settings.gpus, settings.seed
     how = "with shapes only" if settings.shapes_only else "computed on the CPU"
     hidden = f" CUDA_VISIBLE_DEVICES shows {visible} of them." if visible < gpus else ""
+    nodes = f" on each of {settings.nodes} nodes" * (settings.nodes > 1)
     return (
-        f"{gpus} simulated GPU{'s' * (gpus > 1)}, {how}. This is no GPU run.{hidden} "
+        f"{gpus} simulated GPU{'s' * (gpus > 1)}{nodes}, {how}. This is no GPU run.{hidden} "
         f"Replay it with --seed {seed}"
     )
 
 
 def job_fault(number: int, test: str | None, fault: Exception) -> str:
     return f"job {number}{_during(test)}: {type(fault).__name__}: {fault}"
+
+
+def failed_node(node: int, status: int) -> str:
+    how = f"exited with {status}" if status > 0 else f"died of {signal.Signals(-status).name}"
+    return f"the command on node {node} {how}, so it was ended on the others."
 
 
 def incomplete_job(present: Collection[int], size: int) -> str:

@@ -30,6 +30,7 @@ def write(path: str, summary: Summary, command: Sequence[str], status: int) -> N
         "estimates": [*map(_key, (*ESTIMATES, "workspaces"))],
         "gpus": [{"gpu": gpu, "peak_total": peak} for gpu, peak in summary.gpu_peaks.items()],
         "ranks": [*map(_of_rank, summary.ranks)],
+        "syncs": None if summary.syncs is None else [s._asdict() for s in summary.syncs],
         "on_other_ranks_gpus": [visit._asdict() for visit in summary.visits],
     }
     Path(path).write_text(json.dumps(report, indent=2) + "\n")
@@ -38,8 +39,10 @@ def write(path: str, summary: Summary, command: Sequence[str], status: int) -> N
 def _of_rank(rank: Rank) -> dict[str, object]:
     return {
         "rank": rank.number,
+        "node": rank.node,
         "collectives": rank.calls,
         "collective_bytes": rank.nbytes,
+        "collective_bytes_between_nodes": rank.bytes_between_nodes,
         "out_of_memory_errors": rank.refusals,
         "peak_host_bytes": rank.host_bytes,
         "gpus": [

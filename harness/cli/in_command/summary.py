@@ -25,6 +25,8 @@ class Rank:
     nbytes: int = 0
     refusals: int = 0
     host_bytes: int = 0
+    node: int = 0
+    bytes_between_nodes: int = 0  # of ``nbytes``
 
 
 class Visit(NamedTuple):
@@ -46,6 +48,15 @@ class Read(NamedTuple):
     decides_shape: bool
 
 
+class Sync(NamedTuple):
+    """A line at which the host has waited for a GPU, with the highest counts of any rank."""
+
+    line: str
+    op: str
+    in_start_up: int
+    later: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Summary:
     """The whole run."""
@@ -57,6 +68,8 @@ class Summary:
     cut_short: str | None  # why the run may not have reached its peak
     routing: str | None  # None unless the run was under --shapes-only
     reads: list[Read]
+    nodes: int
+    syncs: list[Sync] | None  # None unless they were counted
 
     @property
     def is_empty(self) -> bool:
@@ -91,7 +104,18 @@ def summarise(settings: Settings, status: int, has_job_faults: bool) -> Summary:
         _why_cut_short(processes, status, has_job_faults),
         settings.routing if settings.shapes_only else None,
         _reads(processes),
+        settings.nodes,
+        _syncs(processes) if settings.syncs else None,
     )
+
+
+def _syncs(processes: Iterable[Figures]) -> list[Sync]:
+    most: dict[tuple[str, str], list[int]] = {}
+    for process in processes:
+        for place, counts in process.details.syncs.items():
+            most[place] = [*map(max, counts, most.get(place, counts))]
+    syncs = sorted(Sync(*place, *counts) for place, counts in most.items())
+    return sorted(syncs, key=lambda sync: (-sync.later, -sync.in_start_up))
 
 
 def _reads(processes: Iterable[Figures]) -> list[Read]:
@@ -101,10 +125,14 @@ def _reads(processes: Iterable[Figures]) -> list[Read]:
     return sorted(reads, key=lambda read: not read.decides_shape)
 
 
-def _by_rank(processes: Iterable[Figures]) -> list[Rank]:
+def _by_rank(processes: Sequence[Figures]) -> list[Rank]:
+    nodes = {process.rank: process.node for process in processes}
     merged: dict[int | None, Rank] = {}
     for process in processes:
-        rank = merged.setdefault(process.rank, Rank(process.rank))
+        rank = merged.setdefault(process.rank, Rank(process.rank, node=process.node))
+        for members, nbytes in process.bytes_by_members.items():
+            if any(nodes.get(member) != process.node for member in members):
+                rank.bytes_between_nodes += nbytes
         rank.calls += process.calls
         rank.nbytes += process.nbytes
         rank.host_bytes = max(rank.host_bytes, process.host_bytes)

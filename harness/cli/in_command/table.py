@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from harness._util.sizes import show
 from harness._util.text import name_ranks, ranks_by_value, spans
-from harness.cli.in_command.summary import Rank, Summary
+from harness.cli.in_command.summary import Rank, Summary, Sync
 
-_HEADINGS = ("rank", "GPU", "allocated", "reserved", "whole GPU", "collectives", "their bytes")
+_HEADINGS = ("rank", "GPU", "allocated", "reserved", "whole GPU", "collectives")
 _MOST_UNMERGED = 16
 
 
@@ -29,21 +29,35 @@ def describe(summary: Summary) -> str:
         for run in runs
     ]
     model = summary.model
-    lines = [*_align([_HEADINGS, *cells]), *_highest_peak(summary)]
+    traffic = ["their bytes"] if summary.nodes == 1 else ["within nodes", "between nodes", "node"]
+    lines = [*_align([(*_HEADINGS, *traffic), *cells]), *_highest_peak(summary)]
     lines += [*_shapes_only(summary), *_notes(summary)]
     first = f"used on the GPUs ({model.name}, {show(model.memory)} each):"
     return "\n  ".join([first, *lines])
 
 
+def describe_syncs(syncs: Sequence[Sync]) -> str:
+    if not syncs:
+        return "the host never waited for a GPU."
+    counts = [("start-up", "later"), *((f"{s.in_start_up:,}", f"{s.later:,}") for s in syncs)]
+    width = max(len(sync.op) for sync in syncs)
+    places = [("op", "at"), *((sync.op, sync.line) for sync in syncs)]
+    rows = zip(_align(counts), places, strict=True)
+    first = "the host waited for a GPU here. Start-up ends with the first optimizer step:"
+    return "\n  ".join([first, *(f"{row}  {op:{width}}  {line}" for row, (op, line) in rows)])
+
+
 def _rows_of(rank: Rank, summary: Summary) -> Iterator[_Row]:
-    traffic = f"{rank.calls:,}", show(rank.nbytes)
+    traffic = [f"{rank.calls:,}", show(rank.nbytes - rank.bytes_between_nodes)]
+    if summary.nodes > 1:
+        traffic += [show(rank.bytes_between_nodes), "-" if rank.number is None else str(rank.node)]
     if not rank.gpus:
         yield _Row(rank.number, None, ("", "", "", *traffic))
     for gpu, use in sorted(rank.gpus.items()):
         whole = summary.gpu_peaks[gpu]
         share = f"{show(whole)} ({whole / summary.model.memory:.0%})"
         yield _Row(rank.number, gpu, (show(use.allocated), show(use.reserved), share, *traffic))
-        traffic = "", ""
+        traffic = [""] * len(traffic)
 
 
 def _highest_peak(summary: Summary) -> Iterator[str]:

@@ -6,13 +6,15 @@ import time
 from collections.abc import Collection
 
 from harness.cli import messages
-from harness.cli.in_command import output, unreached
+from harness.cli.in_command import output, stuck, unreached
 from harness.cli.in_command.clients import Client
 from harness.cli.in_command.jobs import Job
+from harness.cli.in_command.standstill import Standstill
 from harness.cli.settings import Settings
 from harness.tracing.records import Fault, now
 
 _TICK = 0.02
+_NOTICE_SECONDS = 30.0
 
 
 class Watcher:
@@ -32,6 +34,9 @@ class Watcher:
         self._jobs: list[Job] = []
         self._job_of: dict[Client, Job] = {}
         self._next_check = 0.0
+        self._standstill = Standstill()
+        self._progress: object = None
+        self._noticed: object = None  # the progress at which a standstill was last shown
         self._unreached = unreached.UnreachedProcesses()
         self._listener = socket.create_server(
             settings.socket_path, family=socket.AF_UNIX, backlog=1024
@@ -47,6 +52,7 @@ class Watcher:
             self._warn(output.unreached_process(command))
         if time.monotonic() >= self._next_check:
             self._check_jobs()
+            self._check_standstill()
             self._next_check = time.monotonic() + _TICK
 
     def close(self) -> None:
@@ -81,6 +87,30 @@ class Watcher:
                     self._warn(output.incomplete_job(job.members, job.size))
                 self._jobs.remove(job)
                 job.close()
+
+    def _check_standstill(self) -> None:
+        """Show, and later end, a hang that cannot be proved."""
+        clock, timeout = self._standstill, self._settings.timeout
+        progress = [job.progress for job in self._jobs]
+        if progress != self._progress or not self._jobs:
+            self._progress = progress
+            clock.restart()
+        clock.look()
+        notice = min(_NOTICE_SECONDS, timeout / 2)
+        if clock.seconds < (timeout if progress == self._noticed else notice):
+            return
+        threads = {job: job.find_threads() for job in self._jobs if job.running}
+        if any(map(stuck.is_being_debugged, threads.values())):
+            clock.restart()
+        elif progress == self._noticed:
+            for job, its in threads.items():
+                job.time_out(its, timeout)
+            clock.restart()
+        else:
+            for job, its in threads.items():
+                output.say(f"job {job.number}: {job.describe_places(its, notice, timeout)}")
+            self._noticed = progress
+            clock.skip()
 
     def _pump(self, seconds: float) -> bool:
         """Handle the messages that come within ``seconds``, and return whether any did."""

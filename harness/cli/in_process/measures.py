@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness import devices
 from harness._compat import groups
@@ -27,7 +28,9 @@ _GROWTH = 1.25  # of a peak, after which it is split anew, in case the process g
 
 
 def install(settings: Settings, exits: Exit) -> None:
-    meter = _Meter(settings.figures_folder, exits)
+    meter = _Meter(settings, exits)
+    if settings.syncs:
+        register_optimizer_step_post_hook(meter.end_start_up)
     machine.observers.add(meter)
     observers.append(meter)
     groups.wrap_default_group_changes(meter.change_default_group)
@@ -45,13 +48,14 @@ def _mark_uncaught_error() -> None:
 class _Meter:
     """Measures this process. Its peaks are the simulator's own, which a program cannot reset."""
 
-    def __init__(self, folder: str, exits: Exit) -> None:
-        self._folder, self._exits = folder, exits
+    def __init__(self, settings: Settings, exits: Exit) -> None:
+        self._settings, self._exits = settings, exits
         exits.add(self._end)
         self.forget()
 
     def forget(self) -> None:
-        self._figures, self._details = Figures(), Details()
+        self._figures, self._details = Figures(node=self._settings.node), Details()
+        self._has_stepped = False
         self._split_at: dict[int, int] = {}  # each GPU's peak when it was last split
         self._descriptor: int | None = None
         self._lock = threading.RLock()
@@ -79,6 +83,15 @@ class _Meter:
             self._figures.pickled_details = pickle.dumps(self._details)
             self._save()
 
+    def syncing(self, op: str) -> None:
+        if self._settings.syncs:
+            self._details.syncs.setdefault((callers.where(), op), [0, 0])[self._has_stepped] += 1
+            self._figures.pickled_details = pickle.dumps(self._details)
+            self._save()
+
+    def end_start_up(self, *_: object) -> None:
+        self._has_stepped = True
+
     def host_memory_grew(self, nbytes: int) -> None:
         self._figures.host_bytes = nbytes
         self._save()
@@ -94,6 +107,9 @@ class _Meter:
         if error is None:
             self._figures.calls += 1
             self._figures.nbytes += prepared.call.nbytes
+            if self._settings.nodes > 1 and (rank := self._figures.rank) is not None:
+                sums, members = self._figures.bytes_by_members, prepared.call.members(rank)
+                sums[members] = sums.get(members, 0) + prepared.call.nbytes
             self._save()
 
     def change_default_group(self, original: Any, group: dist.ProcessGroup | None) -> None:
@@ -125,6 +141,6 @@ class _Meter:
     def _save(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # this process has outlived the command
             if self._descriptor is None:
-                self._descriptor, _ = tempfile.mkstemp(dir=self._folder)
+                self._descriptor, _ = tempfile.mkstemp(dir=self._settings.figures_folder)
                 self._exits.watch_this_process()
             os.pwrite(self._descriptor, self._figures.encode(), 0)

@@ -16,7 +16,8 @@ def first_seed(settings: Settings, device: object) -> int:
 
     A process is known by what its launcher calls it. Those that look alike are numbered in turn.
     """
-    names = map(os.environ.get, ("RANK", "LOCAL_RANK", "PYTEST_XDIST_WORKER"))
+    names = [*map(os.environ.get, ("RANK", "LOCAL_RANK", "PYTEST_XDIST_WORKER"))]
+    names += [str(settings.node)] * (settings.nodes > 1)
     identity = seeds.derive(*names, multiprocessing.current_process().name, device)
     for turn in itertools.count():
         try:

@@ -14,6 +14,7 @@ from harness.cli.settings import Settings
 from harness.rank import dynamo
 from harness.sim import install as simulator
 from harness.sim.kind import visible_slots
+from harness.sim.machine import machine
 from harness.sim.torch_api import identity
 
 # A rank of our own driver gets the GPUs too, but it has its own checks, and its driver reports.
@@ -23,12 +24,13 @@ _OUR_RANKS = ("harness.rank.server", "harness.rank.main")
 def install(variable: str) -> None:
     settings = Settings.inherited(variable)
     simulator.install(settings.gpus)
+    machine.driver.place(settings.slots, settings.nodes)
     simulator.choose_gpus(settings.gpu, settings.shared_gpus())
     if settings.shapes_only:
         simulator.leave_out_values(settings.routing)
     exits = Exit()
     identity.start_at_first_use(
-        functools.partial(visible_slots, settings.gpus),
+        functools.partial(visible_slots, settings.slots),
         functools.partial(seeding.first_seed, settings),
     )
     torch.default_generator.manual_seed(seeding.first_seed(settings, "cpu"))

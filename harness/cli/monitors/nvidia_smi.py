@@ -24,14 +24,14 @@ _PROCESS_FIELDS = ("pid", "process_name", "used_gpu_memory")
 
 def _gpus(settings: Settings) -> Iterator[_Row]:
     model = settings.gpu
-    for slot, uuid in enumerate(gpu_names(settings.gpus)):
-        used = settings.shared_gpus().used(slot)
+    for index, uuid in enumerate(gpu_names(settings.slots)):
+        used = settings.shared_gpus().used(settings.slots[index])
         yield {
-            "index": slot,
+            "index": index,
             "count": settings.gpus,
             "name": model.device_name,
             "uuid": uuid,
-            "pci.bus_id": bus_id(slot),
+            "pci.bus_id": bus_id(index),
             "driver_version": DRIVER_VERSION,
             "compute_cap": "{}.{}".format(*model.capability),
             "compute_mode": "Default",
@@ -45,7 +45,7 @@ def _gpus(settings: Settings) -> Iterator[_Row]:
 
 def _processes(settings: Settings, gpus: list[_Row]) -> Iterator[_Row]:
     for gpu in gpus:
-        for holder in settings.shared_gpus().holders(int(str(gpu["index"]))):
+        for holder in settings.shared_gpus().holders(settings.slots[int(str(gpu["index"]))]):
             with contextlib.suppress(psutil.NoSuchProcess):
                 figures = holder.pid, psutil.Process(holder.pid).name(), holder.nbytes >> 20
                 yield gpu | dict(zip(_PROCESS_FIELDS, figures, strict=True))

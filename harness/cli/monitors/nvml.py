@@ -20,13 +20,13 @@ def install(pynvml: Any, variable: str) -> None:
     pynvml.nvmlLib = _Library(Settings.inherited(variable))
 
 
-def _slot(handle: Any) -> int:
+def _index(handle: Any) -> int:
     return (ctypes.cast(handle, ctypes.c_void_p).value or 0) - 1
 
 
 class _Library:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._names = settings, gpu_names(settings.gpus)
+        self._settings, self._names = settings, gpu_names(settings.slots)
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         method = vars(_Library).get(re.sub(r"^nvml|_v\d$", "", name))
@@ -59,13 +59,13 @@ class _Library:
         return self._find([*map(bus_id, range(len(self._names)))], name, handle)
 
     def _find(self, names: list[str], name: Any, handle: Any) -> int | None:
-        for slot, each in enumerate(names):
+        for index, each in enumerate(names):
             if each.lower().endswith(name.value.decode().lower()):
-                return self.DeviceGetHandleByIndex(ctypes.c_uint(slot), handle)
+                return self.DeviceGetHandleByIndex(ctypes.c_uint(index), handle)
         return _NOT_FOUND
 
     def DeviceGetIndex(self, handle: Any, index: Any) -> None:
-        index._obj.value = _slot(handle)
+        index._obj.value = _index(handle)
 
     DeviceGetMinorNumber = DeviceGetIndex
 
@@ -73,10 +73,10 @@ class _Library:
         text.value = self._settings.gpu.device_name.encode()
 
     def DeviceGetUUID(self, handle: Any, text: Any, size: object) -> None:
-        text.value = self._names[_slot(handle)].encode()
+        text.value = self._names[_index(handle)].encode()
 
     def DeviceGetPciInfo(self, handle: Any, info: Any) -> None:
-        info._obj.bus, info._obj.busId = _slot(handle) + 1, bus_id(_slot(handle)).encode()
+        info._obj.bus, info._obj.busId = _index(handle) + 1, bus_id(_index(handle)).encode()
 
     def DeviceGetCudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> None:
         major._obj.value, minor._obj.value = self._settings.gpu.capability
@@ -84,11 +84,11 @@ class _Library:
     def DeviceGetMemoryInfo(self, handle: Any, info: Any) -> None:
         memory = info._obj
         memory.total = self._settings.gpu.memory
-        memory.used = self._settings.shared_gpus().used(_slot(handle))
+        memory.used = self._settings.shared_gpus().used(self._settings.slots[_index(handle)])
         memory.free = max(0, memory.total - memory.used)
 
     def DeviceGetComputeRunningProcesses(self, handle: Any, count: Any, found: Any) -> int | None:
-        holders = self._settings.shared_gpus().holders(_slot(handle))
+        holders = self._settings.shared_gpus().holders(self._settings.slots[_index(handle)])
         room, count._obj.value = count._obj.value, len(holders)
         if len(holders) > room:
             return _INSUFFICIENT_SIZE

@@ -113,6 +113,14 @@ def _guard_checkpoints(folder: str) -> None:
     checkpoints.install(folder)
 
 
+def _become_node(number: int) -> None:
+    try:
+        from harness._util import host_names
+    except ImportError:  # another environment, which ends if it imports torch
+        return
+    host_names.become(number)
+
+
 def _run_the_users_own() -> None:
     ours = sys.modules.pop(__name__)
     try:
@@ -127,6 +135,8 @@ def _run_the_users_own() -> None:
 sys.path[:] = [entry for entry in sys.path if not entry.endswith(_OWN_FOLDER)]
 if "HARNESS_DIVERTED" in os.environ:
     _guard_checkpoints(os.environ["HARNESS_DIVERTED"])
+if "HARNESS_NODE" in os.environ:
+    _become_node(int(os.environ["HARNESS_NODE"]))
 if _VARIABLE in os.environ:
     sys.meta_path.insert(0, _AfterTorch(os.environ[_VARIABLE]))  # type: ignore[arg-type]
 _run_the_users_own()

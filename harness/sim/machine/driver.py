@@ -10,11 +10,18 @@ class Driver:
     """It is started from the first, unless ``start_at_first_use`` is called."""
 
     def __init__(self) -> None:
-        self.slots: Sequence[int] = ()  # where each of this process's devices is in the machine
+        self.slots: Sequence[int] = ()  # where each of this process's devices is, among all nodes'
+        self.slots_of_node = range(0)
+        self.has_other_nodes = False
         self.is_forked = False  # from a process in which the driver had started
         self.awaits_init = False  # whether torch.cuda has yet to count as initialised
         self._find_slots: Callable[[], Sequence[int]] | None = None  # until it has started
         os.register_at_fork(after_in_child=self._note_fork)
+
+    def place(self, slots: range, nodes: int = 1) -> None:
+        """Put the process on the node that has those GPUs."""
+        self.slots = self.slots_of_node = slots
+        self.has_other_nodes = nodes > 1
 
     def start_at_first_use(self, find_slots: Callable[[], Sequence[int]]) -> None:
         """Put off the start, as CUDA does. Until then the process may fork and pick devices."""

@@ -35,6 +35,9 @@ class Observer(WaitObserver, Protocol):
     def issued(self, call: Any, touches: Sequence[Touch]) -> None:
         """A collective or a message has been launched. ``call`` is a ``works.Call``."""
 
+    def syncing(self, op: str) -> None:
+        """The program's op is about to make the host wait for a device."""
+
     def awaited(self, call: Any) -> None: ...
 
     def allocated(self, block: Any, launch: Launch | None, is_written: bool) -> None:

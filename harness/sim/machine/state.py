@@ -14,6 +14,7 @@ from harness.sim.machine.clocks import Clock, Event, Host, Launch, Poll, Stream,
 from harness.sim.machine.device import Device
 from harness.sim.machine.driver import Driver
 from harness.sim.machine.observers import Observers, Touch
+from harness.sim.machine.syncs import SyncDebugMode
 
 CPU = torch.device("cpu")
 Streams = Mapping[int, Stream]
@@ -51,6 +52,7 @@ class Machine:
         self.driver = Driver()
         self.devices = _Devices()
         self.observers = Observers()
+        self.sync_debug_mode = SyncDebugMode()
         self.late_errors: list[Callable[[], None]] = []
         """Each raises an error of earlier work. As on a GPU, the next op or wait calls it."""
         self.here = _Here({thread.ident for thread in threading.enumerate()})
@@ -95,10 +97,12 @@ class Machine:
         return index
 
     def slot_of(self, index: int) -> int:
-        """The number that every process has for this device, whichever devices it sees."""
+        """The number that every process on any node has for this device, whichever it sees."""
         if not 0 <= index < (count := self.driver.start()):
             reason = f"The simcuda machine has one device for each rank, {count} in all"
-            if devices.is_under_harness_sim():
+            if self.driver.has_other_nodes:
+                reason = f"This process sees {count} of its node's GPUs, so use LOCAL_RANK"
+            elif devices.is_under_harness_sim():
                 reason = f"--gpus and CUDA_VISIBLE_DEVICES give this process {count} in all"
             raise RuntimeError(
                 f"invalid device ordinal: there is no cuda:{index}. {reason}. "
@@ -194,6 +198,13 @@ class Machine:
         """Make the host wait at the program's wish, and raise an error of earlier work."""
         self.wait_on_host(event)
         self.raise_late_error()
+
+    def announce_sync(self, op: str, *, is_for_stream: bool = True) -> None:
+        """Say that the program is about to make the host wait for a device."""
+        if self.host is not None:
+            if is_for_stream:
+                self.sync_debug_mode.check(op)
+            self.observers.tell("syncing", op)
 
     def raise_late_error(self) -> None:
         if self.late_errors and self.host is not None:

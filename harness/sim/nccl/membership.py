@@ -117,9 +117,10 @@ def _refuse_duplicates(places: Mapping[int, _Place]) -> None:
     first_at: dict[_Place, int] = {}
     for rank, place in sorted(places.items()):
         if (first := first_at.setdefault(place, rank)) != rank:
+            index = place.device_index % len(machine.driver.slots_of_node)
             raise dist.DistBackendError(
                 f"Duplicate GPU detected : rank {first} and rank {rank} both on CUDA device "
-                f"cuda:{place.device_index}, counting ranks within the group. NCCL "
+                f"cuda:{index}, counting ranks within the group. NCCL "
                 f"refuses that. {_ADVICE} Called at {where()}."
             )
 

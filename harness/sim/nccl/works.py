@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -89,6 +90,7 @@ class Call:
         if self.rules is None:  # gloo has had the inputs on the host
             machine.wait_on_host(Event(launch.seen))
         elif launch.name == "barrier":
+            machine.announce_sync("barrier", is_for_stream=False)
             machine.wait_on_host(Event(current.clock()))
         elif self.rules.wait_blocks_host(is_async=self.is_async, has_timeout=has_timeout):
             machine.wait_on_host(Event(launch.end()))
@@ -238,7 +240,14 @@ def _functional_wait(wait: Callable[[Any], Any], awaited: Tensor | list[Tensor])
     return result
 
 
+def _let_go() -> None:
+    """Release what calls hold that nothing has waited for, as NCCL does once they have ended."""
+    for call in tuple(calls.values()):
+        call._held = ()
+
+
 def install() -> None:
+    machine.observers.add(types.SimpleNamespace(settled=_let_go))
     for method in (_wait, _is_completed, _result, _get_future):
         wrap(dist.Work, method.__name__.lstrip("_"))(method)
     for name in ("synchronize", "block_current_stream"):  # which on NCCL do what a wait does

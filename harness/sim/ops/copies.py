@@ -40,6 +40,8 @@ def _launch(call: Call) -> Launch | None:
         return _between_devices(call, source.device.index, call.index)
     is_upload, on_host = source.is_cpu, _on_host(call)
     stream = machine.current_stream(source.device.index if call.index is None else call.index)
+    if not _is_non_blocking(call):
+        machine.announce_sync(f"copy to the {'GPU' if is_upload else 'CPU'}")
     if on_host is not None and on_host.is_pinned():
         machine.observers.tell("copying", on_host, not is_upload)
     is_direct = _is_direct(call, on_host)

@@ -94,10 +94,13 @@ def _launch(call: Call) -> Any:
         picking.correct_touches(call)
     for tensor in call.read_on_host:
         _observers.tell("host_used", op.short, tensor, False)
+    blocks = op.may_block_the_host and schemas.blocks_the_host(op.short, call.args, call.kwargs)
+    if blocks:
+        machine.announce_sync("item" if op.short == "_local_scalar_dense" else op.short)
     launch = machine.launch(stream, op.short, call.touches, op.fills_results)
     if machine.late_errors and op.fills_results:
         machine.raise_late_error()
-    if op.may_block_the_host and schemas.blocks_the_host(op.short, call.args, call.kwargs):
+    if blocks:
         machine.synchronize(machine.record(stream))
     return launch
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.sim.machine import limits, machine
+from harness.sim.machine import machine
 from harness.sim.machine.clocks import Event
 from harness.sim.memory import pinning, usage
 from harness.sim.nccl import futures, in_flight
@@ -28,6 +28,7 @@ def _nothing(*args: Any) -> None:
 def synchronize(device: Any = None) -> None:
     machine.driver.refuse_if_forked()
     usage.by_device[index := machine.index_of(device)].make_context()
+    machine.announce_sync("synchronize", is_for_stream=False)
     machine.observers.tell("device_synchronizing", index)  # first, so a hang shows in the ledger
     in_flight.end_on(index)
     if machine.host is not None:
@@ -65,13 +66,6 @@ def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
 
 def can_access_peer(device: Any, peer_device: Any) -> bool:
     return machine.index_of(device) != machine.index_of(peer_device)
-
-
-def _set_sync_debug_mode(mode: int) -> None:
-    if mode:  # accepting it would pass code that a GPU stops
-        raise limits.refusal(
-            "torch.cuda.set_sync_debug_mode", "record of the host's waits", "Leave it at 'default'"
-        )
 
 
 class _Nvtx(threading.local):
@@ -126,8 +120,8 @@ _CUDA = {
     "getDefaultStream": lambda index: _identify(streams.default_stream(index)),
     "getStreamFromExternal": lambda handle, index: _identify(streams.ExternalStream(handle, index)),
     "setStream": _set_stream,
-    "get_sync_debug_mode": lambda: 0,
-    "set_sync_debug_mode": _set_sync_debug_mode,
+    "get_sync_debug_mode": machine.sync_debug_mode.get,
+    "set_sync_debug_mode": machine.sync_debug_mode.set,
     "tunableop_is_enabled": lambda: False,
 }
 # torch would ask the C++ device guard for these, which knows only device 0 and stream 0.

@@ -36,7 +36,8 @@ def _share(storage: Any) -> tuple[object, ...]:
         mapping = _move_to_shared_memory(storage)
         place = mapping._share_filename_cpu_()
         mapping._shared_incref()  # so that it outlives the sender's tensor, until it is opened
-    return storage.device.index, place[1], storage.nbytes(), 0, place, os.getpid(), None, False
+    sender = os.getpid(), machine.driver.slots_of_node.start
+    return storage.device.index, place[1], storage.nbytes(), 0, place, sender, None, False
 
 
 def _move_to_shared_memory(storage: Any) -> Any:
@@ -73,11 +74,17 @@ def _check_ready(tensor: Tensor) -> None:
 
 
 def _open(
-    index: int, name: bytes, nbytes: int, offset: int, place: Any, sender: int, *_: object
+    index: int, name: bytes, nbytes: int, offset: int, place: Any, sender: Any, *_: object
 ) -> UntypedStorage:
     device = torch.device("cuda", machine.index_of(index))
     host = _release(place)
-    if sender == os.getpid():
+    if sender[1] != machine.driver.slots_of_node.start:
+        raise RuntimeError(
+            "CUDA error: invalid resource handle. A device tensor cannot be shared with a process "
+            f"on another node. Send it with torch.distributed, or as a CPU tensor. Received at "
+            f"{where()}."
+        )
+    if sender[0] == os.getpid():
         raise RuntimeError(
             "CUDA error: invalid device context. A process cannot receive a device tensor that it "
             f"has sent itself. Use a queue.Queue within one process. Received at {where()}."

@@ -50,7 +50,7 @@ def _of_slot(slot: int, model: GpuModel) -> DeviceProperties:
         minor=model.capability[1],
         total_memory=model.memory,
         uuid=uuid.UUID(int=slot + 1),
-        pci_bus_id=slot + 1,
+        pci_bus_id=slot - machine.driver.slots_of_node.start + 1,
         multi_processor_count=model.processors,
         max_threads_per_multi_processor=model.threads_per_processor,
         shared_memory_per_block_optin=model.shared_kib[0] * KIB,

@@ -79,6 +79,7 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         return machine.query((own := _own(self)).poll, own.clock())
 
     def synchronize(self) -> None:
+        machine.announce_sync("Stream.synchronize")
         machine.synchronize(machine.record(_own(self)))
 
     def is_capturing(self) -> bool:
@@ -183,6 +184,7 @@ class AcceleratorEvent(_NativeEvent, metaclass=_StandIn):  # type: ignore[misc]
         machine.wait(_own(stream), self._event)
 
     def synchronize(self) -> None:
+        machine.announce_sync("Event.synchronize", is_for_stream=False)
         machine.synchronize(self._event)
 
     def query(self) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental import _attention, context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -19,7 +19,8 @@ import harness
 from harness import stand_ins
 
 TOKENS = 128
-STYLES = ("ddp", "fsdp1", "fsdp2", "tensor", "context", "pipeline", "expert")
+SLOWER = ("fsdp1", "tensor", "context", "pipeline")
+STYLES = ("ddp", "fsdp2", "expert", *(pytest.param(s, marks=pytest.mark.thorough) for s in SLOWER))
 
 
 class Block(nn.Module):
@@ -67,6 +68,7 @@ def parallelize(world, model, style):
     def step(x):
         if style != "context":
             return model(x).float().square().mean().backward()
+        _attention.set_rotate_method("allgather")  # another test may have left these ranks another
         sharing = context_parallel(
             world.mesh(), buffers=[x], buffer_seq_dims=[1], no_restore_buffers={x}
         )

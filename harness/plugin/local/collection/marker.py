@@ -56,6 +56,8 @@ def variants(node: Node, settings: Settings) -> list[Variant]:
             kinds = ("simcuda",)
         else:
             kinds = settings.devices or devices.default_kinds(settings.no_skip)
+            if given.get("nodes", 1) != 1:  # real GPUs cannot pose as another node's
+                kinds = tuple(k for k in kinds if not devices.named(k).is_hardware) or ("simcuda",)
         memory = settings.gpu_memory and f"{settings.gpu_memory}B"
         defaults = {"gpu_memory": memory, "gpu_model": settings.gpu_model}
         for kind in kinds:
