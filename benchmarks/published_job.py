@@ -4,6 +4,7 @@ It gives the script random tokens for data, and the few names that torch has dro
 are forked, so that the script's imports are paid for once.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -11,6 +12,7 @@ import types
 from pathlib import Path
 
 import torch
+import torch.distributed.fsdp
 import torch.distributed.pipelining
 import torch.distributed.tensor.experimental._attention as context_parallel
 import torch.utils.checkpoint
@@ -30,10 +32,23 @@ def old_selective_checkpointing(policy):
     return torch.utils.checkpoint.create_selective_checkpoint_contexts(with_mode)
 
 
+def copy_in_on_its_own_stream(reduce, *args, **kwargs):
+    """Until June 2024, FSDP2 took a reduce-scatter's input from the pool of its own stream."""
+    stream, current = args[3], torch.cuda.current_stream()
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        result = reduce(*args, **kwargs)
+    current.wait_stream(stream)
+    return result
+
+
 def import_older_titan(vocabulary):
     """Import the train.py of 2024 or early 2025, and return a function that runs it."""
     torch.utils.checkpoint._pt2_selective_checkpoint_context_fn_gen = old_selective_checkpointing
     torch.distributed.pipelining.ManualPipelineStage = None
+    if "OLD_FSDP" in os.environ:
+        group = torch.distributed.fsdp._fully_shard._fsdp_param_group
+        group.foreach_reduce = functools.partial(copy_in_on_its_own_stream, group.foreach_reduce)
     sys.modules["torchtitan"] = package = types.ModuleType("torchtitan")
     package.__path__ = ["torchtitan"]  # which would lose to an installed one
     train = importlib.import_module("train")

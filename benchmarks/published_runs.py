@@ -63,6 +63,10 @@ RUNS = (
     titan("Llama-2-7B, full checkpointing", "83c879f18", LLAMA2, FULL, 22.73, 31.02),
     titan("Llama-2-7B, op checkpointing", "83c879f18", LLAMA2, BY_OP, 49.54, 59.41),
 )
+RUNS += tuple(
+    run._replace(name=f"{run.name}, with its own FSDP2", variables={"OLD_FSDP": "1"})
+    for run in RUNS[-3:]
+)
 
 
 def simulate(run, checkouts):
