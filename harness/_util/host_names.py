@@ -40,14 +40,14 @@ def _resolve_in_stores(distributed: Any) -> None:
 
 
 def become(node: int) -> None:
-    name, system = name_of(node), os.uname()
+    own, system = name_of(node), os.uname()
 
-    def full_name(original: Any, host: str = "") -> Any:
-        return host or name if _address(host or name) == _LOOPBACK != host else original(host)
+    def full_name(original: Any, name: str = "") -> Any:
+        return name or own if _NAME.fullmatch(name or own) else original(name)
 
-    wrap(socket, "gethostname")(lambda _: name)
+    wrap(socket, "gethostname")(lambda _: own)
     wrap(socket, "getfqdn")(full_name)
-    wrap(os, "uname")(lambda _: os.uname_result((system[0], name, *system[2:])))
+    wrap(os, "uname")(lambda _: os.uname_result((system[0], own, *system[2:])))
     vars(platform)["_uname_cache"] = None
     for function in ("getaddrinfo", "gethostbyname", "gethostbyname_ex", "gethostbyaddr"):
         wrap(socket, function)(_with_addresses)

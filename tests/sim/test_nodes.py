@@ -20,6 +20,9 @@ def test_a_node_has_its_own_name_and_folder(world):
     assert [int(os.environ[name]) for name in names] == [local, 2, node, node]
     assert {socket.gethostname(), socket.getfqdn(), platform.node()} == {f"sim-node{node}"}
     assert socket.gethostbyname(f"sim-node{1 - node}") == "127.0.0.1"
+    assert socket.getfqdn(name="sim-node1") == "sim-node1"
+    store = dist.TCPStore("sim-node0", int(os.environ["MASTER_PORT"]))
+    assert store.host == "127.0.0.1"
     folders = world.gather(tempfile.gettempdir())
     assert folders[0] == folders[1] != folders[2] == folders[3]
     dist.all_reduce(x := torch.ones(1, device=world.device))
