@@ -12,7 +12,7 @@ from typing import Any
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _NAME = re.compile(r"sim-node\d+")
 
 
@@ -21,7 +21,7 @@ def name_of(node: int) -> str:
 
 
 def _address(host: object) -> object:
-    return _LOOPBACK if isinstance(host, str) and _NAME.fullmatch(host) else host
+    return LOOPBACK if isinstance(host, str) and _NAME.fullmatch(host) else host
 
 
 def _with_addresses(original: Any, *args: object, **kwargs: object) -> Any:

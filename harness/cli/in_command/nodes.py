@@ -3,34 +3,33 @@
 import contextlib
 import os
 import re
-import socket
 import threading
 from collections.abc import Sequence
 from typing import IO
 
-from harness._util import host_names
+from harness._util.host_names import LOOPBACK, name_of
 from harness.cli.settings import Settings
+from harness.driver import hosts
 
-_LOOPBACK = "127.0.0.1"
 _TORCHRUN = re.compile(r"(.*/)?(torchrun|torch\.distributed\.(run|launch))")
 _printing = threading.Lock()
 
 
 def free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as probe:
+    with hosts.listen(LOOPBACK) as probe:
         return int(probe.getsockname()[1])
 
 
 def variables(settings: Settings, port: int) -> dict[str, str]:
     """Make the node's temporary folder, and return what a cluster's scheduler would set."""
     os.mkdir(folder := os.path.join(settings.folder, f"node{settings.node}"))
-    place = {"NODE_RANK": str(settings.node), "MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
+    place = {"NODE_RANK": str(settings.node), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
     return {
         **place,
         **{f"PET_{name}": value for name, value in place.items()},
         "PET_NNODES": str(settings.nodes),
-        "PET_RDZV_ENDPOINT": f"{_LOOPBACK}:{port}",
-        "HOSTNAME": host_names.name_of(settings.node),
+        "PET_RDZV_ENDPOINT": f"{LOOPBACK}:{port}",
+        "HOSTNAME": name_of(settings.node),
         "HARNESS_NODE": str(settings.node),
         "TMPDIR": folder,
     }
