@@ -38,6 +38,9 @@ class Details:
     """Each line that has read a stand-in, and how, with whether it may have decided a shape."""
     syncs: dict[tuple[str, str], list[int]] = dataclasses.field(default_factory=dict)
     """For each line and op, how often the host has waited there: in start-up, and later."""
+    sources: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    """Each line that has received from an absent rank, with that rank."""
+    wanted: set[int] = dataclasses.field(default_factory=set)  # absent ranks that it had to have
 
 
 @dataclasses.dataclass
@@ -47,6 +50,7 @@ class Figures:
     rank: int | None = None  # None for a process that has never made a default group
     gpus: dict[int, GpuUse] = dataclasses.field(default_factory=dict)
     calls: int = 0
+    calls_alone: int = 0  # of ``calls``: those whose other members are all absent
     nbytes: int = 0
     node: int = 0
     bytes_by_members: dict[tuple[int, ...], int] = dataclasses.field(default_factory=dict)

@@ -36,6 +36,8 @@ class Settings:
     timeout: float = TIMEOUT
     nodes: int = 1
     node: int = 0  # that of the process which has these settings
+    world_size: int | None = None  # if harness-sim starts the ranks itself
+    ranks: Sequence[int] = ()  # those that it starts
 
     @classmethod
     def inherited(cls, variable: str) -> "Settings":

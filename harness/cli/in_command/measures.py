@@ -51,6 +51,8 @@ def show(settings: Settings, summary: Summary, verdicts: Sequence[Fault]) -> boo
             output.say(f"the trace is in {path}. Open it in Perfetto.")
     if not summary.is_empty:
         output.say(table.describe(summary))
+    if summary.sample is not None:
+        output.say(summary.sample.describe())
     if summary.syncs is not None:
         output.say(table.describe_syncs(summary.syncs))
     return is_done

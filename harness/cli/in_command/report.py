@@ -13,7 +13,7 @@ START = '{\n  "format": "harness-sim report",'
 
 
 def write(path: str, summary: Summary, command: Sequence[str], status: int) -> None:
-    model = summary.model
+    model, sample = summary.model, summary.sample
     report = {
         "format": "harness-sim report",
         "version": VERSION,
@@ -27,6 +27,9 @@ def write(path: str, summary: Summary, command: Sequence[str], status: int) -> N
         "shapes_only": summary.routing is not None,
         "routing": summary.routing,
         "stand_ins_read": [read._asdict() for read in summary.reads],
+        "world_size": sample and sample.world_size,
+        "ranks_run": sample and list(sample.ranks),
+        "not_checked": [] if sample is None else [*sample.not_checked()],
         "estimates": [*map(_key, (*ESTIMATES, "workspaces"))],
         "gpus": [{"gpu": gpu, "peak_total": peak} for gpu, peak in summary.gpu_peaks.items()],
         "ranks": [*map(_of_rank, summary.ranks)],

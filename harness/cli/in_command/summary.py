@@ -9,6 +9,7 @@ from typing import NamedTuple
 from harness._util.text import name_ranks
 from harness.cli import figures
 from harness.cli.figures import Figures, GpuUse
+from harness.cli.in_command.some_ranks import Sample
 from harness.cli.settings import Settings
 from harness.gpu_models import GpuModel
 from harness.sim.memory.breakdown import Breakdown
@@ -70,6 +71,7 @@ class Summary:
     reads: list[Read]
     nodes: int
     syncs: list[Sync] | None  # None unless they were counted
+    sample: Sample | None = None  # under --world-size
 
     @property
     def is_empty(self) -> bool:
@@ -98,7 +100,7 @@ def summarise(settings: Settings, status: int, has_job_faults: bool) -> Summary:
     slots = sorted({slot for each in processes for slot in each.gpus})
     return Summary(
         settings.gpu,
-        _by_rank(processes),
+        _by_rank(processes, settings),
         {slot: settings.shared_gpus().peak(slot) for slot in slots},
         _visits([each for each in processes if each.rank is not None and each.gpus]),
         _why_cut_short(processes, status, has_job_faults),
@@ -106,6 +108,7 @@ def summarise(settings: Settings, status: int, has_job_faults: bool) -> Summary:
         _reads(processes),
         settings.nodes,
         _syncs(processes) if settings.syncs else None,
+        Sample.of(settings, processes),
     )
 
 
@@ -125,8 +128,9 @@ def _reads(processes: Iterable[Figures]) -> list[Read]:
     return sorted(reads, key=lambda read: not read.decides_shape)
 
 
-def _by_rank(processes: Sequence[Figures]) -> list[Rank]:
+def _by_rank(processes: Sequence[Figures], settings: Settings) -> list[Rank]:
     nodes = {process.rank: process.node for process in processes}
+    nodes |= {rank: rank // settings.gpus for rank in range(settings.world_size or 0)}
     merged: dict[int | None, Rank] = {}
     for process in processes:
         rank = merged.setdefault(process.rank, Rank(process.rank, node=process.node))

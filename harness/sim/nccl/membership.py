@@ -34,7 +34,7 @@ class Membership:
         self.device: torch.device | None = None
         """The device of this rank's latest collective."""
         self.is_bound = False
-        self._store, self._rank, self._size = store, rank, size
+        self._store, self.rank, self.size = store, rank, size
         self._places: dict[int, _Place] = {}  # by rank in the group
         self._collectives = 0
         self._message_device: torch.device | None = None
@@ -42,10 +42,10 @@ class Membership:
 
     def connect(self, gloo: dist.ProcessGroupGloo, device: torch.device) -> None:
         """Compare devices. As on NCCL, this blocks until every member has come."""
-        own = torch.tensor([_node, machine.slot_of(device.index)], device=CPU)
-        rows = [torch.empty_like(own) for _ in range(self._size)]
+        own = torch.tensor([self.rank, _node, machine.slot_of(device.index)], device=CPU)
+        rows = [torch.empty_like(own) for _ in range(gloo.size())]  # which lacks absent ones
         dist.ProcessGroupGloo.allgather(gloo, [rows], [own]).wait()  # type: ignore[attr-defined]
-        places = {rank: _Place(*row.tolist()) for rank, row in enumerate(rows)}
+        places = {rank: _Place(*place) for rank, *place in map(torch.Tensor.tolist, rows)}
         _refuse_duplicates(places)
         self.device, self._places = device, places
 
@@ -76,15 +76,15 @@ class Membership:
 
         That is proof only for the peers without which the call could not have ended.
         """
-        root, everyone = call.get("root_rank"), range(self._size)
-        heard = everyone if root is None else [(root + (root == self._rank)) % self._size]
+        root, everyone = call.get("root_rank"), list(self._places)
+        heard = everyone if root is None else [(root + (root == self.rank)) % self.size]
         moved = {rank: self._published(f"move {self._collectives}", rank) for rank in everyone}
-        stayed = [rank for rank in heard if moved[rank] is None]
+        stayed = [rank for rank in heard if rank in moved and moved[rank] is None]
         places = {rank: place for rank, place in moved.items() if place is not None}
-        _refuse_duplicates(places | {r: self._places[r] for r in stayed if r in self._places})
+        _refuse_duplicates(places | {r: self._places[r] for r in stayed})
         if stayed:
             raise dist.DistBackendError(
-                f"rank {self._rank} of the group went from {self.device} to {device} in "
+                f"rank {self.rank} of the group went from {self.device} to {device} in "
                 f"{call.name}, while rank {stayed[0]} kept its device. NCCL would hang. {_ADVICE} "
                 f"Called at {where()}."
             )
@@ -95,18 +95,18 @@ class Membership:
         if device != (self._message_device or self.device):
             self._publish("messages", device)
             self._message_device = device
-            self._unchecked_peers = set(range(self._size)) - {self._rank}
+            self._unchecked_peers = set(range(self.size)) - {self.rank}
 
     def confirm_message(self, peer: int) -> None:
         """Compare devices once a message has ended, when its peer has published its own."""
         if peer in self._unchecked_peers and self._message_device is not None:
             if theirs := self._published("messages", peer) or self._places.get(peer):
                 ours = _Place(_node, machine.slot_of(self._message_device.index))
-                _refuse_duplicates({self._rank: ours, peer: theirs})
+                _refuse_duplicates({self.rank: ours, peer: theirs})
             self._unchecked_peers.discard(peer)
 
     def _publish(self, topic: str, device: torch.device) -> None:
-        self._store.set(f"{topic} of {self._rank}", f"{_node} {machine.slot_of(device.index)}")
+        self._store.set(f"{topic} of {self.rank}", f"{_node} {machine.slot_of(device.index)}")
 
     def _published(self, topic: str, rank: int) -> _Place | None:
         key = f"{topic} of {rank}"

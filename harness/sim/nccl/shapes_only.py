@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.sim.machine import CPU
 from harness.sim.memory import values
-from harness.sim.nccl import transfers
+from harness.sim.nccl import absent, standing_in, transfers
 from harness.sim.nccl.deferring import Deferred
 from harness.sim.nccl.operations import Operation
 from harness.sim.ops import host_ops
@@ -44,9 +44,13 @@ def agree_and_move(
                 values.overwrite(each)
         else:
             call.convert_tensors(_readable)
-            transfers.wait_on_gloo(move())
+            is_stand_in = bool(worst == _STAND_IN)
+            if (members := absent.of(call.group)) is None:
+                transfers.wait_on_gloo(move())
+            else:
+                is_stand_in |= standing_in.move(call, gloo, members)
             for each in written:
-                values.note_written(each, bool(worst == _STAND_IN))
+                values.note_written(each, is_stand_in)
     return transfers.finished(outputs)
 
 
@@ -55,6 +59,10 @@ def on_gloo_group(call: Operation, device: torch.device) -> dist.Work | None:
     gloo = call.group._get_backend(device)
     if call.is_message:
         values.note_read("send", call.read_and_written()[0])
+        if call.name == "recv_" and _peer_on_gloo(call) is None:
+            with host_ops.unwatched():
+                values.overwrite(call.outputs[0])
+            host_ops.watch_if_lacking(call.outputs[0])
     is_dense = all(each.layout is torch.strided for each in call.tensors)
     if call.is_message or not is_dense or not isinstance(gloo, dist.ProcessGroupGloo):
         return None
@@ -67,6 +75,13 @@ def on_gloo_group(call: Operation, device: torch.device) -> dist.Work | None:
         return work
 
     return _of_gloo_groups.setdefault(call.group, Deferred()).add(None, [], launch, call.outputs)
+
+
+def _peer_on_gloo(call: Operation) -> int | None:
+    """Number a message's other end as gloo does. None if it is absent."""
+    if (members := absent.of(call.group)) is None:
+        return call.peer
+    return members.present.index(call.peer) if call.peer in members.present else None
 
 
 def _state_of(hosts: list[Tensor]) -> int:
@@ -88,8 +103,8 @@ class Flags:
 
     def payload(self, call: Operation, host: Tensor, device: torch.device) -> Tensor:
         """Return what gloo should move for that tensor. Both ends know its size."""
-        is_send = call.name == "send"
-        if values.is_too_big(host.nbytes, host.dtype):
+        is_send, peer = call.name == "send", _peer_on_gloo(call)
+        if peer is None or values.is_too_big(host.nbytes, host.dtype):
             if not is_send:
                 values.overwrite(host)
             return torch.zeros(1, device=CPU)
@@ -101,5 +116,5 @@ class Flags:
             vars(host.untyped_storage())["contents"] = contents
         start = getattr(dist.ProcessGroupGloo, call.name.rstrip("_"))
         tensor = torch.frombuffer(flag, dtype=torch.uint8)
-        self.works.append(start(call.group._get_backend(device), [tensor], call.peer, _FLAG_TAG))
+        self.works.append(start(call.group._get_backend(device), [tensor], peer, _FLAG_TAG))
         return _readable(host)
