@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from harness import gpu_models, options
-from harness._util import host_memory, scratch, sizes
+from harness._util import host_memory, offers, scratch, sizes
 from harness.cli.in_command import environment, folders, measures, nodes, output
 from harness.cli.in_command.child import Child, exit_like
 from harness.cli.in_command.summary import summarise
@@ -139,6 +139,14 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=options.ROUTINGS[0],
         help="with --shapes-only: whether a router spreads its tokens evenly over the experts, or "
         "sends all to the same ones (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--packages",
+        type=_parsed_by(offers.parse),
+        action="extend",
+        default=[],
+        metavar="NAMES",
+        help=f"offer equivalents of these where they are not installed: {', '.join(offers.NAMES)}",
     )
     parser.add_argument(
         "--seed",

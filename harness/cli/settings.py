@@ -33,6 +33,7 @@ class Settings:
     trace: str | None = None
     report: str | None = None
     syncs: bool = False
+    packages: Sequence[str] = ()
     timeout: float = TIMEOUT
     nodes: int = 1
     node: int = 0  # that of the process which has these settings

@@ -1,10 +1,12 @@
 """The pytest plugin's entry point. Loading it imports neither torch nor Hypothesis."""
 
+import sys
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from harness._util import offers
 from harness.driver.hosts import Machines
 from harness.plugin.local import settings
 from harness.plugin.local.collection import head_start
@@ -29,6 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    sys.path.extend(offers.folders(settings.read_packages(early_config)))
     head_start.before_conftests(early_config)
 
 

@@ -22,7 +22,9 @@ from harness.stand_ins import state
 _NAMES = {
     "ops": "registration generators host_ops",
     "memory": "pinning",
-    "kernels": "attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft",
+    "kernels": """
+        attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft packages
+    """,
     "nccl": "groups membership communicators works futures launcher profiling",
     "races": "threads locks pinned arrays exemptions",
     "torch_api": """

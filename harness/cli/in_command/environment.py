@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from harness import devices
+from harness._util import offers
 from harness.cli import file_commands
 from harness.cli.in_command import nodes
 from harness.cli.settings import Settings
@@ -24,6 +25,7 @@ def for_each_node(settings: Settings) -> list[dict[str, str]]:
         **os.environ,
         **_put_first("PYTHONPATH", STARTUP),
         "HARNESS_SIM_STARTUP": str(STARTUP),  # for sharding_harness.pth
+        "HARNESS_OFFERED": os.pathsep.join(offers.folders(settings.packages)),
         **_put_first("LD_LIBRARY_PATH", _hide_the_driver(folder / "no-driver")),
         **_put_first("PATH", _write_commands(folder / "bin", settings)),
         **({devices.DIVERTED: settings.diverted_folder} if settings.shapes_only else {}),

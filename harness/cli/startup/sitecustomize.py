@@ -133,6 +133,7 @@ def _run_the_users_own() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if not entry.endswith(_OWN_FOLDER)]
+sys.path.extend(filter(None, os.environ.get("HARNESS_OFFERED", "").split(os.pathsep)))
 if "HARNESS_DIVERTED" in os.environ:
     _guard_checkpoints(os.environ["HARNESS_DIVERTED"])
 if "HARNESS_NODE" in os.environ:

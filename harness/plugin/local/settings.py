@@ -10,7 +10,7 @@ from typing import TypeVar
 import pytest
 
 from harness import devices, gpu_models
-from harness._util import sizes
+from harness._util import offers, sizes
 from harness._util.text import words
 from harness.driver import fleet
 from harness.options import DEFAULT_TIMEOUT, parse_hazards, parse_seconds, parse_sizes
@@ -46,6 +46,10 @@ _OPTIONS = {
     "allow-hazards": ("NAMES", "hazards to let through, in tests that name none"),
     "gpu-model": ("CARD", "simcuda's card, such as H100, in tests that name none"),
     "gpu-memory": ("SIZE", "each GPU's memory, such as 24GiB, in tests that name none"),
+    "packages": (
+        "NAMES",
+        f"offer simcuda's equivalents of these where not installed: {', '.join(offers.NAMES)}",
+    ),
     "trace": ("DIR", "write a Chrome trace of each test's ranks to this folder, for Perfetto"),
     "shrink-time": (
         "SECONDS",
@@ -93,6 +97,12 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read_torchrun(config: pytest.Config) -> bool | None:
     return _option(config, "torchrun", _parse_flag, None)
+
+
+def read_packages(config: pytest.Config) -> tuple[str, ...]:
+    """Read it before conftests are imported, when the command line is only half parsed."""
+    config.option.harness_packages = config.known_args_namespace.harness_packages
+    return _option(config, "packages", offers.parse, ())
 
 
 def given_on_command_line(config: pytest.Config, but: Collection[str]) -> Iterator[str]:

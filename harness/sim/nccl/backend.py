@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Backend, ErrorType, ProcessGroupGloo
 
 from harness import backends
 from harness._util.callers import where
-from harness.sim.machine import machine
+from harness.sim.machine import limits, machine
 from harness.sim.nccl.communicators import Communicator
 
 VERSION = (2, 27, 5)
@@ -164,7 +164,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     def _comm_ptr(self) -> NoReturn:
         raise NotImplementedError(
             "simcuda has no real NCCL communicator to point to. Use the functions of "
-            f"torch.distributed, or run this test with device='cuda'. Called at {where()}."
+            f"torch.distributed, or {limits.elsewhere()}. Called at {where()}."
         )
 
     @staticmethod

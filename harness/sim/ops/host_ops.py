@@ -84,7 +84,7 @@ def for_host_views(name: str) -> Callable[..., Any]:
 @functools.cache
 def _register() -> None:
     """Register each op when the key is first used, since a fallback fails under a dispatch mode."""
-    for name in (*op_names("aten"), *op_names("c10d")):
+    for name in (*op_names("aten"), *op_names("c10d"), *op_names("simcuda")):
         # Of a composite, it is the parts that read. nn.Parameter needs a detach unseen by Python.
         if not has_kernel(name, "CompositeImplicitAutograd") and name != "aten::detach":
             register(name, _KEY, functools.partial(_kernel, name), with_keys=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness._compat.dispatcher import op_named
 from harness._util.callers import where
-from harness.sim.machine import machine
+from harness.sim.machine import limits, machine
 from harness.sim.machine.clocks import Launch
 from harness.sim.memory import storages
 from harness.sim.ops import schemas
@@ -32,7 +32,7 @@ def to_device(
     if host.layout is not torch.sparse_coo:
         raise NotImplementedError(
             f"{op_name} cannot run on simcuda, which has only dense and sparse COO "
-            f"tensors. Run this test with device='cpu'. Called at {where()}."
+            f"tensors. Use those, or {limits.elsewhere('cpu')}. Called at {where()}."
         )
     parts = host._indices(), host._values()
     return _assemble(host, *(storages.to_device(part, device, launch) for part in parts))

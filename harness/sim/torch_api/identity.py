@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import backend_registration
 
 from harness.errors import HarnessError
-from harness.sim.machine import machine
+from harness.sim.machine import limits, machine
 from harness.sim.memory import usage
 from harness.sim.ops import generators
 from harness.sim.torch_api import backward
@@ -51,7 +51,7 @@ def _no_array_interface(tensor: Tensor) -> NoReturn:
     # An AttributeError, since libraries ask with hasattr. They would hand the address to a driver.
     raise AttributeError(
         "a simcuda tensor has no __cuda_array_interface__, because its memory is not on a GPU. "
-        "Pass tensor.cpu(), or run this test with device='cuda'."
+        f"Pass tensor.cpu(), or {limits.elsewhere()}."
     )
 
 

@@ -20,7 +20,7 @@ _SYNONYMS = {
 
 @functools.cache
 def _defaults(name: str) -> dict[str, Any]:
-    arguments = op_named(f"aten::{name}")._schema.arguments
+    arguments = op_named(name if "::" in name else f"aten::{name}")._schema.arguments
     return {_SYNONYMS.get(each.name, each.name): each.default_value for each in arguments}
 
 

@@ -27,6 +27,8 @@ class Options(NamedTuple):
     after: int | None = None
     aligns_ends: bool = False  # whether the last query, not the first, is level with its key
     blind_lse: float = 0.0  # the log-sum-exp of a query that sees no key
+    softcap: float | None = None  # a bound on the scores, if it is positive
+    slopes: Tensor | None = None  # ALiBi's, for each head or for each sequence and head
 
 
 def draw_seed(dropout: float) -> int:
@@ -78,6 +80,9 @@ def backward(
         for_values = (weights * kept).mT @ grad
         for_weights = (grad @ values.float().mT) * kept
         for_scores = weights * (for_weights - (grad * out).sum(-1, keepdim=True))
+        if (cap := options.softcap or 0) > 0:
+            uncapped = query.float() @ keys.float().mT * _scale(query, options)
+            for_scores *= 1 - (uncapped / cap).tanh().square()
         for_query = for_scores @ keys.float() * _scale(query, options)
         for_keys = for_scores.mT @ query.float() * _scale(query, options)
         if for_bias and bias is not None:
@@ -117,7 +122,8 @@ def _suits_fused(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
     """Tell whether the CPU's fused kernel serves: it is quicker, and rounds as references do."""
     is_level = not options.aligns_ends or query.shape[2] == key.shape[2]
     return (
-        not options.dropout
+        not (options.dropout or options.softcap)
+        and options.slopes is None
         and options.before is None
         and (options.after is None or (options.after == 0 and is_level))
         and (options.scale is None or options.scale > 0)  # it masks first, and then scales
@@ -133,11 +139,18 @@ def _scale(query: Tensor, options: Options) -> float:
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     scores = query.float() @ key.float().mT * _scale(query, options)
+    if (cap := options.softcap or 0) > 0:
+        scores = (scores / cap).tanh() * cap
     if bias is not None:
         scores += bias
     queries, keys = scores.shape[-2:]
     positions = torch.arange(queries, device=CPU) + (keys - queries if options.aligns_ends else 0)
     ahead = torch.arange(keys, device=CPU) - positions.unsqueeze(1)
+    if options.slopes is not None:
+        # The causal kernel counts from the first key, which shows only in the log-sum-exp.
+        is_causal = options.before is None and options.after == 0
+        closeness = ahead + positions.unsqueeze(1) if is_causal else -ahead.abs()
+        scores += options.slopes[..., None, None] * closeness
     if options.before is not None:
         scores.masked_fill_(ahead < -options.before, -torch.inf)
     if options.after is not None:

@@ -14,7 +14,7 @@ HALVES = (torch.float16, torch.bfloat16)
 MAX_FEATURES = 256
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
+def check(query: Tensor, key: Tensor, value: Tensor) -> None:
     if not machine.model.has_flash_attention:
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if query.dtype not in HALVES:
@@ -33,12 +33,13 @@ def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
 def _options(a: Arguments, seed: int) -> Options:
     sides = a.window_size_left, a.window_size_right
     before, after = (None if side is None or side < 0 else side for side in sides)
-    return Options(a.scale, a.dropout_p, seed, before, 0 if a.is_causal else after, True, torch.inf)
+    after = 0 if a.is_causal else after
+    return Options(a.scale, a.dropout_p, seed, before, after, True, torch.inf, a.softcap, a.slopes)
 
 
 def forward(a: Arguments) -> Any:
     query, key, value = a.inputs
-    _check(query, key, value)
+    check(query, key, value)
     if a.alibi_slopes is not None:
         advice = "Pass the bias to scaled_dot_product_attention as attn_mask"
         raise limits.refusal("Flash attention with alibi_slopes", "kernel for ALiBi", advice)

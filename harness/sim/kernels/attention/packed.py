@@ -90,4 +90,6 @@ def _with_seeds(
     sequences: list[tuple[Span, Span]], options: Options
 ) -> Iterator[tuple[Span, Span, Options]]:
     for number, (queries, keys) in enumerate(sequences):
-        yield queries, keys, options._replace(seed=options.seed + number)
+        slopes = options.slopes
+        own = slopes[number] if slopes is not None and slopes.ndim > 1 else slopes
+        yield queries, keys, options._replace(seed=options.seed + number, slopes=own)
