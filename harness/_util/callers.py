@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import sysconfig
 from types import CodeType, FrameType
@@ -13,6 +14,8 @@ from harness._util import PACKAGE_ROOT
 Site = tuple[CodeType, int] | None  # an instruction in the user's code
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# Triton's launchers, and the modules that Inductor writes, which it names by their hashes.
+_LAUNCHES_KERNELS = re.compile(r"/(triton/(runtime|compiler)/\w+|\w\w/c[a-z2-7]{51})\.py$")
 _passed: set[str] = set()  # files of machinery, which are quicker to find here than by a call
 outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
 
@@ -23,7 +26,7 @@ def is_in_standard_library(filename: str) -> bool:
 
 @functools.cache
 def is_machinery(filename: str) -> bool:
-    if is_in_standard_library(filename):
+    if is_in_standard_library(filename) or _LAUNCHES_KERNELS.search(filename):
         return True
     if filename.endswith("typing_extensions.py"):  # its wrapper around deprecated functions
         return True
