@@ -1,14 +1,16 @@
-"""A training step on a CPU rank and a simcuda rank, and what finding races adds to it.
+"""Work on simcuda: a step beside the CPU's, 16 bits beside 32, and what finding races adds.
 
-Run it with: python benchmarks/sim_step.py
+Run it with: python benchmarks/sim_step.py [step] [halves] [races] [long]
 """
 
+import functools
 import gc
 import sys
 import time
 
 import psutil
 import torch
+import torch.nn.functional as F
 from measuring import print_table, verdict
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -19,6 +21,12 @@ from harness.sim.races import checker
 CASES = [(256, 8, 64, 1.5), (16, 2, 5, 5)]  # width, batch, tokens, target
 TINY = CASES[1][:3]
 LONG_RUN = 10_000
+PRODUCTS = {
+    "product, 512 cubed": (torch.mm, (512, 512), (512, 512)),
+    "one row by 2048 x 2048": (F.linear, (1, 2048), (2048, 2048)),
+    "convolution, 4 x 64 x 32 x 32": (F.conv2d, (4, 64, 32, 32), (64, 64, 3, 3)),
+    "attention, 2 x 4 x 512 x 64": (F.scaled_dot_product_attention, *[(2, 4, 512, 64)] * 3),
+}
 
 
 def stepper(model, inputs):
@@ -47,9 +55,9 @@ def fsdp2(world):
 def best_of(count, step):
     times = []
     for _ in range(count):
-        started = time.perf_counter()
+        started = time.process_time()
         step()
-        times.append(time.perf_counter() - started)
+        times.append(time.process_time() - started)
     return min(times)
 
 
@@ -75,6 +83,30 @@ def memory_over_a_long_run(world, steps):
         gc.collect()
         marks.append((psutil.Process().memory_info().rss / 2**20, sys.getallocatedblocks()))
     return marks
+
+
+def forward_and_backward(world, function, *shapes):
+    """Time both in each dtype, in turns."""
+    best = {}
+    for dtype in [torch.float32, torch.bfloat16, torch.float16] * 5:
+        inputs = [torch.randn(each, device="cuda").to(dtype).requires_grad_() for each in shapes]
+        grad = torch.randn_like(result := function(*inputs))
+        forward = functools.partial(function, *inputs)
+        backward = functools.partial(torch.autograd.grad, result, inputs, grad, retain_graph=True)
+        best.setdefault(dtype, []).append((best_of(3, forward), best_of(3, backward)))
+    return [[*map(min, zip(*times, strict=True))] for times in best.values()]
+
+
+def halves_against_float32():
+    rows = []
+    for label, case in PRODUCTS.items():
+        (times,) = harness.run(forward_and_backward, *case, world_size=1, device="simcuda")
+        for way, wide, *halves in zip(("forward", "backward"), *times, strict=True):
+            ratios = [f"{each / wide:.2f}x" for each in halves]
+            rows.append(
+                (label, way, f"{wide * 1000:.1f} ms", *ratios, verdict(max(halves) <= 1.5 * wide))
+            )
+    print_table(("On simcuda", "", "float32", "bfloat16", "float16", "1.5x"), rows)
 
 
 def against_the_cpu():
@@ -116,6 +148,11 @@ def long_run():
 
 
 if __name__ == "__main__":
-    against_the_cpu()
-    cost_of_finding_races()
-    long_run()
+    parts = {
+        "step": against_the_cpu,
+        "halves": halves_against_float32,
+        "races": cost_of_finding_races,
+        "long": long_run,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

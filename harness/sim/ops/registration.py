@@ -10,7 +10,7 @@ from torch import Tensor
 from harness._compat.dispatcher import has_kernel, library, native, op_names, register
 from harness.sim.machine import limits, machine
 from harness.sim.memory import storages
-from harness.sim.ops import schemas, sparse
+from harness.sim.ops import halves, schemas, sparse
 from harness.sim.ops.kernel import Kernel
 
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -103,3 +103,4 @@ def install() -> None:
             register(name, "PrivateUse1", Kernel(name).__call__)  # quicker than an object's call
         if has_kernel(name, "SparseCPU"):
             register(name, "SparsePrivateUse1", sparse.structural(name) or Kernel(name))
+    supply(halves.stand_ins())

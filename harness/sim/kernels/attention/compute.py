@@ -5,14 +5,14 @@ attention depends on that: it passes those of the whole sequence along with one 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from harness.sim.machine import CPU, limits
 
-_fused = torch._scaled_dot_product_flash_attention_for_cpu
+_fused: Any = torch._scaled_dot_product_flash_attention_for_cpu
 _fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default._op
 
 
@@ -44,9 +44,9 @@ def forward(
     """The output, and the log-sum-exp of each query's scores."""
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     if _suits_fused(query, key, value, options):
-        causal = options.after == 0
-        out, lse = _fused(query, key, value, 0.0, causal, attn_mask=bias, scale=options.scale)
-        return out, lse
+        *inputs, mask = _in_float32(query, key, value, bias)
+        out, lse = _fused(*inputs, 0.0, options.after == 0, attn_mask=mask, scale=options.scale)
+        return out.to(query.dtype), lse
     scores = _scores(query, key, bias, options)
     lse = scores.logsumexp(-1)
     lse.masked_fill_(lse == -torch.inf, options.blind_lse)
@@ -69,9 +69,10 @@ def backward(
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
     rest: tuple[Tensor, ...] = ()
     if not for_bias and _suits_fused(query, keys, values, options):
-        tensors = (grad, query, keys, values, out if out.stride(3) == 1 else out.contiguous(), lse)
+        out = out if out.stride(3) == 1 else out.contiguous()
+        *tensors, mask = _in_float32(grad, query, keys, values, out, lse, bias)
         for_query, for_keys, for_values = _fused_backward(
-            *tensors, 0.0, options.after == 0, attn_mask=bias, scale=options.scale
+            *tensors, 0.0, options.after == 0, attn_mask=mask, scale=options.scale
         )
     else:
         scores = _scores(query, keys, bias, options)
@@ -118,8 +119,21 @@ def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     return torch.empty_permuted(values.shape, order, dtype=model.dtype, device=CPU).copy_(values)
 
 
+def _in_float32(*tensors: Tensor | None) -> list[Any]:
+    """Widen the inputs of the CPU's fused kernel, which may be slow in 16 bits."""
+    return [None if each is None else _widened(each) for each in tensors]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if tensor.itemsize != 2:
+        return tensor
+    # A mask that all heads share is not copied for each.
+    distinct = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    return distinct.float().expand(tensor.shape)
+
+
 def _suits_fused(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
-    """Tell whether the CPU's fused kernel serves: it is quicker, and rounds as references do."""
+    """Tell whether the CPU's fused kernel serves, which is quicker."""
     is_level = not options.aligns_ends or query.shape[2] == key.shape[2]
     return (
         not (options.dropout or options.softcap)
