@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from harness import gpu_models, options
 from harness._util import host_memory, offers, scratch, sizes
-from harness.cli.in_command import environment, folders, measures, nodes, output
+from harness.cli.in_command import environment, folders, measures, nodes, output, some_ranks
 from harness.cli.in_command.child import Child, exit_like
 from harness.cli.in_command.summary import summarise
 from harness.cli.in_command.watcher import Watcher
@@ -46,7 +46,7 @@ def _run(command: Sequence[str], settings: Settings) -> int:
     status = None
     try:
         try:
-            child.start(command, environment.for_each_node(settings))
+            child.start(command, environment.for_each_copy(settings), labels=not settings.ranks)
         except OSError as error:
             return _explain_failed_start(command[0], error)
         while (status := child.poll()) is None:
@@ -57,8 +57,9 @@ def _run(command: Sequence[str], settings: Settings) -> int:
         watcher.close()
         is_cut_short = status is None or status < 0 or child.was_told_to_end
         child.close(ends_descendants=is_cut_short or bool(watcher.job_faults))
-    if (node := child.stopped_for) is not None:
-        output.say(output.failed_node(node, status))
+    if (copy := child.stopped_for) is not None:
+        where = f"rank {settings.ranks[copy]}" if settings.ranks else f"node {copy}"
+        output.say(output.failed_command(where, status))
     summary = summarise(settings, status, bool(watcher.job_faults))
     is_shown = measures.show(settings, summary, watcher.marks)
     status = _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
@@ -105,9 +106,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--gpus",
         type=_parsed_by(_parse_count),
-        default=options.DEFAULT_WORLD_SIZE,
         metavar="N",
-        help="how many GPUs each node has (default: %(default)s)",
+        help=f"how many GPUs each node has (default: {options.DEFAULT_WORLD_SIZE}, or with "
+        "--world-size up to 8)",
     )
     parser.add_argument(
         "--nodes",
@@ -132,6 +133,20 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--shapes-only",
         action="store_true",
         help="let big tensors go without values, so that a job of any size can run",
+    )
+    parser.add_argument(
+        "--world-size",
+        type=_parsed_by(some_ranks.parse_size),
+        metavar="N",
+        help="with --shapes-only: start some ranks of a job of that many, as torchrun would, and "
+        "let them stand for the rest",
+    )
+    parser.add_argument(
+        "--ranks",
+        type=_parsed_by(some_ranks.parse_ranks),
+        default=(),
+        metavar="RANKS",
+        help="with --world-size: which ones, such as 0,8-15 (default: the first and the last)",
     )
     parser.add_argument(
         "--routing",
@@ -218,11 +233,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if not any(given.command[:1]):  # also an empty word, as from a variable that is not set
         parser.error("no command to run. Name one, as in: harness-sim --gpus 2 python train.py")
     try:
-        if given.nodes:
+        if given.world_size or given.ranks:
+            some_ranks.settle(given)
+        elif given.nodes:
             nodes.check_launch(given.command, given.nodes)
     except ValueError as error:
         parser.error(str(error))
-    given.nodes = given.nodes or 1
+    given.gpus, given.nodes = given.gpus or options.DEFAULT_WORLD_SIZE, given.nodes or 1
     return given
 
 

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     unchecked: bool = False  # a recv whose place in the sender's order is not known
     times_out: bool = False  # by itself, before the test does
     backend: str = ""  # in a group that has several, each of which keeps an order of its own
+    started: tuple[int, ...] = ()  # the only ranks that run, if they stand for the rest
 
     @property
     def is_point_to_point(self) -> bool:
@@ -50,7 +51,11 @@ class Call(NamedTuple):
 
     def members(self, caller: int) -> tuple[int, ...]:
         """The global ranks that must all make this call."""
-        return self.ranks if self.peer is None else (caller, self.ranks[self.peer])
+        return self.running(self.ranks if self.peer is None else (caller, self.ranks[self.peer]))
+
+    def running(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        """Leave out the absent ranks, which make no call and are owed none."""
+        return tuple(filter(set(self.started).__contains__, ranks)) if self.started else ranks
 
     def payload(self) -> str:
         return ", ".join(f"{d}{list(s)}" for d, s in zip(self.dtypes, self.shapes, strict=True))

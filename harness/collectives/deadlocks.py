@@ -44,7 +44,7 @@ def awaited(pages: Sequence[Page], rank: int, entry: Entry) -> Need:
         offers = (need.call for other in others for need in unanswered(pages, other))
         is_offered = any(_could_answer(offer, call, rank) for offer in offers)
         return Need(call, frozenset() if is_offered else others, any_will_do=True)
-    members = call.new_ranks if call.name == NEW_GROUP else call.members(rank)
+    members = call.running(call.new_ranks) if call.name == NEW_GROUP else call.members(rank)
     absent = (member for member in members if pages[member].count(entry.channel) <= entry.position)
     return Need(call, frozenset(absent))
 

@@ -46,7 +46,8 @@ class Pending:
         return ((part, meeting) for part, meeting in pairs if not meeting.is_met)
 
     def members(self, call: Call) -> tuple[int, ...]:
-        return call.ranks if self.launch.kind == Kind.MAKE_GROUP else call.members(self.queue.rank)
+        is_for_all = self.launch.kind == Kind.MAKE_GROUP
+        return call.running(call.ranks) if is_for_all else call.members(self.queue.rank)
 
 
 class _Queue:

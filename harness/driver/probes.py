@@ -59,7 +59,7 @@ def are_blocked(
     have not said that they wait, so they must also stand where C++ waits, and the whole world must
     sleep: what they wait for might be a transfer that is merely slow.
     """
-    suspects = [processes[rank] for rank in ranks]
+    suspects = [process for process in processes if process.rank in ranks]
     sleepers = processes if unconfirmed else suspects
     if None in (sent := [process.sent_if_asleep() for process in sleepers]):
         return False

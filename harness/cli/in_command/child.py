@@ -27,7 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Child:
-    """The command, on each node. It shares our process group, and so the shell's job control."""
+    """The command, as each node or rank. It shares our process group, and so job control."""
 
     def __init__(self) -> None:
         self.was_told_to_end = False
@@ -36,11 +36,14 @@ class Child:
         for end in (self.wake_up, self._waker):
             end.setblocking(False)
         self._signals: list[int] = []
-        self._processes: list[subprocess.Popen[bytes]] = []  # by node
+        self._processes: list[subprocess.Popen[bytes]] = []
         self._relays: list[threading.Thread] = []
-        self._failure: tuple[int, float] | None = None  # the first node to fail, and when
+        self._failure: tuple[int, float] | None = None  # the first copy to fail, and when
 
-    def start(self, command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> None:
+    def start(
+        self, command: Sequence[str], environments: Sequence[Mapping[str, str]], *, labels: bool
+    ) -> None:
+        """Start a copy in each environment. With ``labels``, their output names them as nodes."""
         if sys.platform == "linux":  # so that orphans stay our descendants, and can be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -49,7 +52,7 @@ class Child:
             if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup, which must carry over
                 signal.signal(number, self._note_signal)
         self._witness = _start_witness()
-        pipe = subprocess.PIPE if len(environments) > 1 else None
+        pipe = subprocess.PIPE if labels and len(environments) > 1 else None
         for node, variables in enumerate(environments):
             stdin = subprocess.DEVNULL if node else None
             process = subprocess.Popen(
@@ -62,7 +65,7 @@ class Child:
 
     @property
     def stopped_for(self) -> int | None:
-        """The node whose failure has ended the command while others still ran."""
+        """The copy whose failure has ended the command while others still ran."""
         is_running = any(each.returncode is None for each in self._processes)
         return self._failure[0] if self._failure and is_running else None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import devices
 from harness._util import offers
 from harness.cli import file_commands
-from harness.cli.in_command import nodes
+from harness.cli.in_command import nodes, some_ranks
 from harness.cli.settings import Settings
 from harness.sim.kind import gpu_names
 
@@ -18,7 +18,8 @@ STARTUP = Path(__file__).parent.with_name("startup")
 _DRIVER_LIBRARIES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1")
 
 
-def for_each_node(settings: Settings) -> list[dict[str, str]]:
+def for_each_copy(settings: Settings) -> list[dict[str, str]]:
+    """The command runs once on each node, or else once as each rank that we start."""
     folder = Path(settings.folder)
     common = {
         "GLOO_SOCKET_IFNAME": devices.LOOPBACK,
@@ -32,16 +33,20 @@ def for_each_node(settings: Settings) -> list[dict[str, str]]:
         # For marked tests on cuda, which must not wait for the real GPUs, or another run's.
         "HARNESS_LEASES": str(folder / "leases"),
     }
-    port = nodes.free_port() if settings.nodes > 1 else None
-    return [
-        {
+    port = nodes.free_port() if settings.nodes > 1 or settings.ranks else None
+
+    def on(node: int) -> dict[str, str]:
+        own = dataclasses.replace(settings, node=node)
+        return {
             **common,
             **own.as_variables(),
             "HARNESS_GPUS": ",".join(gpu_names(own.slots)),
             **({} if port is None else nodes.variables(own, port)),
         }
-        for own in (dataclasses.replace(settings, node=node) for node in range(settings.nodes))
-    ]
+
+    if settings.ranks:
+        return [on(r // settings.gpus) | some_ranks.variables(settings, r) for r in settings.ranks]
+    return [*map(on, range(settings.nodes))]
 
 
 def _put_first(variable: str, folder: Path) -> dict[str, str]:

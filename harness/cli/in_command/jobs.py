@@ -39,6 +39,8 @@ class Job:
         """
         self.number = number
         self.size = first.size
+        is_sampled = self.size == settings.world_size
+        self.expected = len(settings.ranks) if is_sampled else self.size  # processes
         self.test = first.test
         self.members: dict[int, Member] = {}
         self.fault: Exception | None = None
@@ -51,6 +53,10 @@ class Job:
         self._handlers = self._monitor.handlers()
         self._returned: dict[int, Traffic | None] = {}
         self._end_by: float | None = None
+        # To the monitor, a rank that is never started has returned without a call.
+        for rank in set(range(self.size)).difference(settings.ranks) if is_sampled else ():
+            self._ledger.pages[rank].begin_epoch(is_on=True)
+            self._returned[rank] = Traffic({}, [])
 
     @property
     def running(self) -> list[int]:
@@ -81,7 +87,8 @@ class Job:
             client.answer(None, self._descriptor, theirs.fileno(), value=self.number)
 
     def close(self) -> None:
-        if self.fault is None and len(self._returned) < self.size == len(self.members):
+        is_whole = len(self.members) == self.expected
+        if self.fault is None and is_whole and len(self._returned) < self.size:
             self._note(self._monitor.judge_order())
         for member in self.members.values():
             member.close()
@@ -127,7 +134,7 @@ class Job:
         self._note(self._monitor.wrong_result)
         if not (running := self.running):
             self._note(self._monitor.mismatch(()) or self._monitor.conclude(self._returned))
-        elif len(self.members) == self.size > 1:
+        elif len(self.members) == self.expected and self.size > 1:
             failed = self.members.keys() - running - self._returned.keys()
             finding = self._monitor.check(RankStates(running, (), failed), self._probe)
             if isinstance(finding, Exception):  # ranks that a failure strands are the launcher's
@@ -145,7 +152,7 @@ class Job:
             self._end(stuck.timed_out(threads, self._ledger.pages, timeout))
 
     def _probe(self, ranks: Collection[int], unconfirmed: Collection[int]) -> bool:
-        members = [self.members[rank] for rank in range(self.size)]
+        members = [self.members[rank] for rank in sorted(self.members)]
         is_blocked = probes.are_blocked(cast(list[RankProcess], members), ranks, unconfirmed)
         return is_blocked and not self._has_unread_messages([each.client for each in members])
 

@@ -22,7 +22,7 @@ def free_port() -> int:
 
 def variables(settings: Settings, port: int) -> dict[str, str]:
     """Make the node's temporary folder, and return what a cluster's scheduler would set."""
-    os.mkdir(folder := os.path.join(settings.folder, f"node{settings.node}"))
+    os.makedirs(folder := os.path.join(settings.folder, f"node{settings.node}"), exist_ok=True)
     place = {"NODE_RANK": str(settings.node), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
     return {
         **place,

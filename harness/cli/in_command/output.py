@@ -48,9 +48,9 @@ def job_fault(number: int, test: str | None, fault: Exception) -> str:
     return f"job {number}{_during(test)}: {type(fault).__name__}: {fault}"
 
 
-def failed_node(node: int, status: int) -> str:
+def failed_command(where: str, status: int) -> str:
     how = f"exited with {status}" if status > 0 else f"died of {signal.Signals(-status).name}"
-    return f"the command on node {node} {how}, so it was ended on the others."
+    return f"the command on {where} {how}, so it was ended on the others."
 
 
 def incomplete_job(present: Collection[int], size: int) -> str:

@@ -53,7 +53,8 @@ class Watcher:
         if time.monotonic() >= self._next_check:
             self._check_jobs()
             self._check_standstill()
-            self._next_check = time.monotonic() + _TICK
+            ticks = max(1, (self._settings.world_size or 0) / 256)  # a look reads each rank's page
+            self._next_check = time.monotonic() + ticks * _TICK
 
     def close(self) -> None:
         """Take the last messages and close, once the command has ended.
@@ -83,7 +84,7 @@ class Watcher:
             was_over = not job.running
             job.check()
             if was_over:
-                if len(job.members) < job.size and job.has_made_calls:
+                if len(job.members) < job.expected and job.has_made_calls:
                     self._warn(output.incomplete_job(job.members, job.size))
                 self._jobs.remove(job)
                 job.close()

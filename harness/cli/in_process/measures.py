@@ -18,11 +18,13 @@ from harness._util import callers
 from harness.cli.figures import Details, Figures, GpuUse
 from harness.cli.in_process.exits import Exit
 from harness.cli.settings import Settings
+from harness.collectives.calls import RECV
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.tracker import PreparedCall
 from harness.rank import tracing
 from harness.sim.machine import machine
 from harness.sim.memory import usage
+from harness.sim.nccl import absent
 
 _GROWTH = 1.25  # of a peak, after which it is split anew, in case the process gets killed
 
@@ -104,13 +106,27 @@ class _Meter:
         pass
 
     def returned(self, prepared: PreparedCall, error: Exception | None) -> None:
-        if error is None:
-            self._figures.calls += 1
-            self._figures.nbytes += prepared.call.nbytes
-            if self._settings.nodes > 1 and (rank := self._figures.rank) is not None:
-                sums, members = self._figures.bytes_by_members, prepared.call.members(rank)
-                sums[members] = sums.get(members, 0) + prepared.call.nbytes
-            self._save()
+        if error is not None:
+            return
+        call, figures = prepared.call, self._figures
+        figures.calls += 1
+        figures.nbytes += call.nbytes
+        if self._settings.nodes > 1 and (rank := figures.rank) is not None:
+            sums, members = figures.bytes_by_members, call._replace(started=()).members(rank)
+            sums[members] = sums.get(members, 0) + call.nbytes
+        if call.started and len(call.ranks) > 1:
+            self._note_absent(prepared)
+        self._save()
+
+    def _note_absent(self, prepared: PreparedCall) -> None:
+        call, sources = prepared.call, self._details.sources
+        self._figures.calls_alone += not prepared.peers
+        source = {RECV: call.peer, "broadcast": call.root, "scatter": call.root}.get(call.name)
+        if source is None or (rank := call.ranks[source]) in call.started:
+            return
+        if (found := (callers.describe(call.line), rank)) not in sources:
+            sources.add(found)
+            self._figures.pickled_details = pickle.dumps(self._details)
 
     def change_default_group(self, original: Any, group: dist.ProcessGroup | None) -> None:
         original(group)
@@ -136,6 +152,8 @@ class _Meter:
     def _end(self) -> None:
         if self._descriptor is not None:
             self._figures.has_ended_well = not self._exits.is_failing()
+            self._details.wanted = absent.world.wanted
+            self._figures.pickled_details = pickle.dumps(self._details)
             self.surveyed()
 
     def _save(self) -> None:

@@ -15,6 +15,7 @@ from harness.rank import dynamo
 from harness.sim import install as simulator
 from harness.sim.kind import visible_slots
 from harness.sim.machine import machine
+from harness.sim.nccl import absent
 from harness.sim.torch_api import identity
 
 # A rank of our own driver gets the GPUs too, but it has its own checks, and its driver reports.
@@ -38,5 +39,7 @@ def install(variable: str) -> None:
         kind = devices.named("simcuda")
         devices.make_current(kind)
         Process(settings, exits).install_checks(kind)
+        if settings.world_size is not None:
+            absent.install(settings.world_size, settings.ranks, settings.folder)
         once_imported("torch._dynamo", lambda _: dynamo.skip_our_frames())
     measures.install(settings, exits)

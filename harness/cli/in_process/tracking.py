@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 from harness.cli.messages import LostPeer
 from harness.collectives import ledger
-from harness.collectives.in_rank.tracker import PostedCall, Result, Tracker
+from harness.collectives.calls import Call
+from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Result, Tracker
+from harness.sim.nccl import absent
 from harness.wire.link import Link
 
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed")
@@ -28,6 +30,11 @@ class JobTracker(Tracker):
         self.is_on = False
         self.take_seat(0, [ledger.private_page()])
         self.unwaited.clear()
+
+    def prepare(self, call: Call, group_name: str) -> PreparedCall:
+        if absent.world.started and self.size > 1:
+            call = call._replace(started=tuple(sorted(absent.world.started)))
+        return super().prepare(call, group_name)
 
     def wait_timed(self, wait: Callable[[], Result]) -> Result:
         __tracebackhide__ = True

@@ -249,7 +249,7 @@ class Order:
         """The host stays in the call until all members have come to make the communicator."""
         route.group.made.add(communicator)
         is_pair = len(communicator) > 1
-        size = 2 if is_pair else len(first.call.ranks)
+        size = 2 if is_pair else len(first.call.running(first.call.ranks))
         part = Part(self._next_meeting((communicator, "make")), size, False, first.pickled)
         queue = self._queue(thread, route)
         kind = Kind.MAKE_PAIR if is_pair else Kind.MAKE_GROUP

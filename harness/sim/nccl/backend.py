@@ -150,7 +150,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
 
     def as_group(self) -> dist.ProcessGroup:
         """Make a group for calls on the backend, since only a group's reach the communicator."""
-        group = dist.ProcessGroup(self.store, self.rank(), self.size())
+        membership = self.communicator.membership
+        group = dist.ProcessGroup(self.store, membership.rank, membership.size)
         group._set_default_backend(group.BackendType.NCCL)
         group._register_backend(torch.device("cuda"), group.BackendType.NCCL, self)
         return group

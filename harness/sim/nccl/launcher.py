@@ -14,6 +14,7 @@ from harness._util.callers import where
 from harness._util.patching import wrap
 from harness.sim.machine import CPU, machine
 from harness.sim.nccl import (
+    absent,
     communicators,
     futures,
     profiling,
@@ -34,6 +35,8 @@ class Launcher:
     """Every collective of a simulated rank comes through here, as a call of a ``c10d::`` op."""
 
     def __call__(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> Any:
+        if absent.world.started:
+            redispatch = absent.route(Operation(name, redispatch, args), redispatch)
         call = Operation(name, functools.partial(redispatch, keys), args)
         if not _is_simulated(name, keys):
             _refuse_cpu(call, keys)
