@@ -1,7 +1,5 @@
 """Kernels made for CUDA run if Python or the CPU can stand in, and otherwise say what to do."""
 
-import importlib.util
-import textwrap
 import uuid
 
 import pytest
@@ -13,7 +11,6 @@ import harness
 aten = torch.ops.aten
 simulated = pytest.mark.ranks(1, device="simcuda")
 anywhere = pytest.mark.ranks(1, device=["simcuda", "cuda"])
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 
 
 def refused(what, advice):
@@ -116,54 +113,6 @@ def test_building_cuda_sources_is_refused(tmp_path):
         cpp_extension.load("from_file", [str(tmp_path / "a.cu")], build_directory=str(tmp_path))
     with refused("The CUDA extension 'inline'", "plain torch"):
         cpp_extension.load_inline("inline", "", "// a kernel", build_directory=str(tmp_path))
-
-
-TRITON_MODULE = """
-    import torch, triton, triton.language as tl
-
-    @triton.jit
-    def double(source, target, SIZE: tl.constexpr):
-        at = tl.arange(0, SIZE)
-        tl.store(target + at, 2 * tl.load(source + at))
-
-    tuned = triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])(double)
-
-    def launch(x, kernel=double):
-        out = torch.empty_like(x)
-        kernel[(1,)](x, out, SIZE=4)
-        return out
-"""
-
-
-def triton_module(folder):
-    (path := folder / "triton_kernels.py").write_text(textwrap.dedent(TRITON_MODULE))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-@needs_triton
-@simulated
-def test_a_triton_kernel_is_refused(tmp_path):
-    kernels, x = triton_module(tmp_path), torch.ones(4, device="cuda")
-    for kernel in (kernels.double, kernels.tuned):
-        with refused("The Triton kernel double", "TRITON_INTERPRET=1"):
-            kernels.launch(x, kernel)
-    with pytest.raises(Exception, match="The Triton kernel double cannot run on simcuda"):
-        torch.compile(kernels.launch)(x)
-
-
-@needs_triton
-def test_tritons_interpreter_runs_a_kernel(suite, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    test = """
-    @pytest.mark.ranks(1, device="simcuda")
-    def test_it(world):
-        out = launch(torch.arange(4.0, device="cuda"))
-        assert out.is_cuda and out.tolist() == [0, 2, 4, 6]
-    """
-    result = suite(TRITON_MODULE + test, "--harness-devices=simcuda", own_process=True)
-    result.assert_outcomes(passed=1)
 
 
 @anywhere

@@ -1,4 +1,4 @@
-"""Stopping Triton kernels and builds of CUDA sources, before they look for a driver or nvcc."""
+"""Giving Triton our driver, and stopping builds of CUDA sources before they look for nvcc."""
 
 import inspect
 import os
@@ -10,22 +10,10 @@ from harness._util.patching import wrap
 from harness.sim.machine import limits
 
 
-def _guard_triton(runtime: Any) -> None:
-    def run(original: Callable[..., Any], launched: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kernel = launched
-        while not isinstance(kernel, runtime.JITFunction) and hasattr(kernel, "fn"):
-            kernel = kernel.fn  # through autotune and heuristics
-        if not isinstance(kernel, runtime.JITFunction):  # Triton's interpreter runs this one
-            return original(launched, *args, **kwargs)
-        raise limits.refusal(
-            f"The Triton kernel {kernel.__name__}",
-            "GPU to compile it for",
-            "Set TRITON_INTERPRET=1 before pytest starts, so that Triton runs it on the CPU. Or "
-            "launch it in a custom op that changes no argument and also has a CPU kernel",
-        )
+def _drive_triton(_: Any) -> None:
+    from harness.sim.kernels.triton import driver
 
-    for launcher in (runtime.JITFunction, runtime.Autotuner):
-        wrap(launcher, "run")(run)
+    driver.install()
 
 
 def _guard_extensions(builder: Any) -> None:
@@ -45,5 +33,5 @@ def _guard_extensions(builder: Any) -> None:
 
 
 def install() -> None:
-    once_imported("triton.runtime", _guard_triton)
+    once_imported("triton", _drive_triton)
     once_imported("torch.utils.cpp_extension", _guard_extensions)
