@@ -1,6 +1,7 @@
 """Train transformers' Llama 3 under FSDP2, on random tokens. It is an ordinary GPU script:
 
 harness-sim --gpus 8 --gpu-model H100 --shapes-only torchrun --nproc-per-node 8 train.py
+harness-sim --gpu-model H100 --shapes-only --world-size 1024 python train.py --size 405B --tp 8
 """
 
 import argparse
@@ -9,13 +10,40 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, Shard, parallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 VOCABULARY, LENGTH = 128_256, 8192
 SIZES = {"8B": (4096, 14_336, 32), "70B": (8192, 28_672, 80), "405B": (16_384, 53_248, 126)}
 
 
-def build(size, mesh):
+def split_tensors(model, mesh):
+    """Apply tensor parallelism, with the norms parallel over the sequence."""
+    whole, part = Replicate(), Shard(1)
+    plan = {
+        "model.embed_tokens": parallel.RowwiseParallel(
+            input_layouts=whole, output_layouts=part, use_local_output=False
+        ),
+        "model.layers.*.*_layernorm": parallel.SequenceParallel(),
+        "model.layers.*.self_attn": parallel.PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": part},
+            desired_input_kwarg_layouts={"hidden_states": whole},
+        ),
+        "model.layers.*.mlp": parallel.PrepareModuleInput(
+            input_layouts=part, desired_input_layouts=whole
+        ),
+        "model.norm": parallel.SequenceParallel(),
+        "lm_head": parallel.ColwiseParallel(input_layouts=part, output_layouts=whole),
+    }
+    for name in ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"):
+        plan[f"model.layers.*.{name}"] = parallel.ColwiseParallel()
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        style = parallel.RowwiseParallel(output_layouts=part, use_local_output=False)
+        plan[f"model.layers.*.{name}"] = style
+    parallel.parallelize_module(model, mesh, plan)
+
+
+def build(size, mesh, tp_mesh=None):
     width, hidden, layers = SIZES[size]
     config = LlamaConfig(
         vocab_size=VOCABULARY,
@@ -29,6 +57,8 @@ def build(size, mesh):
     )
     model = LlamaForCausalLM(config)
     model.activation_checkpointing_enable()
+    if tp_mesh is not None:
+        split_tensors(model, tp_mesh)
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=policy)
@@ -39,10 +69,16 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--size", choices=SIZES, default="8B")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--tp", type=int, default=1, help="ranks that split each tensor")
     given = parser.parse_args()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
-    model, optimizer = build(given.size, dist.init_device_mesh("cuda", (dist.get_world_size(),)))
+    shape = dist.get_world_size() // given.tp, given.tp
+    if given.tp == 1:
+        model, optimizer = build(given.size, dist.init_device_mesh("cuda", shape[:1]))
+    else:
+        mesh = dist.init_device_mesh("cuda", shape, mesh_dim_names=("dp", "tp"))
+        model, optimizer = build(given.size, mesh["dp"], mesh["tp"])
     for step in range(given.steps):
         ids = torch.randint(VOCABULARY, (1, LENGTH), device="cuda")
         loss = model(ids, labels=ids).loss
