@@ -41,7 +41,7 @@ def _run(command: Sequence[str], settings: Settings) -> int:
     child = Child()
     measures.prepare(settings)
     os.mkdir(settings.seeds_folder)
-    watcher = Watcher(settings, child.wake_up)
+    watcher, trace = Watcher(settings, child.wake_up), measures.GrowingTrace(settings)
     output.say(output.banner(settings, len(visible_slots(settings.slots))))
     status = None
     try:
@@ -51,6 +51,7 @@ def _run(command: Sequence[str], settings: Settings) -> int:
             return _explain_failed_start(command[0], error)
         while (status := child.poll()) is None:
             watcher.step()
+            trace.step()
             if not settings.shapes_only and child.end_if_too_large():
                 output.say(f"error: this machine is running out of memory. {host_memory.ADVICE}")
     finally:
@@ -61,8 +62,9 @@ def _run(command: Sequence[str], settings: Settings) -> int:
         where = f"rank {settings.ranks[copy]}" if settings.ranks else f"node {copy}"
         output.say(output.failed_command(where, status))
     summary = summarise(settings, status, bool(watcher.job_faults))
-    is_shown = measures.show(settings, summary, watcher.marks)
-    status = _conclude(watcher, status) or (0 if is_shown else _FAULT_STATUS)
+    is_traced = trace.finish(watcher.marks)
+    measures.show(summary)
+    status = _conclude(watcher, status) or (0 if is_traced else _FAULT_STATUS)
     is_written = measures.write_report(settings, summary, command, status)
     return status or (0 if is_written else _FAULT_STATUS)
 

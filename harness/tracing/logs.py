@@ -1,7 +1,7 @@
 """One process's records, on disk.
 
-Each is written at once, since the runs that are worth a look end with their ranks killed. A long
-run keeps its end, where the fault is: the log is a series of files, of which the last two stay.
+Each is written at once, since the runs that are worth a look end with their ranks killed. The log
+is a series of files, so that its reader can delete what it has read.
 """
 
 import contextlib
@@ -9,9 +9,7 @@ import itertools
 import os
 import pickle
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from harness.tracing.records import Fault, Record, Seat, now
 
@@ -74,42 +72,42 @@ class Log:
         self._go_on_in(0)
 
     def _go_on_in(self, number: int) -> None:
-        new = os.open(f"{self._stem}.{number}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        if self.seat is not None:
-            os.write(new, pickle.dumps(self.seat, _PROTOCOL))
+        new = os.open(f"{self._stem}.new", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if self._descriptor is None:
             self._descriptor = new
         else:  # so that another thread never holds a closed one
             os.dup2(new, self._descriptor, inheritable=False)
             os.close(new)
-        if number > 1:
-            os.unlink(f"{self._stem}.{number - 2}")
+        os.rename(f"{self._stem}.new", f"{self._stem}.{number}")  # now that the last one is whole
 
 
-class Written(NamedTuple):
-    """A log as it was found."""
+class Reader:
+    """Reads a log once, which may still be growing."""
 
-    pid: int
-    files: tuple[Path, ...]
+    def __init__(self, first_file: Path) -> None:
+        self.pid = int(first_file.stem.partition("-")[0])
+        self._path, self._offset = first_file, 0
 
-    @property
-    def has_lost_its_start(self) -> bool:
-        return self.files[0].suffix != ".0"
+    def read(self, most: int) -> list[Record]:
+        """Return the next records. Fewer than ``most`` are all that there are for now."""
+        records: list[Record] = []
+        following = self._path.with_suffix(f".{int(self._path.suffix[1:]) + 1}")
+        is_whole = following.exists()
+        # The last record may be torn, and a script may clear the temporary folder.
+        with (
+            contextlib.suppress(EOFError, pickle.UnpicklingError, FileNotFoundError),
+            self._path.open("rb") as file,
+        ):
+            file.seek(self._offset)
+            while len(records) < most:
+                records.append(pickle.load(file))
+                self._offset = file.tell()
+        if len(records) == most or not is_whole:
+            return records
+        self._path.unlink(missing_ok=True)
+        self._path, self._offset = following, 0
+        return records + self.read(most - len(records))
 
-    def records(self) -> Iterator[Record]:
-        for path in self.files:
-            # The last record may be torn, and a process that outlives the run may drop a file.
-            with (
-                contextlib.suppress(EOFError, pickle.UnpicklingError, FileNotFoundError),
-                path.open("rb") as file,
-            ):
-                while True:
-                    yield pickle.load(file)
 
-
-def found_in(folder: str) -> list[Written]:
-    paths = sorted(Path(folder).iterdir(), key=lambda path: (path.stem, int(path.suffix[1:])))
-    return [
-        Written(int(stem.partition("-")[0]), tuple(files))
-        for stem, files in itertools.groupby(paths, lambda path: path.stem)
-    ]
+def first_files(folder: str) -> list[Path]:
+    return sorted(Path(folder).glob("*.0"))

@@ -187,3 +187,21 @@ def test_a_trace_replaces_an_earlier_one_and_must_get_written(tmp_path):
         assert Trace(tmp_path / "out/trace.json").processes == ["run"]
     result = subprocess.run([*start, "rm", "-r", "out"], cwd=tmp_path, capture_output=True)
     assert result.returncode == 1 and b"the trace could not be written" in result.stderr
+
+
+def test_the_trace_can_be_read_while_the_command_runs(simulate, tmp_path):
+    source = """
+        import contextlib, json, time
+
+        def is_drawn(name):
+            with contextlib.suppress(OSError, ValueError), open("trace.json") as file:
+                return any(each["name"] == name for each in json.load(file)["traceEvents"])
+
+        torch.ones(1, device="cuda").cos()
+        while not is_drawn("cos"):
+            time.sleep(0.1)
+        torch.ones(1, device="cuda").sin()
+    """
+    assert simulate(source, "--trace", "trace.json").returncode == 0
+    names = [each.name for each in Trace(tmp_path / "trace.json").slices]
+    assert names.count("cos") == names.count("sin") == 1

@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from harness.cli.in_command.summary import Summary
 from harness.cli.settings import Settings
 from harness.tracing import chrome, events
 from harness.tracing.records import Fault
+
+_DRAWING_SECONDS = 0.1  # at a time, since the ranks' messages wait meanwhile
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def _parse_output(kind: str, start: str, text: str) -> str:
@@ -36,26 +40,41 @@ parse_trace = functools.partial(_parse_output, "trace", events.START)
 parse_report = functools.partial(_parse_output, "report", report.START)
 
 
+class GrowingTrace:
+    """Keeps the file of ``--trace`` up to date, if there is one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._path = settings.trace or ""
+        self._trace = chrome.Trace(self._path, settings.logs_folder)
+        self._next_look = 0.0
+
+    def step(self) -> None:
+        is_due = self._path and time.monotonic() >= self._next_look
+        if is_due and self._trace.catch_up(_DRAWING_SECONDS):
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def finish(self, verdicts: Sequence[Fault]) -> bool:
+        """Return whether all that was asked for could be done."""
+        if not (path := self._path):
+            return True
+        if is_done := _write("trace", path, lambda: self._trace.finish(verdicts)):
+            output.say(f"the trace is in {path}. Open it in Perfetto.")
+        return is_done
+
+
 def prepare(settings: Settings) -> None:
     os.mkdir(settings.figures_folder)
     os.mkdir(settings.logs_folder)
     os.mkdir(settings.diverted_folder)
 
 
-def show(settings: Settings, summary: Summary, verdicts: Sequence[Fault]) -> bool:
-    """Write the trace and print the table. Return whether all that was asked for could be done."""
-    is_done = True
-    if (path := settings.trace) is not None:
-        is_done = _write("trace", path, lambda: chrome.write(path, settings.logs_folder, verdicts))
-        if is_done:
-            output.say(f"the trace is in {path}. Open it in Perfetto.")
+def show(summary: Summary) -> None:
     if not summary.is_empty:
         output.say(table.describe(summary))
     if summary.sample is not None:
         output.say(summary.sample.describe())
     if summary.syncs is not None:
         output.say(table.describe_syncs(summary.syncs))
-    return is_done
 
 
 def write_report(settings: Settings, summary: Summary, command: Sequence[str], status: int) -> bool:
