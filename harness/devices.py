@@ -137,6 +137,9 @@ class DeviceKind:
     def leave_out_values(self, routing: str) -> None:
         """With ``has_gpu_model``: turn ``shapes_only`` on, after ``choose_gpus``."""
 
+    def choose_compiler(self, inductor: bool) -> None:
+        """With ``has_gpu_model``: say whether ``torch.compile`` runs the real Inductor."""
+
     def device(self, index: int) -> "torch.device":
         """The device with that index."""
         import torch

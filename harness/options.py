@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import importlib.util
 import numbers
 import operator
 from collections.abc import Collection, Mapping
@@ -43,6 +44,7 @@ class GivenOptions(TypedDict, total=False):
     shapes_only: bool
     routing: str
     nodes: int
+    inductor: bool | None
 
 
 OPTION_NAMES = tuple(GivenOptions.__annotations__)
@@ -61,6 +63,7 @@ class WorldSpec:
     shapes_only: bool = False
     routing: str = ROUTINGS[0]
     nodes: int = 1  # simulated ones, all on this machine
+    inductor: bool | None = None
 
     def simulated_seat(self, seat: devices.Seat) -> devices.Seat:
         """Move a rank to its simulated node, if there are any."""
@@ -153,6 +156,8 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         gpu_models.chosen(model, memory) if kind.has_gpu_model and (model or memory) else None,
         *_parse_shapes_only(given, kind),
         _parse_nodes(given.get("nodes", 1), parse_size(size), kind),
+        # Other kinds of device always run the real one.
+        inductor=parse_inductor("inductor", given.get("inductor")) if kind.has_gpu_model else None,
     )
     if world.share_gpu and any(each.needs_own_device for each in world.traits):
         raise ValueError("NCCL needs a GPU for each rank, so share_gpu=True needs backend='gloo'.")
@@ -182,6 +187,17 @@ def _parse_shapes_only(given: Mapping[str, object], kind: devices.DeviceKind) ->
     if routing != ROUTINGS[0] and not is_on:
         raise ValueError("routing decides only stand-ins, so it needs shapes_only=True.")
     return is_on, str(routing)
+
+
+def parse_inductor(name: str, value: object) -> bool | None:
+    if value is None:
+        return None
+    if _parse_flag(name, value) and importlib.util.find_spec("triton") is None:
+        raise ValueError(
+            f"{name} needs Triton, which compiles Inductor's kernels. Install it with: "
+            "pip install 'sharding-harness[triton]'"
+        )
+    return bool(value)
 
 
 def _parse_nodes(nodes: object, size: int, kind: devices.DeviceKind) -> int:

@@ -166,6 +166,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help=f"offer equivalents of these where they are not installed: {', '.join(offers.NAMES)}",
     )
     parser.add_argument(
+        "--inductor",
+        action=argparse.BooleanOptionalAction,
+        help="let the real Inductor compile for torch.compile, which otherwise runs op by op "
+        "(default: with --shapes-only, if triton is installed)",
+    )
+    parser.add_argument(
         "--seed",
         type=int,
         default=random.randrange(2**31),
@@ -235,6 +241,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if not any(given.command[:1]):  # also an empty word, as from a variable that is not set
         parser.error("no command to run. Name one, as in: harness-sim --gpus 2 python train.py")
     try:
+        options.parse_inductor("--inductor", given.inductor)
         if given.world_size or given.ranks:
             some_ranks.settle(given)
         elif given.nodes:

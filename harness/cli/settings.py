@@ -30,6 +30,7 @@ class Settings:
     gpu_memory: int | None = None
     shapes_only: bool = False
     routing: str = ROUTINGS[0]
+    inductor: bool | None = None
     trace: str | None = None
     report: str | None = None
     syncs: bool = False

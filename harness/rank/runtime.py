@@ -108,6 +108,8 @@ class Runtime:
         else:
             page, peers = relay.own_page(self.link), relay.RelayedPeers(self.link)
         self.kind.choose_gpus(spec.gpu, gpus)
+        if spec.inductor is not None:
+            self.kind.choose_compiler(spec.inductor)
         if spec.shapes_only:
             self.kind.leave_out_values(spec.routing)
         self.tracker = Tracker(self.link, seat.rank, spec.size, page, peers)

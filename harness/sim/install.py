@@ -85,4 +85,4 @@ def reset(index: int) -> None:
     futures.unfinished.clear()
     statistics.reset()
     storages.end_step()
-    state.has_been_read = False
+    state.has_been_read = machine.has_unfused_code = False

@@ -118,6 +118,11 @@ class SimCuda(_Simulated):
         )
         self._counter = "requested_bytes" if model is None else "allocated_bytes"
 
+    def choose_compiler(self, inductor: bool) -> None:
+        from harness.sim.machine import machine
+
+        machine.runs_inductor = inductor
+
     def leave_out_values(self, routing: str) -> None:
         from harness.sim import install
         from harness.sim.machine import limits, machine

@@ -65,6 +65,7 @@ def _of_breakdown(split: Breakdown) -> dict[str, object]:
     return {
         "parts": {_key(part): nbytes for part, nbytes in split.parts.items()},
         "lines": [*map(dataclasses.asdict, split.lines)],
+        "is_upper_bound": split.is_upper_bound,
     }
 
 

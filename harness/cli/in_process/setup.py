@@ -27,6 +27,7 @@ def install(variable: str) -> None:
     simulator.install(settings.gpus)
     machine.driver.place(settings.slots, settings.nodes)
     simulator.choose_gpus(settings.gpu, settings.shared_gpus())
+    machine.runs_inductor = settings.inductor
     if settings.shapes_only:
         simulator.leave_out_values(settings.routing)
     exits = Exit()

@@ -49,6 +49,8 @@ class Machine:
 
     def __init__(self) -> None:
         self.model = gpu_models.DEFAULT  # of all its GPUs
+        self.runs_inductor: bool | None = None  # by default, only under shapes_only
+        self.has_unfused_code = False  # whether a graph that was meant for Inductor runs op by op
         self.driver = Driver()
         self.devices = _Devices()
         self.observers = Observers()

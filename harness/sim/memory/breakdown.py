@@ -34,11 +34,17 @@ class Breakdown:
 
     parts: dict[str, int]
     lines: list[LineUse]
+    is_upper_bound: bool = False
 
     def describe_parts(self) -> Iterator[str]:
         for part, nbytes in self.parts.items():
             if nbytes or part not in (*ESTIMATES, WORKSPACES, OTHER):
                 yield f"{sizes.show(nbytes):>13}  {part}{_REMARKS.get(part, '')}"
+        if self.is_upper_bound:
+            yield (
+                "This is an upper bound: torch.compile ran op by op, and Inductor would fuse ops. "
+                "For its plan, install triton and add --inductor, or inductor=True."
+            )
 
     def describe_lines(self) -> Iterator[str]:
         for each in self.lines:

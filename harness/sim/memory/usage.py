@@ -153,9 +153,9 @@ class Usage:
             live = [block for block in allocator.blocks() if block.state is ALLOCATED]
             blocks = live if peak is None else peak.blocks(live)
             idle = (peak or allocator).reserved - (peak or allocator).allocated
-        return peaks.split(
-            blocks, {FRAGMENTATION: idle, **(self if peak is None else peak).outside}
-        )
+        rest = {FRAGMENTATION: idle, **(self if peak is None else peak).outside}
+        split = peaks.split(blocks, rest)
+        return Breakdown(split.parts, split.lines, machine.has_unfused_code)
 
     def restart_peak(self) -> None:
         self.peaks[0] = self._peak_from_now()
