@@ -1,12 +1,15 @@
 """``torch.compile`` on the simulator: Dynamo and AOTAutograd trace as they would for CUDA."""
 
+import importlib.util
 import sys
 import types
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from harness._compat.dispatcher import op_names, register
 from harness._util.imports import once_imported
@@ -14,19 +17,37 @@ from harness._util.patching import wrap
 from harness.sim.kernels.attention import flex
 from harness.sim.machine import limits, machine
 from harness.sim.ops.generators import SimGenerator
-from harness.sim.torch_api import bindings, graph_streams
+from harness.sim.torch_api import bindings, graph_streams, inductor
 from harness.sim.torch_api.properties import DeviceProperties
+from harness.stand_ins import state
 
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"
 
 
-def _compile_graph(_: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-    """Trace the graph and run it as it is, since Inductor writes kernels for real devices."""
+def _wants_inductor() -> bool:
+    """With values it is slow, and changes few of them. Without, memory is the question."""
+    if machine.runs_inductor is None:
+        return state.is_on and importlib.util.find_spec("triton") is not None
+    return machine.runs_inductor
+
+
+def _is_for_gpu(graph: torch.fx.GraphModule) -> bool:
+    examples = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return any(isinstance(each, Tensor) and each.device.type == "cuda" for each in examples)
+
+
+def _compile_graph(original: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
     if wrapper.config.get("triton.cudagraphs"):
         limits.warn_unchecked(
             "torch.compile's CUDA graphs",
             "None is recorded, so reading an output that a later call overwrites goes unseen",
         )
+    if _is_for_gpu(graph):
+        if _wants_inductor():
+            inductor.prepare()
+            with mock.patch.dict(wrapper.config, {"triton.cudagraphs": False}):
+                return original(wrapper, graph, inputs, **options)
+        machine.has_unfused_code = True
     flex.honour_blocks(graph)
     backend: Any = torch._dynamo.lookup_backend("aot_eager")
     run = graph_streams.compile_part
