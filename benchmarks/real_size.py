@@ -1,11 +1,13 @@
 """Llama 3 under ``--shapes-only``: its time and RAM, and its peak beside ``MemTracker``'s.
 
-    python benchmarks/real_size.py [8B] [70B] [405B]
+    python benchmarks/real_size.py [8B] [70B] [405B] [1024]
 
-Each is examples/real_size/train.py on 8 ranks for 3 steps, started by torchrun.
+A size is examples/real_size/train.py on 8 ranks for 3 steps, started by torchrun. 1024 is the 405B
+model for 2 steps on that many ranks, as FSDP by tensor parallelism, of which two ranks run.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
-from measuring import print_table
+from measuring import print_table, verdict
 
 GIB = 2**30
 SCRIPT = Path(__file__).parent.parent / "examples/real_size/train.py"
@@ -28,21 +30,40 @@ def memory_of(process):
         return 0
 
 
-def simulate(size):
+def simulate(*words):
+    """Return the wall and CPU seconds, the RAM in all, and rank 0's peak."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--gpus", "8", "--gpu-model", "H100", *CARDS[size], "--shapes-only"]
+        flags = ["--gpu-model", "H100", "--shapes-only"]
         flags += ["--report", report := Path(folder, "report.json")]
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command = [sys.executable, "-m", "harness.simulate", *flags, *launcher]
-        started, ram = time.perf_counter(), 0
-        child = psutil.Popen([*command, "--nproc-per-node", "8", SCRIPT, "--size", size])
+        before, started, ram = sum(os.times()[2:4]), time.perf_counter(), 0
+        child = psutil.Popen([sys.executable, "-m", "harness.simulate", *flags, *words])
         while child.is_running():
             ram = max(ram, sum(map(memory_of, [child, *child.children(recursive=True)])))
-            psutil.wait_procs([child], 5)  # seldom, since a look takes a core from the ranks
+            psutil.wait_procs([child], 2)  # seldom, since a look takes a core from the ranks
         if (found := json.loads(report.read_text()))["exit_status"]:
-            raise SystemExit(f"{size} failed")
+            raise SystemExit(f"{words} failed")
         peak = found["ranks"][0]["gpus"][0]["peak_allocated"]
-    return time.perf_counter() - started, ram, peak
+    return time.perf_counter() - started, sum(os.times()[2:4]) - before, ram, peak
+
+
+def on_8_ranks(size):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    script = ["--nproc-per-node", "8", SCRIPT, "--size", size]
+    figures = simulate("--gpus", "8", *CARDS[size], *torchrun, *script)
+    peer = subprocess.run([sys.executable, __file__, "track", size], stdout=subprocess.PIPE)
+    tracked = "failed" if peer.returncode else f"{int(peer.stdout.split()[-1]) / GIB:.2f}"
+    return size, *show(*figures), tracked
+
+
+def on_1024_ranks():
+    script = [SCRIPT, "--size", "405B", "--tp", "8", "--steps", "2"]
+    seconds, _, ram, _ = figures = simulate("--world-size", "1024", sys.executable, *script)
+    print(f"1,024 ranks in 3 minutes: {verdict(seconds <= 180)}. In 2 GB: {verdict(ram <= 2e9)}.")
+    return "405B on 1,024", *show(*figures), ""
+
+
+def show(seconds, cpu_seconds, ram, peak):
+    return f"{seconds:.0f} s", f"{cpu_seconds:.0f} s", f"{ram / 1e9:.1f} GB", f"{peak / GIB:.2f}"
 
 
 def track(size):
@@ -72,13 +93,9 @@ def main():
     if sys.argv[1:2] == ["track"]:
         track(sys.argv[2])
         return
-    rows = []
-    for size in sys.argv[1:] or CARDS:
-        seconds, ram, peak = simulate(size)
-        peer = subprocess.run([sys.executable, __file__, "track", size], stdout=subprocess.PIPE)
-        tracked = "failed" if peer.returncode else f"{int(peer.stdout.split()[-1]) / GIB:.2f}"
-        rows.append((size, f"{seconds:.0f} s", f"{ram / 1e9:.1f} GB", f"{peak / GIB:.2f}", tracked))
-    print_table(("model", "time", "RAM in all", "peak allocated, GiB", "by MemTracker"), rows)
+    names = sys.argv[1:] or [*CARDS, "1024"]
+    rows = [on_1024_ranks() if name == "1024" else on_8_ranks(name) for name in names]
+    print_table(("model", "time", "CPU", "RAM in all", "peak allocated, GiB", "MemTracker"), rows)
 
 
 if __name__ == "__main__":

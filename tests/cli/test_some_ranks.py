@@ -1,11 +1,13 @@
 """``--world-size``: a few ranks run, and stand for the rest."""
 
 import json
+import pickle
 import textwrap
 
 import pytest
 
 from harness.cli import command
+from harness.errors import HarnessError
 
 START = """\
 import os, sys, torch, torch.distributed as dist
@@ -195,6 +197,26 @@ def test_a_script_that_starts_another_world_is_refused(machine):
     result, _ = run(machine, source, "--world-size", "4", "--ranks", "0")
     assert result.returncode == 1
     assert "got rank 0 of 2, but harness-sim has started rank 0 of 4" in result.stderr
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_without_the_absent_shards_loads_only_here(machine):
+    source = """
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+        state = fully_shard(torch.nn.Linear(64, 64).cuda()).state_dict()
+        shard = state["weight"].to_local().clone()
+        dcp.async_save({**state, "step": 3}, checkpoint_id="saved").result()
+        state["weight"].zero_()
+        dcp.load(loaded := {**state, "step": 0}, checkpoint_id="saved")
+        assert loaded["step"] == 3 and state["weight"].to_local().equal(shard)
+        dist.destroy_process_group()
+    """
+    result, _ = run(machine, source, "--world-size", "16")
+    assert result.returncode == 0, result.stderr
+    with pytest.raises(HarnessError, match="Only such a run can load it"):
+        pickle.loads((machine.folder / "saved/.metadata").read_bytes())
 
 
 FSDP_BY_TP = """

@@ -23,6 +23,8 @@ from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness._util.text import name_ranks
 from harness.errors import HarnessError
+from harness.sim.machine import CPU
+from harness.sim.memory import values
 from harness.sim.nccl import transfers
 from harness.sim.nccl.operations import Operation
 
@@ -195,6 +197,26 @@ def _let_static_stages_run(module: Any) -> None:
         wrap(module.PipelineStage, "_warmup_backward_result")(result)
 
 
+def _save_only_own_shards(planner: Any) -> None:
+    """A distributed checkpoint lacks the absent ranks' shards, so it loads only in this mode."""
+
+    @wrap(planner, "dedup_save_plans")
+    def leave_out_absent(original: Any, plans: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if len(plans) == world.size:  # or a rank's items could be left to its absent copies
+            plans = [
+                plan if rank in world.started else dataclasses.replace(plan, items=[])
+                for rank, plan in enumerate(plans)
+            ]
+        return original(plans, *args, **kwargs)
+
+    @wrap(planner, "_validate_global_plan")
+    def validate(original: Any, plans: list[Any], metadata: Any) -> Any:
+        values.spoil(mark := torch.zeros(1, device=CPU))  # whose pickle does not open elsewhere
+        for each in metadata.state_dict_metadata.values():
+            vars(each)["lacks_ranks"] = mark
+        return original(plans[:1], metadata)  # of one plan, it does not ask that all is covered
+
+
 def install(size: int, started: Collection[int], folder: str) -> None:
     """From now on, only those ranks of the world run. They meet in ``folder``."""
     world.size, world.started = size, frozenset(started)
@@ -212,3 +234,4 @@ def install(size: int, started: Collection[int], folder: str) -> None:
     wrap(dist.ProcessGroupGloo, "__init__")(_make_gloo)
     wrap(dist.distributed_c10d, "_is_barrier_after_init")(lambda _: 0)  # gloo's making is one
     once_imported("torch.distributed.pipelining.stage", _let_static_stages_run)
+    once_imported("torch.distributed.checkpoint.default_planner", _save_only_own_shards)
