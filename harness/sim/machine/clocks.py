@@ -77,7 +77,7 @@ class Host:
     def __init__(self, clock: Clock = NOTHING, *, runs_callback: bool = False) -> None:
         self.clock = clock
         self.runs_callback = runs_callback  # of a future, in place of the thread that attached it
-        self.issues: dict[Host, int] = {}  # how many NCCL calls of each thread come before now
+        self.issues: dict[Stream, int] = {}  # by communicator: its latest call before now
 
     def wait(self, work: Clock) -> None:
         self.clock = join(self.clock, work)

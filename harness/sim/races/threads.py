@@ -7,6 +7,7 @@ futures would pass on more, by the luck of the timing, and so hide races.
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import queue
 import sys
 import threading
@@ -21,23 +22,23 @@ from harness.sim.machine import machine
 from harness.sim.machine.clocks import NOTHING, Clock, Host, Stream, join, lock
 
 _NEWS, _ITEMS = "_harness_news", "_harness_items"
+_numbers = itertools.count(1)
 
 
 class News(NamedTuple):
     """What a thread knew when it handed something over."""
 
     clock: Clock = NOTHING
-    issues: dict[Host, int] = {}  # noqa: RUF012 (it is never changed in place)
+    issues: dict[Stream, int] = {}  # noqa: RUF012 (it is never changed in place)
 
     def __or__(self, other: "News") -> "News":
-        later = {by: n for by, n in other.issues.items() if n > self.issues.get(by, 0)}
+        later = {on: n for on, n in other.issues.items() if n > self.issues.get(on, 0)}
         return News(join(self.clock, other.clock), self.issues | later if later else self.issues)
 
 
 class Issue(NamedTuple):
-    """A thread's nth call of NCCL."""
+    """A call of NCCL, numbered through all threads."""
 
-    by: Host
     number: int
     site: callers.Site
 
@@ -66,10 +67,11 @@ def note_issue(latest: MutableMapping[Stream, Issue], communicator: Stream, name
     """Warn if only the timing has put this call after the communicator's last one."""
     if (host := machine.host) is None or host.runs_callback:
         return
-    host.issues = host.issues | {host: host.issues.get(host, 0) + 1}
     site, last = callers.user_site(), latest.get(communicator)
-    latest[communicator] = Issue(host, host.issues[host], site)
-    if last is not None and last.number > host.issues.get(last.by, 0):
+    known = host.issues.get(communicator, 0)
+    latest[communicator] = issue = Issue(next(_numbers), site)
+    host.issues = host.issues | {communicator: issue.number}
+    if last is not None and last.number > known:
         warnings.warn_explicit(
             f"two threads call one NCCL communicator in no fixed order: {name} here, and the call "
             f"at {callers.describe(callers.line_of(last.site))}. Only the order of this run is "
