@@ -3,6 +3,7 @@
 Run it with: python benchmarks/sim_step.py [step] [halves] [races] [long]
 """
 
+import contextlib
 import functools
 import gc
 import sys
@@ -14,12 +15,12 @@ import torch.nn.functional as F
 from measuring import print_table, verdict
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import harness
 from harness.sim.races import checker
 
-CASES = [(256, 8, 64, 1.5), (16, 2, 5, 5)]  # width, batch, tokens, target
-TINY = CASES[1][:3]
+WIDE, TINY = (256, 8, 64), (16, 2, 5)  # width, batch, tokens
 LONG_RUN = 10_000
 PRODUCTS = {
     "product, 512 cubed": (torch.mm, (512, 512), (512, 512)),
@@ -29,8 +30,8 @@ PRODUCTS = {
 }
 
 
-def stepper(model, inputs):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def stepper(model, inputs, algorithm=torch.optim.SGD):
+    optimizer = algorithm(model.parameters(), lr=0.01)
 
     def step():
         optimizer.zero_grad()
@@ -43,6 +44,12 @@ def stepper(model, inputs):
 def one_stream(world, width, batch, tokens):
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
     return stepper(layer.to(world.device), torch.randn(batch, tokens, width, device=world.device))
+
+
+def mlp(world, width, rows):
+    model = nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width))
+    inputs = torch.randn(rows, width, device=world.device)
+    return stepper(model.to(world.device), inputs, torch.optim.AdamW)
 
 
 def fsdp2(world):
@@ -61,8 +68,17 @@ def best_of(count, step):
     return min(times)
 
 
-def best_step(world, *sizes):
-    return best_of(20 if sizes[0] > 100 else 100, one_stream(world, *sizes))
+class PassingOn(TorchDispatchMode):
+    """The least that it costs to see each op from Python."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
+def best_step(world, is_passed_on, make, *sizes):
+    step = make(world, *sizes)
+    with PassingOn() if is_passed_on else contextlib.nullcontext():
+        return best_of(5 if sizes == WIDE else 30, step)
 
 
 def with_and_without_the_checker(world, make, *sizes):
@@ -111,22 +127,28 @@ def halves_against_float32():
 
 def against_the_cpu():
     rows = []
-    for *sizes, target in CASES:
-        best = dict.fromkeys(("cpu", "simcuda"), float("inf"))
-        for device in list(best) * 4:
-            (seconds,) = harness.run(best_step, *sizes, world_size=1, device=device)
-            best[device] = min(best[device], seconds)
-        times = (f"{seconds * 1000:.2f} ms" for seconds in best.values())
-        ratio = best["simcuda"] / best["cpu"]
-        label = "width {}, {} x {} tokens".format(*sizes)
-        rows.append((label, *times, f"{ratio:.2f}x: {verdict(ratio <= target)}", f"{target}x"))
-    print_table(("Step", "CPU", "Simcuda", "Simcuda / CPU", "Target"), rows)
+    with harness.RankPool(1, device="cpu") as cpu, harness.RankPool(1, device="simcuda") as sim:
+        ways = [(cpu, False), (cpu, True), (sim, False)]
+        for label, case, target in [
+            ("transformer layer, width 256", (one_stream, *WIDE), 1.5),
+            ("transformer layer, width 16", (one_stream, *TINY), 3),
+            ("MLP with AdamW, width 128", (mlp, 128, 64), 2.5),
+            ("MLP with AdamW, width 16", (mlp, 16, 8), 2.5),
+        ]:
+            turns = [[pool.run(best_step, on, *case)[0] for pool, on in ways] for _ in range(10)]
+            plain, passed_on, simulated = map(min, zip(*turns, strict=True))
+            times = (f"{seconds * 1000:.2f} ms" for seconds in (plain, simulated))
+            ratios = (f"{seconds / plain:.2f}x" for seconds in (simulated, passed_on))
+            rows.append(
+                (label, *times, *ratios, f"{target}x: {verdict(simulated <= target * plain)}")
+            )
+    print_table(("Step", "CPU", "Simcuda", "Simcuda / CPU", "Empty mode / CPU", "Target"), rows)
 
 
 def cost_of_finding_races():
     rows = []
     for label, size, arguments, target in [
-        ("one stream, width 256", 1, (one_stream, *CASES[0][:3]), 0.05),
+        ("one stream, width 256", 1, (one_stream, *WIDE), 0.05),
         ("one stream, width 16", 1, (one_stream, *TINY), 0.05),
         ("tiny FSDP2, 2 ranks", 2, (fsdp2,), 0.3),
     ]:

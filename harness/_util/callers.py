@@ -16,7 +16,6 @@ TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Triton's launchers, and the modules that Inductor writes, which it names by their hashes.
 _LAUNCHES_KERNELS = re.compile(r"/(triton/(runtime|compiler)/\w+|\w\w/c[a-z2-7]{51})\.py$")
-_passed: set[str] = set()  # files of machinery, which are quicker to find here than by a call
 outermost: set[CodeType] = set()  # what calls these is a process's start-up, and never the user's
 
 
@@ -52,10 +51,8 @@ def user_site(skipped: int = 0) -> Site:
     """
     frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None:
-        if (filename := frame.f_code.co_filename) not in _passed:
-            if not is_machinery(filename):
-                return frame.f_code, frame.f_lasti
-            _passed.add(filename)
+        if not is_machinery((code := frame.f_code).co_filename):
+            return code, frame.f_lasti
         frame = frame.f_back
     return None
 

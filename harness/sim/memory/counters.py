@@ -19,7 +19,7 @@ _COLUMNS = len(_BY_POOL) + len(_OVERALL)
 _ROW = struct.Struct(f"{1 + _COLUMNS}q")
 row = _ROW.pack
 """Takes whether the pool is the small one, and then the change of each counter, in that order."""
-BATCH = 256 * _ROW.size
+BATCH = 2048 * _ROW.size
 
 
 class Counters:

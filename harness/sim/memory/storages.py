@@ -208,8 +208,8 @@ def resize(storage: UntypedStorage, nbytes: int, op: str = "resize_") -> None:
     backing.place = None
     if not (state.is_on and values.resize(host, nbytes, backing.layout[3])):
         host.resize_(nbytes)
-    if nbytes > kept and not values.is_missing(as_bytes := _tensor_over(host, torch.uint8)):
-        as_bytes[kept:].fill_(0xFF)  # NaN in every float format
+    if nbytes > kept and not values.is_missing(backing.base):
+        _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
     _follow_host_storage(storage, min(kept, nbytes))
 
 

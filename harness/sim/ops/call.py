@@ -78,7 +78,7 @@ class Call:
             host = _template_for(value)
         else:
             backing = storages.backing_of(value.untyped_storage())
-            view = value.shape, value.stride(), value.storage_offset(), value.dtype
+            view = storages.view_of(value)
             host = storages.view_on_host(value, backing, view, is_written, self.op.keeps_shapes)
             self.touches.append((backing, view, is_written))
         if is_written:

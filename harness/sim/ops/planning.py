@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +24,8 @@ from harness.sim.ops.schemas import Op, leaves, map_tensors
 
 _MANY_ELEMENTS = 2**22
 _SHRUNK_LOSSES = ("mse_loss", "smooth_l1_loss")  # whose one number keeps the storage of all terms
-
-
-class _Layout(NamedTuple):
-    """All that a meta kernel needs of a tensor."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+# These are their own keys in the cache. True and 1.0 are not, since they equal 1.
+_PLAIN = frozenset([int, str, type(None), torch.dtype, torch.layout, torch.memory_format])
 
 
 class New:
@@ -60,6 +55,8 @@ class Plan(NamedTuple):
 
 def may_be_large(call: Call) -> bool:
     """Guess generously at a result's size: as if all tensors were broadcast, and then repeated."""
+    if not call.op.makes_tensors:
+        return False
     args, elements = call.args, 1.0
     if call.has_large_input:
         shapes = [each.shape[::-1] for arg in args for each in leaves(arg)]
@@ -73,7 +70,7 @@ def may_be_large(call: Call) -> bool:
 
 def allocate(call: Call) -> list[Backing]:
     """Allocate the new results. If they are unknown, the op computes before it allocates."""
-    if call.index is None or call.op.depends_on_values or not call.op.makes_tensors:
+    if call.index is None or call.op.depends_on_values:
         return []
     usage, site, backings = by_device[call.index], callers.user_site(), []
     for new in plan(call.op, call.host_args, call.host_kwargs, []).new:
@@ -88,42 +85,50 @@ def plan(op: Op, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Pl
     if op.takes_device:
         kwargs = kwargs | {"device": "meta", "pin_memory": None}
     try:
-        arguments = _freeze([args, [*kwargs.items()]], tensors, not op.slots)
+        arguments = _freeze((*args, *kwargs.values()), tensors, not op.slots)
     except RuntimeError as error:  # a sparse tensor has no strides
         return Plan(error=(NotImplementedError, str(error)))
-    return _plan(op, arguments, torch.get_default_dtype())
+    return _plan(op, arguments, torch.get_default_dtype(), *kwargs)
 
 
-def _freeze(value: Any, tensors: list[Tensor], keeps_floats: bool) -> Any:
-    """Make it a key for the cache. Only a factory's floats decide a size, as in ``arange``."""
-    kind = type(value)
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return _Layout(value.shape, value.stride(), value.dtype)
-    if kind is list or kind is tuple:
-        return list, tuple([_freeze(each, tensors, keeps_floats) for each in value])
-    if kind is float:
-        return kind, value if keeps_floats else 0.5
-    return (type(None), None) if isinstance(value, torch._C.Generator) else (kind, value)
+def _freeze(given: Iterable[Any], tensors: list[Tensor], keeps_floats: bool) -> tuple[Any, ...]:
+    """Make them a key for the cache. Only a factory's floats decide a size, as in ``arange``."""
+    key: list[Any] = []
+    for value in given:
+        if (kind := type(value)) in _PLAIN:
+            key.append(value)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            key.append((Tensor, value.shape, value.stride(), value.dtype))
+        elif kind is list or kind is tuple:
+            key.append((list, _freeze(value, tensors, keeps_floats)))
+        elif kind is float:
+            key.append((kind, value if keeps_floats else 0.5))
+        else:
+            key.append(None if isinstance(value, torch._C.Generator) else (kind, value))
+    return tuple(key)
 
 
 def _thaw(frozen: Any, inputs: list[Tensor]) -> Any:
-    if isinstance(frozen, _Layout):
-        inputs.append(torch.empty_strided(*frozen[:2], dtype=frozen.dtype, device="meta"))
+    if type(frozen) in _PLAIN:
+        return frozen
+    kind, value, *rest = frozen
+    if kind is Tensor:
+        inputs.append(torch.empty_strided(value, rest[0], dtype=rest[1], device="meta"))
         return inputs[-1]
-    kind, value = frozen
     return [_thaw(each, inputs) for each in value] if kind is list else value
 
 
 @functools.lru_cache(maxsize=2**14)
-def _plan(op: Op, arguments: Any, default_dtype: torch.dtype) -> Plan:
+def _plan(op: Op, arguments: Any, default_dtype: torch.dtype, *names: str) -> Plan:
+    """Run the meta kernel. The last of the ``arguments`` go by those ``names``."""
     inputs: list[Tensor] = []
     try:
         with unobserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the op itself gives them
-            args, kwargs = _thaw(arguments, inputs)
+            args, count = [_thaw(each, inputs) for each in arguments], len(arguments) - len(names)
             shapes = [each.shape for each in inputs]
-            result = op.overload(*args, **dict(kwargs))
+            result = op.overload(*args[:count], **dict(zip(names, args[count:], strict=True)))
     except Exception as error:
         return Plan(error=(type(error), str(error)))
     places = {} if op.makes_tensors else {id(each): at for at, each in enumerate(inputs)}

@@ -26,6 +26,7 @@ _MASKS = (torch.bool, torch.uint8)
 _CHECKED_ON_HOST = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig")
 _COUNTED_ON_HOST = ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc")
 _FILLS = ("masked_fill", "masked_fill_", "index_fill", "index_fill_")  # which call value.item()
+_REPLACING = ("copy_", "fill_", "zero_")
 _PUTS = ("index_put", "index_put_", "_index_put_impl_")
 _UNINITIALISED = frozenset(
     ["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -65,7 +66,8 @@ class Op:
             short.startswith("_foreach_"),
             torch.Tag.pointwise in tags,
         )
-        self.keeps_shapes = self.is_foreach and short.endswith("_")  # as optimizers do
+        is_elementwise = self.is_foreach or self.is_pointwise or short in _REPLACING
+        self.keeps_shapes = is_elementwise and short.endswith("_")  # of what it writes
         self.fills_results = short not in _UNINITIALISED
         self.depends_on_values = bool(tags & _DEPENDS_ON_VALUES)
         self.makes_tensors = any(each.alias_info is None for each in op._schema.returns)

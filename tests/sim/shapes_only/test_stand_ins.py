@@ -1,6 +1,7 @@
 """Big tensors have no values, small ones keep theirs, and no check is fooled."""
 
 import copy
+import gc
 import math
 import warnings
 
@@ -217,3 +218,19 @@ def test_with_values_a_job_too_large_for_the_host_is_told_the_way(world, device)
             device=device,
         )
     assert "--shapes-only" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+
+@one_rank
+def test_numbers_that_are_equal_but_of_other_types_get_their_own_plans(world):
+    mask = big() > 0
+    dtypes = [(mask * number).dtype for number in (True, 1, 1.0)]
+    assert dtypes == [torch.bool, torch.int64, torch.float32]
+
+
+@one_rank
+def test_an_op_leaves_nothing_for_the_collector(world):
+    x = big()
+    (x @ x + 1).topk(2)  # whose first calls make their plans
+    gc.collect()
+    (x @ x + 1).topk(2)
+    assert gc.collect() == 0

@@ -46,11 +46,14 @@ class Arguments:
         self.overwritten: list[Tensor] = []
         self.is_stand_in = self.has_other_layout = False  # of anything that it reads
         for slot in op.slots:
-            is_named = isinstance(key := slot.key, str)
-            value = kwargs.get(key) if isinstance(key, str) else [*args[key : key + 1]]
-            tensors = [] if slot.is_template else leaves(value)
-            is_overwritten = slot.is_written and (is_named or op.short in _OVERWRITING)
-            for tensor in tensors:
+            if slot.is_template:
+                continue
+            if isinstance(key := slot.key, str):
+                value, is_overwritten = kwargs.get(key), slot.is_written
+            else:
+                value = args[key] if key < len(args) else None
+                is_overwritten = slot.is_written and op.short in _OVERWRITING
+            for tensor in (value,) if isinstance(value, Tensor) else leaves(value):
                 self._add(tensor, slot.is_written, is_overwritten)
 
     def _add(self, tensor: Tensor, is_written: bool, is_overwritten: bool) -> None:
@@ -82,21 +85,23 @@ def skip(given: Arguments, plan: Plan, tensors: list[Tensor], compute: Callable[
                 values.overwrite(each, fill, is_exact)
             else:  # a small one keeps its values, as GradScaler's found_inf must
                 keep_finite(each)
-    is_picking = given.is_stand_in and picks_by_value(given)
-
-    def make(planned: Any) -> Any:
-        if isinstance(planned, New):
-            if is_picking and planned.dtype is torch.int64 and planned.nbytes <= INTEGER_LIMIT:
-                return _picks(given, planned)
-            return new_tensor(planned, fill, is_exact)
-        if isinstance(planned, list | tuple):
-            return type(planned)([make(each) for each in planned])
-        return tensors[planned.at] if isinstance(planned, Given) else planned
-
-    result = make(plan.result)
+    result = _make(plan.result, given, tensors, fill, is_exact)
     if given.op.short in _SEEDS_ON_HOST:
         return *result[:2], *map(OnHost, result[2:4]), *result[4:]
     return result
+
+
+def _make(
+    planned: Any, given: Arguments, tensors: list[Tensor], fill: Number | None, is_exact: bool
+) -> Any:
+    if isinstance(planned, New):
+        is_index = planned.dtype is torch.int64 and planned.nbytes <= INTEGER_LIMIT
+        if is_index and given.is_stand_in and picks_by_value(given):
+            return _picks(given, planned)
+        return new_tensor(planned, fill, is_exact)
+    if isinstance(planned, (list, tuple)):
+        return type(planned)([_make(each, given, tensors, fill, is_exact) for each in planned])
+    return tensors[planned.at] if isinstance(planned, Given) else planned
 
 
 def new_tensor(new: New, fill: Number | None = None, is_exact: bool = False) -> Tensor:
@@ -165,8 +170,9 @@ def _picks(given: Arguments, new: New) -> Tensor:
 
 def _check_dtypes(given: Arguments) -> None:
     """Refuse a product of two dtypes, which meta kernels let through."""
-    short, tensors = given.op.short, leaves([*given.args])
+    short = given.op.short
     if short == "convolution" or (short in workspaces.PRODUCTS and short != "_scaled_mm"):
+        tensors = [each for each in given.args if isinstance(each, Tensor)]
         operands = tensors[-2:] if "dtype" in given.op.name else tensors
         if len(dtypes := dict.fromkeys(each.dtype for each in operands)) > 1:
             raise RuntimeError(

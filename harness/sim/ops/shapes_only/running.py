@@ -63,7 +63,7 @@ def _can_compute(given: Arguments, plan: Plan) -> bool:
     """Tell whether all inputs are known, and the results small enough to be held."""
     if given.is_stand_in and guesses.picks_by_value(given):
         return False
-    if not all(_is_known(each) for each in given.missing):
+    if given.missing and not all(map(_is_known, given.missing)):
         return False
     # What integers shape, such as a mask of floats or a router's choices, steers the job as well.
     is_steered = any(not is_float(each.dtype) and each.numel() > 1 for each in given.present)
@@ -82,8 +82,9 @@ def _can_compute(given: Arguments, plan: Plan) -> bool:
 def _is_known(missing: Tensor) -> bool:
     """Whether the program has filled it with one number, and it is small enough to compute with."""
     contents = values.of(missing)
-    size = max(missing.nbytes, missing.untyped_storage().nbytes())
-    return contents is not None and contents.is_exact_as(missing.dtype) and size <= INTEGER_LIMIT
+    if contents is None or not contents.is_exact_as(missing.dtype):
+        return False
+    return max(missing.nbytes, missing.untyped_storage().nbytes()) <= INTEGER_LIMIT
 
 
 def _compute(given: Arguments, compute: Callable[..., Any]) -> Any:
