@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import distribute_tensor
 
 import harness
 from harness import stand_ins
@@ -41,7 +42,11 @@ def test_an_access_out_of_bounds(world):
 
 
 @simulated
-def test_a_parameter_that_fsdp_has_freed(world):
+def test_tensors_with_no_memory(world):
+    sharded = distribute_tensor(zeros(), torch.distributed.init_device_mesh("cuda", (1,)))
+    launch(sharded.to_local(), zeros())
+    with pytest.raises(ValueError, match="'source' is a DTensor"):
+        launch(sharded, zeros())
     (freed := zeros()).untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="It was freed"):
         launch(freed, zeros())

@@ -131,11 +131,12 @@ class Memory:
             return
         yield from dict.fromkeys(self._arguments.values())
         if not self._others:  # only a table of pointers needs this, so no allocation keeps a list
-            known = {each.block for each in self._arguments.values()}
+            known = {each.address for each in self._arguments.values()}
             self._others = [
                 Buffer("", each, each.host.data_ptr(), each.nbytes)
                 for each in gc.get_objects()
-                if type(each) is Backing and each not in known and hasattr(each, "host")
+                if type(each) is Backing and hasattr(each, "host")
+                if each.host.data_ptr() not in known
                 if each.usage is not None and each.usage.index == self._device_index
             ]
         yield from self._others

@@ -14,7 +14,8 @@ from triton.compiler import CompiledKernel
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.gpu_models import KIB
-from harness.sim.kernels.triton.launcher import Code, Launcher
+from harness.sim.kernels.triton.launcher import Launcher
+from harness.sim.kernels.triton.work import Code
 from harness.sim.machine import limits, machine
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(.)\x00\x00\x00", re.DOTALL)  # in a cubin

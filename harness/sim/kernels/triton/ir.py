@@ -101,6 +101,10 @@ class Module:
     def written(self) -> set[int]:
         return {at for op in self.ops() if op.name not in LOADS for at in op.reaches}
 
+    @property
+    def reaches_anywhere(self) -> bool:
+        return ANYWHERE in self.read or ANYWHERE in self.written
+
     def _read_op(self, line: str, names: _Names) -> Op:
         defined, name, text = re.findall(r'^(?:(%[^=]*) = )?"?([\w.]+)"?(.*)', line)[0]
         bare = tail = re.sub(r'"[^"]*"', "", text)
