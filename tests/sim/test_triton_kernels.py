@@ -133,13 +133,10 @@ def test_atomics_on_one_address_take_turns(world):
 @triton.jit
 def product(left, right, out, inner):
     total = tl.zeros((16, 16), tl.float32)
-    for at in range(0, inner, 16):
-        total = tl.dot(left.load([0, at]), right.load([0, at]).T, total)
-    tl.store(
-        tl.make_block_ptr(out, (9, 16), (16, 1), (0, 0), (16, 16), (1, 0)),
-        total,
-        boundary_check=(0,),
-    )
+    for start in range(0, inner, 16):
+        total = tl.dot(left.load([0, start]), right.load([0, start]).T, total)
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    tl.store(out + at, total, at < 9 * 16)
 
 
 def multiply_through_descriptors():
@@ -151,14 +148,12 @@ def multiply_through_descriptors():
     assert torch.equal(out, left.float() @ right.float().T)
 
 
-@pytest.mark.filterwarnings("ignore:.*make_block_ptr")
 def test_a_product_of_padded_blocks(world):
     multiply_through_descriptors()
 
 
 @pytest.mark.thorough
 @on_hopper
-@pytest.mark.filterwarnings("ignore:.*make_block_ptr")
 def test_a_product_of_padded_blocks_with_tma(world):
     multiply_through_descriptors()
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.runtime import _allocation
 
 from harness._compat.tensors import is_traceable_wrapper_subclass
@@ -57,9 +56,9 @@ class Launcher:
                 return [part for pair in zip(kind, value, strict=True) for part in parts_of(*pair)]
             if not kind.startswith("tensordesc"):
                 return [] if kind == "constexpr" else [value]
-            if has_tma:
-                return [value, *value.shape, *value.strides]
-            return list(make_tensordesc_arg(value, None))
+            sizes, flags = [*value.shape, *value.strides], [value.padding == "nan"]
+            flags += [False] * hasattr(value, "round_f32_to_tf32")  # which is new in Triton 3.7
+            return [value, *sizes] if has_tma else [value.base, *sizes, *flags, *sizes]
 
         for (name, kind), value in zip(self._signature.items(), args, strict=True):
             yield from ((name, part) for part in parts_of(kind, value))
