@@ -2,7 +2,10 @@
 
 import copy
 import importlib.util
+import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +43,13 @@ def test_a_fused_loss_holds_only_its_logits_and_their_gradient(world):
     assert "test_inductor.py" in str(raised.value)
 
 
+@needs_triton
+@pytest.mark.ranks(1, shapes_only=True)
+def test_small_tensors_keep_their_values_in_inductors_kernels(world):
+    positions = torch.compile(lambda ends: ends.cumsum(0) - 1)(torch.tensor([2, 3], device="cuda"))
+    assert positions.tolist() == [1, 4]
+
+
 @pytest.mark.ranks(1, shapes_only=True, inductor=False, gpu_memory="8GiB")
 def test_without_inductor_the_figures_are_called_an_upper_bound(world):
     with pytest.raises(torch.OutOfMemoryError) as raised:
@@ -47,6 +57,29 @@ def test_without_inductor_the_figures_are_called_an_upper_bound(world):
     assert "upper bound" not in str(raised.value)
     with pytest.raises(torch.OutOfMemoryError, match=r"upper bound.*--inductor"):
         step_of_a_compiled_loss()
+
+
+SCRIPT = """
+import torch
+
+@torch.compile(fullgraph=True)
+def chain(x):
+    return x.sin().cos() + torch.is_autocast_enabled("cuda")
+
+chain(torch.ones(2**28, device="cuda"))
+"""
+
+
+@needs_triton
+@pytest.mark.thorough
+@pytest.mark.parametrize(("flags", "gibs"), [([], 2), (["--no-inductor"], 3)])
+def test_the_commands_table_and_report(tmp_path, flags, gibs):
+    command = [Path(sys.executable).with_name("harness-sim"), "--shapes-only", *flags]
+    command += ["--report", report := tmp_path / "report.json", sys.executable, "-c", SCRIPT]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    (use,) = json.loads(report.read_text())["ranks"][0]["gpus"]
+    assert use["peak_allocated"] == gibs * 2**30
+    assert use["is_upper_bound"] == ("upper bound" in table) == bool(flags)
 
 
 def test_the_option_is_checked(monkeypatch):

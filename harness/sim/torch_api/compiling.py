@@ -1,6 +1,8 @@
 """``torch.compile`` on the simulator: Dynamo and AOTAutograd trace as they would for CUDA."""
 
+import functools
 import importlib.util
+import inspect
 import sys
 import types
 from typing import Any, NoReturn
@@ -42,16 +44,24 @@ def _compile_graph(original: Any, wrapper: Any, graph: Any, inputs: Any, **optio
             "torch.compile's CUDA graphs",
             "None is recorded, so reading an output that a later call overwrites goes unseen",
         )
-    if _is_for_gpu(graph):
-        if _wants_inductor():
-            inductor.prepare()
-            with mock.patch.dict(wrapper.config, {"triton.cudagraphs": False}):
-                return original(wrapper, graph, inputs, **options)
-        machine.has_unfused_code = True
+    if not (_is_for_gpu(graph) and _wants_inductor()):
+        return _op_by_op(graph, inputs)
+    with mock.patch.dict(wrapper.config, {"triton.cudagraphs": False}):
+        return original(wrapper, graph, inputs, **options)
+
+
+def _op_by_op(graph: torch.fx.GraphModule, inputs: Any) -> Any:
     flex.honour_blocks(graph)
     backend: Any = torch._dynamo.lookup_backend("aot_eager")
-    run = graph_streams.compile_part
-    return backend(graph, inputs, fw_compiler=run, bw_compiler=run)
+    part, is_for_gpu = graph_streams.compile_part, _is_for_gpu(graph)
+    compiled = backend(graph, inputs, fw_compiler=part, bw_compiler=part)
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        machine.has_unfused_code |= is_for_gpu
+        return compiled(*args)
+
+    return run
 
 
 def _new_fake(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,11 +153,15 @@ def _adapt_dynamo(_: types.ModuleType) -> None:
     from torch._dynamo.variables import torch as dynamo_rules
 
     _replace_inductor()
+    inductor.install()
     _update_dynamos_copies()
     rules = vars(dynamo_rules)
     # Dynamo knows constants by identity, and steps into our Tensor.cuda.
     guarded = dict.fromkeys((torch.cuda.current_device, bindings.current_index))
     rules["constant_fold_functions"] |= guarded | {torch.cuda.get_device_properties: None}
     rules["constant_fold_functions_need_guards"] |= guarded
+    for table in (rules["constant_fold_functions"], rules["constant_fold_functions_need_guards"]):
+        # If it is imported after we came, it finds our wrappers, and then steps into them too.
+        table |= dict.fromkeys(map(inspect.unwrap, table))
     if _RESIZE_STORAGE in op_names("inductor"):
         register(_RESIZE_STORAGE, "PrivateUse1", _resize_storage)

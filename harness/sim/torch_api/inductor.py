@@ -4,22 +4,21 @@ Nothing is timed, since the CPU's times say nothing of a GPU's. Wherever Inducto
 gets its first choice, which is the same on every rank.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim.memory import storages
 
-_SETTINGS = {
+_DEFAULTS = {
     "compile_threads": 1,  # every rank would start a pool of processes
     "use_static_cuda_launcher": False,  # which is C++, and goes past Triton's driver
     "autotune_local_cache": False,  # a real GPU must never find our choices there
     "dynamic_scale_rblock": False,
-    "shape_padding": False,  # which it decides by timing
 }
 
 
@@ -44,17 +43,29 @@ def _first_config(original: Callable[..., Any], tuner: Any) -> None:
     original(tuner)
 
 
-@functools.cache
-def prepare() -> None:
-    """Import Inductor, which takes seconds, and adapt it."""
-    from torch._inductor import config
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+def _set_defaults(config: Any) -> None:
+    """Change the defaults, since a setting holds only in one thread, and for one test."""
+    for name, value in _DEFAULTS.items():
+        config._config[name].default = value
 
-    for name, value in _SETTINGS.items():
-        setattr(config, name, value)
+
+def _stop_tuning(heuristics: Any) -> None:
+    tuner = heuristics.CachingAutotuner
+    wrap(tuner, "_precompile_worker")(_first_config)
+    wrap(tuner, "bench")(lambda *args, **kwargs: 1.0)
+    wrap(tuner, "coordinate_descent_tuning")(lambda _, self, first, /, *args, **kwargs: first)
+
+
+def install() -> None:
+    """Adapt each part when it is imported, also for a backend that calls Inductor by itself."""
     vars(torch._C._dynamo.guards)["_empty_strided_cuda"] = _allocate
-    wrap(AlgorithmSelectorCache, "__call__")(_first_kernel)
-    wrap(CachingAutotuner, "_precompile_worker")(_first_config)
-    wrap(CachingAutotuner, "bench")(lambda *args, **kwargs: 1.0)
-    wrap(CachingAutotuner, "coordinate_descent_tuning")(lambda _, tuner, first, /, *a, **k: first)
+    once_imported("torch._inductor.config", _set_defaults)
+    once_imported("torch._inductor.runtime.triton_heuristics", _stop_tuning)
+    once_imported(
+        "torch._inductor.select_algorithm",
+        lambda module: wrap(module.AlgorithmSelectorCache, "__call__")(_first_kernel),
+    )
+    once_imported(  # or it would time each product with padding and without
+        "torch._inductor.fx_passes.pad_mm",
+        lambda module: wrap(module, "is_mm_compute_bound")(lambda *args: False),
+    )
