@@ -56,7 +56,7 @@ NCCL = Backend(
     reducible_dtypes=_NCCL_REDUCES,
 )
 SIMULATED_NCCL = dataclasses.replace(
-    NCCL, is_stream_ordered=False, can_hang_up=True, needs_own_device=False, is_simulated=True
+    NCCL, can_hang_up=True, needs_own_device=False, is_simulated=True
 )
 
 

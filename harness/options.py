@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypedDict
 
 from harness import backends, devices, gpu_models
-from harness._util import sizes
+from harness._util import fault_plans, sizes
 from harness._util.text import words
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class GivenOptions(TypedDict, total=False):
     routing: str
     nodes: int
     inductor: bool | None
+    faults: str | Collection[str]
 
 
 OPTION_NAMES = tuple(GivenOptions.__annotations__)
@@ -99,6 +100,7 @@ class Options:
     allow_hazards: tuple[str, ...]
     check_leaks: bool
     gpu_memory: int | None = None  # in bytes, as a limit on real GPUs
+    faults: tuple[fault_plans.PlannedFault, ...] = ()
     trace_folder: str | None = None  # where ranks write their logs. No caller gives this one.
 
 
@@ -170,6 +172,7 @@ def parse_options(size: object, given: Mapping[str, object]) -> Options:
         allow_hazards=parse_hazards(given.get("allow_hazards", ())),
         check_leaks=_parse_flag("check_leaks", given.get("check_leaks", False)),
         gpu_memory=None if kind.has_gpu_model else memory,
+        faults=fault_plans.parse(given.get("faults", ()), world.size),
     )
 
 

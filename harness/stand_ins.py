@@ -61,6 +61,7 @@ class _State:
     is_on = False
     has_been_read = False  # whether Python has got a stand-in as a number, in this test
     make_storage: Callable[[int, torch.device], UntypedStorage]  # a missing one
+    finish_work_on: Callable[[UntypedStorage], None]
 
 
 state = _State()
@@ -76,6 +77,8 @@ def contents_of(tensor: Tensor) -> Contents | None:
     """Look at a plain tensor."""
     if tensor.layout is not torch.strided or not has_storage(tensor):
         return None
+    if state.is_on and tensor.is_cuda:  # a pending collective may yet bring stand-ins
+        state.finish_work_on(tensor.untyped_storage())
     return getattr(holder_of(tensor.untyped_storage()), "contents", None)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from harness import gpu_models, options
-from harness._util import host_memory, offers, scratch, sizes
+from harness._util import fault_plans, host_memory, offers, scratch, sizes
 from harness.cli.in_command import environment, folders, measures, nodes, output, some_ranks
 from harness.cli.in_command.child import Child, exit_like
 from harness.cli.in_command.summary import summarise
@@ -64,12 +64,16 @@ def _run(command: Sequence[str], settings: Settings) -> int:
     summary = summarise(settings, status, bool(watcher.job_faults))
     is_traced = trace.finish(watcher.marks)
     measures.show(summary)
-    status = _conclude(watcher, status) or (0 if is_traced else _FAULT_STATUS)
+    status = _conclude(watcher, settings, status) or (0 if is_traced else _FAULT_STATUS)
     is_written = measures.write_report(settings, summary, command, status)
     return status or (0 if is_written else _FAULT_STATUS)
 
 
-def _conclude(watcher: Watcher, status: int) -> int:
+def _conclude(watcher: Watcher, settings: Settings, status: int) -> int:
+    for fault in settings.planned_faults:
+        if fault not in watcher.injected:
+            output.say(f"error: {fault.never_came()}")
+            status = status or _FAULT_STATUS
     raised = output.raised_faults(watcher.clients, is_note=False)
     for text in (*output.raised_faults(watcher.clients, is_note=True), *raised):
         output.say(text)
@@ -224,6 +228,14 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="fail a job in which nothing has moved for that long (default: %(default)g)",
     )
     parser.add_argument(
+        "--fault",
+        dest="faults",
+        action="append",
+        default=[],
+        metavar="FAULT",
+        help=f"do this to a rank at its Nth collective, once: {fault_plans.FORMS}",
+    )
+    parser.add_argument(
         "--syncs",
         action="store_true",
         help="list the lines at which the host has waited for a GPU",
@@ -246,9 +258,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             some_ranks.settle(given)
         elif given.nodes:
             nodes.check_launch(given.command, given.nodes)
+        given.gpus, given.nodes = given.gpus or options.DEFAULT_WORLD_SIZE, given.nodes or 1
+        fault_plans.parse(given.faults, given.world_size or given.gpus * given.nodes)
     except ValueError as error:
         parser.error(str(error))
-    given.gpus, given.nodes = given.gpus or options.DEFAULT_WORLD_SIZE, given.nodes or 1
     return given
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from harness.collectives.ledger import Entry
-from harness.collectives.messages import Disagreed, Traffic
+from harness.collectives.messages import Disagreed, TimedOut, Traffic
 from harness.wire.messages import Notice, Question
 
 
@@ -51,6 +51,13 @@ class Mismatch(Question[None]):
     """
 
     notice: Disagreed
+
+
+@dataclasses.dataclass(frozen=True)
+class Overdue(Question[bool]):
+    """May the watchdog end this process? Not while a debugger holds a rank."""
+
+    notice: TimedOut
 
 
 class Fault(NamedTuple):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from harness import devices, gpu_models
-from harness._util import scratch
+from harness._util import fault_plans, scratch
 from harness.options import ROUTINGS, Options, parse_options
 from harness.sim.memory.sharing import SharedGpus
 
@@ -33,6 +33,7 @@ class Settings:
     inductor: bool | None = None
     trace: str | None = None
     report: str | None = None
+    faults: Sequence[str] = ()
     syncs: bool = False
     packages: Sequence[str] = ()
     timeout: float = TIMEOUT
@@ -80,6 +81,10 @@ class Settings:
     def seeds_folder(self) -> str:
         return os.path.join(self.folder, "seeds")
 
+    @property
+    def planned_faults(self) -> tuple[fault_plans.PlannedFault, ...]:
+        return fault_plans.parse(self.faults, self.world_size or self.gpus * self.nodes)
+
     def options(self) -> Options:
         """Return the settings as the checks take them from a marker."""
         given = {
@@ -90,7 +95,7 @@ class Settings:
             "same_line": self.same_line,
             "allow_hazards": self.allow_hazards,
         }
-        return parse_options(self.gpus, given)
+        return dataclasses.replace(parse_options(self.gpus, given), faults=self.planned_faults)
 
 
 @functools.cache  # a process must open it only once

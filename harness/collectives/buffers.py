@@ -61,10 +61,9 @@ class Index(Generic[Call]):
         if not self._until_pruning:
             self._prune()
 
-    def conflicts(self, uses: list[Use]) -> list[Call]:
-        """The calls that must end before one with these uses may start."""
-        found = dict.fromkeys(call for use in uses for call in self._users(*use))
-        return [call for call in found if not call.has_ended()]
+    def users(self, uses: list[Use]) -> list[Call]:
+        """The calls that must end before one with these uses may start. Some may have."""
+        return [*dict.fromkeys(call for use in uses for call in self._users(*use))]
 
     def _users(self, span: Span, is_write: bool) -> Iterator[Call]:
         start, end = span

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from harness.collectives.calls import Call
 
 P2P_ORDER, GROUP_ORDER = "p2p-order", "group-order"  # for allow_hazards
+# The largest send that has been seen to end in NCCL's buffers, before its recv had started.
+BUFFERED_BYTES = 32 << 20
 
 Communicator = tuple[int, ...]  # a hash of its group's name, then the two ranks if it is a pair's
 

@@ -21,7 +21,7 @@ from harness.collectives.calls import Call
 
 _EPOCH, _RECORDS, _BYTES, _WAITING, _WILDCARDS, _OFF, _TIMED_WAITS, _FUTURES, _SPILLS = range(9)
 _LOGGED = 9  # the number of the log's current segment, and its length
-# What the program itself waits for, if not that call: a later call's number, DEVICE or DESTROY.
+# What the program itself waits for, if not that call: DEVICE or DESTROY.
 _GOAL = 10
 DEVICE, DESTROY = 1 << 63, (1 << 63) + 1
 # Channels go into a small hash table, which is quick to scan. Those that find no room near their
@@ -106,6 +106,9 @@ class Peers:
 
     def call_at(self, rank: int, channel: int, position: int) -> Call | None:
         return self._pages[rank].call_at(channel, position)
+
+    def has_made(self, rank: int, channel: int, position: int) -> bool:
+        return self._pages[rank].count(channel) > position
 
     def has_forgotten(self, rank: int, channel: int, position: int) -> bool:
         """Whether ``rank`` made that call so long ago that its record has been overwritten."""

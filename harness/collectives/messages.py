@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from harness._util.fault_plans import PlannedFault
 from harness.collectives.calls import Call
 from harness.wire.messages import Notice, Question
 from harness.wire.parcels import Parcel
@@ -44,6 +45,21 @@ class BufferChanged(Notice):
     """The program wrote to a buffer of this call while it was in flight."""
 
     call: Call
+
+
+@dataclasses.dataclass(frozen=True)
+class TimedOut(Notice):
+    """The watchdog of simulated NCCL is due to end this rank."""
+
+    words: str
+    late: tuple[int, ...]  # the members that have not made the call, if that is known
+
+
+@dataclasses.dataclass(frozen=True)
+class Injecting(Question[bool]):
+    """The rank has come to a fault that the user asked for. Is it to happen?"""
+
+    fault: PlannedFault
 
 
 @dataclasses.dataclass(frozen=True)

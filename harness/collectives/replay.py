@@ -12,10 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.collectives.calls import SEND, Call
-from harness.collectives.launches import MAKING, Communicator, Kind, Launch, Part
-
-# The largest send that has been seen to end in NCCL's buffers, before its recv had started.
-BUFFERED_BYTES = 32 << 20
+from harness.collectives.launches import BUFFERED_BYTES, MAKING, Communicator, Kind, Launch, Part
 
 
 class _Meeting:

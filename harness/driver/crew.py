@@ -329,6 +329,8 @@ class Crew:
         )
         if error is None:
             return [outcome.result for outcome in supervisor.outcomes]
+        for fault in supervisor.injected:
+            add_note(error, f"As the test asks, {fault.describe()}.")
         self._record_failure(error, supervisor.outcomes)
         del supervisor  # pytest's plugins keep tracebacks, and with them this frame's variables
         raise error

@@ -15,6 +15,7 @@ _STACK_SECONDS = 2.0
 _QUIET_SECONDS = 0.015
 _MOST_THREADS = 98  # faulthandler leaves out those beyond 100, and one is the harness's own
 _LEAK_CHECK = os.path.join(PACKAGE_ROOT, "rank", "memory.py")  # which sleeps, and waits for no peer
+_TIMED_WAIT = os.path.join(PACKAGE_ROOT, "sim", "machine", "pending.py"), "wait_for_peers"
 # Where the Python side of a rank stands while C++ waits for a collective.
 _WAITING_PLACES = tuple(
     os.path.join("torch", *parts.split("/"))
@@ -70,6 +71,8 @@ def are_blocked(
             return False
         place = active[0][-1].filename
         is_ours = place.startswith(PACKAGE_ROOT) and place != _LEAK_CHECK
+        if any((each.filename, each.function) == _TIMED_WAIT for each in active[0]):
+            return False
         if rank in unconfirmed and not (is_ours or place.endswith(_WAITING_PLACES)):
             return False
     if sent != [process.sent_if_asleep() for process in sleepers]:

@@ -3,9 +3,11 @@
 import itertools
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from harness._util import PACKAGE_ROOT
+from harness._util.text import indent, name_ranks, ranks_by_value
+from harness.driver.threads import only_transfers
 from harness.wire.frames import Frame
 
 _THREAD = re.compile(
@@ -38,6 +40,22 @@ def show(frames: Sequence[Frame]) -> str:
             if source := linecache.getline(frame.filename, frame.line).strip():
                 lines.append(f"    {source}")
     return "\n".join(lines)
+
+
+def describe(threads: Mapping[int, list[list[Frame]]]) -> list[str]:
+    """Show the threads of each rank. Ranks that stand at the same place share an entry."""
+    shown = {
+        rank: "\nand in another thread:\n".join(show(trim(frames)) for frames in _without_ours(own))
+        for rank, own in threads.items()
+    }
+    return [
+        f"Stack of {name_ranks(ranks)}:\n{indent(stack or '(no answer)')}"
+        for stack, ranks in ranks_by_value(shown).items()
+    ]
+
+
+def _without_ours(threads: list[list[Frame]]) -> list[list[Frame]]:
+    return threads[:1] + [frames for frames in threads[1:] if not only_transfers(frames)]
 
 
 def _frame(filename: str, line: str, function: str) -> Frame:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from harness import protocol
-from harness._util.text import indent, name_ranks, ranks_by_value
+from harness._util.fault_plans import PlannedFault
+from harness._util.text import name_ranks, ranks_by_value
 from harness.collectives.in_driver.monitor import Monitor, RankStates, Stranded
-from harness.collectives.messages import CallTensors
-from harness.driver import console, probes, stacks
+from harness.collectives.messages import CallTensors, Injecting, TimedOut
+from harness.driver import console, lateness, probes, stacks
 from harness.driver.clock import Clock
 from harness.driver.listener import Listener
 from harness.driver.outcomes import Outcome, describe_death
@@ -27,6 +28,7 @@ from harness.errors import (
     add_note,
 )
 from harness.wire import messages
+from harness.wire.frames import Frame
 
 START_UP_SECONDS = 300.0
 _TICK = 0.02
@@ -57,6 +59,8 @@ class Supervisor:
         self.diagnosis: BaseException | None = None
         self.hung_up: set[int] = set()
         self.saw_late_import = False
+        self.injected: list[PlannedFault] = []
+        self._overdue: tuple[int, TimedOut] | None = None
         self._processes = processes
         self._selector = selector
         self._listener = listener
@@ -90,7 +94,7 @@ class Supervisor:
                     self._next_check = time.monotonic() + tick / 2
         except BaseException as error:  # Ctrl-C, or another plugin's timeout
             if not (self._turns.waiting or isinstance(error, KeyboardInterrupt | NodeLost)):
-                for line in self._describe_stacks(self._record_stacks()):
+                for line in stacks.describe(self._record_stacks()):
                     add_note(error, line)
             self._stop()
             raise
@@ -188,6 +192,18 @@ class Supervisor:
     def _on_late_import(self, rank: int, _: messages.ImportedLate) -> None:
         self.saw_late_import = True
 
+    def _on_injecting(self, rank: int, injecting: Injecting) -> None:
+        self.injected.append(injecting.fault)
+        self._processes[rank].send(messages.encode(messages.Answer(True)))
+
+    def _on_timed_out(self, rank: int, notice: TimedOut) -> None:
+        self._overdue = self._overdue or (rank, notice)
+
+    @property
+    def _sacrificed(self) -> set[int]:
+        """The ranks that the test has had killed, or stalled for ever. That is no failure."""
+        return {fault.rank for fault in self.injected if fault.ends_rank}
+
     def _serve_debugger(self) -> None:
         self._drain()
         self._listener.output.flush()
@@ -206,7 +222,9 @@ class Supervisor:
         for source in ("channel", "stacks"):
             self._read(process, source)
         outcome = self.outcomes[process.rank]
-        if process.rank in self._present and not (outcome.stopped or outcome.failure):
+        if process.rank in self._present - self._sacrificed and not (
+            outcome.stopped or outcome.failure
+        ):
             outcome.death = describe_death(process.exit_code)
             outcome.stack = stacks.trim(next(iter(process.threads()), []))
         self._ended(outcome)
@@ -258,8 +276,16 @@ class Supervisor:
 
     def _check_progress(self) -> None:
         now = self._clock.now()
+        if self._overdue is not None:
+            threads = self._record_stacks()
+            self.diagnosis = self.diagnosis or lateness.watchdog_error(*self._overdue, threads)
+            self._stop()
+            return
         if self._check_collectives():
             return
+        if self._running <= self._sacrificed:
+            for rank in self._running:
+                self._processes[rank].kill()
         if self._first_exit and now > self._first_exit + _HANG_UP_AFTER[self._monitor.is_on]:
             self._hang_up_ended_ranks()
         if self._first_failure and now > self._first_failure + _STRAGGLER_SECONDS:
@@ -274,6 +300,7 @@ class Supervisor:
     def _check_collectives(self) -> bool:
         """Ask the monitor for a fault, and return whether the task was stopped."""
         failed = [o.rank for o in self.outcomes if o.rank not in self._running and not o.returned]
+        failed += self._sacrificed - self._running
         states = RankStates(self._running, self._gathering.keys(), failed)
         finding = self._monitor.check(states, self._probe)
         if isinstance(finding, Stranded):
@@ -302,28 +329,19 @@ class Supervisor:
                 self.hung_up.add(outcome.rank)
                 self._processes[outcome.rank].send(messages.encode(protocol.HangUp()))
 
-    def _record_stacks(self) -> dict[int, str]:
-        """Ask the running ranks where they are. Returns each one's threads, as text."""
-        shown = {}
-        running = [self._processes[rank] for rank in self._running]
-        for rank, threads in probes.dump_stacks(running).items():
-            trimmed = list(map(stacks.trim, threads))
-            self.outcomes[rank].stack = trimmed[0] if trimmed else []
-            shown[rank] = "\nand in another thread:\n".join(map(stacks.show, trimmed))
-        return shown
+    def _record_stacks(self) -> dict[int, list[list[Frame]]]:
+        """Ask the running ranks where they are. Returns each one's threads."""
+        dumps = probes.dump_stacks([self._processes[rank] for rank in self._running])
+        for rank, threads in dumps.items():
+            self.outcomes[rank].stack = stacks.trim(threads[0]) if threads else []
+        return dumps
 
-    def _describe_stacks(self, threads: dict[int, str]) -> list[str]:
-        return [
-            f"Stack of {name_ranks(ranks)}:\n{indent(stack or '(no answer)')}"
-            for stack, ranks in ranks_by_value(threads).items()
-        ]
-
-    def _describe_timeout(self, threads: dict[int, str]) -> str:
+    def _describe_timeout(self, threads: dict[int, list[list[Frame]]]) -> str:
         limit = f"{self._timeout:g} s"
         if self._clock.now() <= self._timeout:
             limit = f"{START_UP_SECONDS:g} s of imports, or of one debugger command"
         lines = [f"{name_ranks(self._running)} did not finish within {limit}."]
-        lines += self._describe_stacks(threads)
+        lines += stacks.describe(threads)
         ended = {o.rank: o for o in self.outcomes if o.rank not in self._running}
         fates = {rank: "returned" if o.returned else o.summary for rank, o in ended.items()}
         for fate, ranks in ranks_by_value(fates).items():
@@ -373,6 +391,8 @@ class Supervisor:
 _OWN_HANDLERS: dict[type, Callable[[Supervisor, int, Any], None]] = {
     protocol.Done: Supervisor._on_done,
     protocol.Failing: Supervisor._on_failing,
+    Injecting: Supervisor._on_injecting,
+    TimedOut: Supervisor._on_timed_out,
     protocol.Gather: Supervisor._on_gather,
     protocol.Prompt: Supervisor._on_prompt,
     protocol.Warned: Supervisor._on_warning,

@@ -35,7 +35,7 @@ _WRAPPERS = tuple(
 )
 # simcuda's threads that finish calls which the program has already made.
 _TRANSFERS = tuple(
-    os.path.join(PACKAGE_ROOT, "sim", "nccl", name) for name in ("deferring.py", "transfers.py")
+    os.path.join(PACKAGE_ROOT, "sim", name) for name in ("machine/pending.py", "nccl/watchdog.py")
 )
 _TORCH_FUTURES = "torch/futures/__init__.py"
 _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
@@ -44,7 +44,7 @@ _QUEUE_FEEDER = vars(multiprocessing.queues.Queue)["_feed"].__func__
 def is_idle(frames: Sequence[Frame]) -> bool:
     """Whether the thread will make no call unless another thread of its process wakes it."""
     frames = [each for each in frames if each.filename not in _WRAPPERS] or frames
-    return _waits_for_a_thread(frames) or _only_serves(frames) or _only_transfers(frames)
+    return _waits_for_a_thread(frames) or _only_serves(frames) or only_transfers(frames)
 
 
 def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
@@ -71,9 +71,9 @@ def _only_serves(frames: Sequence[Frame]) -> bool:
     )
 
 
-def _only_transfers(frames: Sequence[Frame]) -> bool:
+def only_transfers(frames: Sequence[Frame]) -> bool:
     """Whether the thread waits for gloo, and is not inside a callback of the user's."""
-    own = [each.filename for each in frames if each.filename != threading.__file__]
+    own = [f.filename for f in frames if f.filename not in (threading.__file__, *_WRAPPERS)]
     inner = (name.startswith(PACKAGE_ROOT) or name.endswith(_TORCH_FUTURES) for name in own)
     return bool(own) and own[0] in _TRANSFERS and all(inner)
 

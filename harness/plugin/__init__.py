@@ -63,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "ranks(*sizes, device=None, backend=None, init=True, timeout=120, fresh=False, "
         "verify=None, same_line=False, allow_hazards=(), check_leaks=False, share_gpu=False, "
         "gpu_model=None, gpu_memory=None, "
-        "shapes_only=False, routing='balanced', nodes=1, inductor=None): "
+        "shapes_only=False, routing='balanced', nodes=1, inductor=None, faults=()): "
         "run the test's body on that many ranks, once for each size and device.",
     )
     chosen, machines = settings.read(config), config.stash.get(torchrun.MACHINES, Machines())

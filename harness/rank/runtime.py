@@ -134,6 +134,7 @@ class Runtime:
         with self.kind.named_range(name):
             yield
             self.synchronize()
+            self.interceptor.injector.require_all_injected()
 
     def synchronize(self) -> None:
         self.kind.synchronize(self.world.device)

@@ -11,11 +11,19 @@ from harness.gpu_models import GpuModel
 from harness.sim import checkpoints
 from harness.sim.kernels.attention import rules as attention
 from harness.sim.machine import machine
+from harness.sim.machine.activity import activity
+from harness.sim.machine.pending import pending
 from harness.sim.memory import storages, usage
 from harness.sim.memory.sharing import SharedGpus
-from harness.sim.nccl import futures
 from harness.sim.races import checker, findings
-from harness.sim.torch_api import identity, shapes_only, statistics, stream_history
+from harness.sim.torch_api import (
+    graph_trees,
+    graphs,
+    identity,
+    shapes_only,
+    statistics,
+    stream_history,
+)
 from harness.stand_ins import state
 
 # The modules with an install(), by folder. The general kernels of ops come before all others.
@@ -29,7 +37,7 @@ _NAMES = {
     "races": "threads locks pinned arrays exemptions",
     "torch_api": """
         placement storage_methods dlpack streams backward backward_pass autocast bindings
-        statistics roles legacy_types comm refusals ipc identity compiling
+        statistics roles legacy_types comm refusals ipc identity graphs compiling graph_trees
     """,
 }
 _PARTS = [
@@ -60,10 +68,12 @@ def choose_gpus(model: GpuModel, shared: SharedGpus | None) -> None:
     attention.set_default_order()
     if shared is not None:
         usage.share(shared)
+        activity.join(shared.common_memory())
 
 
 def leave_out_values(routing: str) -> None:
     """Turn ``shapes_only`` on, for the rest of this process."""
+    state.finish_work_on = storages.finish_work_on
     shapes_only.install(routing)
     checkpoints.install(os.environ[DIVERTED])
 
@@ -78,11 +88,13 @@ def end_all_work() -> None:
 
 def reset(index: int) -> None:
     """Between tests: put this thread back on that device and the default streams."""
+    graphs.abandon_captures()
+    graph_trees.steps.reset()
     end_all_work()
     machine.here.thread.streams = {}
     machine.exchange_index(index)
     stream_history.reset()
-    futures.unfinished.clear()
+    pending.settle()
     statistics.reset()
     storages.end_step()
     state.has_been_read = machine.has_unfused_code = False

@@ -41,8 +41,11 @@ class _Simulated(DeviceKind):
         checker.configure(verify=verify, allow_hazards=allow_hazards)
 
     def conclude(self, error: BaseException | None) -> BaseException | None:
+        from harness.sim.machine.pending import pending
         from harness.sim.races import findings
 
+        if error is not None:  # its peers may never come, and the hang would hide the cause
+            pending.settle()
         return findings.conclude(error)
 
     @contextlib.contextmanager
@@ -143,9 +146,11 @@ class SimCuda(_Simulated):
         return nvtx_range(name)
 
     def synchronize(self, device: "torch.device") -> None:
-        """Wait for nothing: a real wait would stand in for one that the test lacks."""
+        """Order nothing: a real wait would stand in for one that the test lacks."""
         from harness.sim import install
+        from harness.sim.machine import machine
 
+        machine.finish_awaited_work()
         install.end_all_work()
 
     def reset(self, device: "torch.device") -> None:

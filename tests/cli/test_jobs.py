@@ -51,12 +51,11 @@ CORRECT = """
 
     @job
     def own_failure(rank):
+        dist.barrier()
         if rank:
             raise SystemExit(3)
-        try:
-            add_up(rank)
-        except RuntimeError:
-            sys.exit(4)
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+        add_up(rank)  # in which the watchdog ends it
 """
 FAULTY = """
     @job
@@ -138,7 +137,7 @@ def test_correct_jobs_raise_no_alarm(machine):
         "never_waited 0 0",
         "expected 0 0",
         "expected_race 0 0",
-        "own_failure 4 3",
+        "own_failure -6 3",
     ], result.stderr
     assert (result.returncode, reports(result)) == (0, {})
     assert "warning" not in result.stderr

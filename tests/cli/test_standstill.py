@@ -21,7 +21,7 @@ def test_a_hang_with_no_proof_is_shown_and_then_ended(machine):
     rows = [line.split() for line in notice.splitlines()]
     assert ["0", "all_reduce", "sum", "float32[3]", machine.line_of("dist.all_reduce")] in rows
     assert ["1", "no", "collective", machine.line_of("while rank")] in rows
-    assert "time.sleep(0.5)" in verdict.partition("In rank 1:")[2]
+    assert "time.sleep(0.5)" in verdict.partition("Stack of rank 1:")[2]
     assert "The last collectives of each rank" in verdict
 
 

@@ -109,7 +109,7 @@ REPORTS = {
     one_gather_per_item: r"(?s)rank 1 returned.* 0 +all_gather .*agreed on.* 0-1 +all_gather",
     fsdp2_with_a_parameter_unused_on_one_rank: r"(?s)disagree on the shape.*py:\d+",
     ddp_with_uneven_batches: r"(?s)rank 0 returned.* 1 +all_reduce .*py:\d+",
-    cycle_of_groups: r"ranks 0-1 wait for each other",
+    cycle_of_groups: r"ranks 0-1 (would )?wait for each other",
     cycle_of_functional_collectives: r"ranks 0-1 wait for each other",
     both_in_recv: r"(?s)0 +recv float32\[1\] from 1 .*1 +recv float32\[1\] from 0",
     wrong_tag: r"(?s)send float32\[1\] to 1 .*recv float32\[1\] from 0 tag=1",

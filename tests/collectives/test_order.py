@@ -463,14 +463,14 @@ def test_a_hang_in_synchronize_says_so():
     assert "On ranks 0-1, that is inside synchronize()" in report_of(two_groups, "synchronize")
 
 
-def test_a_hang_behind_a_message_names_the_call_that_is_waited_for():
+def test_a_hang_behind_a_message_names_that_message():
     def reduce_between(world):
         receiving = dist.irecv(one(world), 1 - world.rank)
         dist.all_reduce(one(world))
         wait_for(dist.isend(one(world), 1 - world.rank), receiving)
 
     report = report_of(reduce_between)
-    assert "part of the wait for all_reduce" in report and "batch_isend_irecv" in report
+    assert "recv float32[1]" in report and "batch_isend_irecv" in report
     assert "allow_hazards=['p2p-order']" in report
     run(reduce_between, allow_hazards=["p2p-order"])
 

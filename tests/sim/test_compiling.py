@@ -97,12 +97,6 @@ def test_a_graph_follows_the_current_device(world):
             assert [each.device.index for each in run(torch.ones(1))] == [index] * 2
 
 
-@pytest.mark.ranks(2, device="simcuda")
-def test_the_cudagraphs_backend_is_refused(world):
-    with pytest.raises(RuntimeError, match="cudagraphs backend cannot run on simcuda"):
-        torch.compile(lambda x: x + 1, backend="cudagraphs")(torch.ones(1, device="cuda"))
-
-
 def test_dynamos_device_interface(world):
     interface = torch._dynamo.device_interface.get_interface_for_device(world.device)
     assert (interface.current_device(), interface.device_count()) == (

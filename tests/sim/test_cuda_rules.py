@@ -405,5 +405,3 @@ def test_kernels_that_only_a_gpu_could_judge_are_reported(world):
     x = ones(1, 1, 4, 9, dtype=torch.half)[..., :8]
     with unchecked("attention on a query"):
         F.scaled_dot_product_attention(x, x, x)
-    with unchecked("torch.compile's CUDA graphs"):
-        torch.compile(lambda x: x + 1, mode="reduce-overhead")(x)

@@ -284,24 +284,26 @@ def test_the_copies_that_gloo_reduces_are_not_the_users(world):
 
 @pytest.mark.ranks(2, device="simcuda")
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_rebuilt_collective_reports_its_timeout(world):
-    groups = [dist.new_group(timeout=datetime.timedelta(seconds=30)) for _ in range(4)]
+def test_a_rebuilt_collective_reports_its_timeout(world, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
     x, own = full(world, 2, 1), full(world, 1, 0)
-    if world.rank == 0:
-        for group in groups:
+
+    def coalesced(group):
+        with dist._coalescing_manager(group):
+            scatter_single(own, x, group=group)
+            scatter_single(own.clone(), x, group=group)
+
+    for call in (
+        lambda group: scatter_single(own, x, group=group),
+        coalesced,
+        lambda group: dist.all_to_all([own, own.clone()], list(x.split(1)), group),
+        lambda group: funcol.reduce_scatter_tensor(x, "sum", 0, group).wait(),
+    ):
+        group = dist.new_group(timeout=datetime.timedelta(seconds=30))
+        if world.rank == 0:
             group.set_timeout(datetime.timedelta(milliseconds=50))
-        with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
-            scatter_single(own, x, group=groups[0])
-        with (
-            pytest.raises(RuntimeError, match=r"Timed out|timeout"),
-            dist._coalescing_manager(groups[1]),
-        ):
-            scatter_single(own, x, group=groups[1])
-            scatter_single(own.clone(), x, group=groups[1])
-        with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
-            dist.all_to_all([own, own.clone()], list(x.split(1)), groups[2])
-        with pytest.raises(RuntimeError, match="Timed out"):  # which C++ waits for
-            funcol.reduce_scatter_tensor(x, "sum", 0, groups[3]).wait()
+            with pytest.raises(dist.DistBackendError, match="Watchdog caught"):
+                call(group), torch.cuda.synchronize()
     world.gather(None)
 
 

@@ -32,12 +32,13 @@ LEGACY = {
 }
 STORAGES = {**LEGACY, "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128}
 REFUSED = """
-    CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data
+    export_dot export_graph_data
     HostMemPool CUDAPluggableAllocator LocalizedAllocator change_current_allocator
     clock_rate memory_usage power_draw temperature utilization
     current_blas_handle current_solver_handle GreenContext gds.GdsFile
     jiterator._JittedFunction.__call__ tunable.enable nccl.unique_id nccl.init_rank
 """.split()  # noqa: SIM905
+GRAPHS = ["CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"]  # in test_graphs.py
 # Plain Python and constants, which ask nothing of a device.
 INERT = """
     AcceleratorError CudaError DeferredCudaCallError OutOfMemoryError cudaStatus has_half has_magma
@@ -405,7 +406,7 @@ def test_a_refusal_says_what_is_missing_and_what_to_do(world):
         lambda: cuda.ExternalStream(0xDEAD0000),
         cuda.Event(interprocess=True).ipc_handle,
     ]
-    for call in (*calls, getattr(torch.accelerator, "Graph", cuda.CUDAGraph)):
+    for call in calls:
         with pytest.raises(NotImplementedError, match=r"on simcuda, which has no .*device='cuda'"):
             call()
 
@@ -421,7 +422,7 @@ def test_every_public_name_is_listed(world):
 
     public = {name for name in dir(cuda) if name[0] != "_" and is_offered(name)}
     listed = {name for probe in PROBES.values() for name in probe.names}
-    listed |= {*REFUSED, *INERT, "device_memory_used", "list_gpu_processes"}
+    listed |= {*REFUSED, *INERT, *GRAPHS, "device_memory_used", "list_gpu_processes"}
     assert public - listed == {"get_amp_supported_dtype"}  # which autocast asks a renamed backend
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import cast
 
-from harness.cli.in_command import stuck
+from harness.cli.in_command import output, stuck
 from harness.cli.in_command.clients import Client, Member
 from harness.cli.messages import Dismiss, Join, Leave, PrepareToEnd
 from harness.cli.settings import Settings
@@ -15,8 +15,8 @@ from harness.collectives import deadlocks, ledger
 from harness.collectives.calls import NEW_GROUP
 from harness.collectives.in_driver import reports
 from harness.collectives.in_driver.monitor import Monitor, RankStates
-from harness.collectives.messages import Disagreed, Traffic
-from harness.driver import probes
+from harness.collectives.messages import Disagreed, TimedOut, Traffic
+from harness.driver import lateness, probes
 from harness.driver.process import RankProcess
 
 _FLUSH_SECONDS = 5.0  # for a rank to get ready for its end. Then it is killed.
@@ -111,6 +111,19 @@ class Job:
         self._end_if_abandoned(rank, [deadlocks.awaited(self._ledger.pages, rank, entry)])
         if self._end_by is None:
             self.members[rank].client.answer()
+
+    def judge_overdue(self, rank: int, notice: TimedOut, *, is_fault: bool) -> None:
+        """Answer a watchdog that is due to end its process, after a look at the late ranks."""
+        threads = self.find_threads()
+        if may_end := not stuck.is_being_debugged(threads):
+            error = lateness.watchdog_error(rank, notice, threads)
+            if notice.late and not set(notice.late) & threads.keys():
+                pass  # they have failed, which is the cause, and this rank says the rest itself
+            elif is_fault:
+                self._note(error)
+            else:
+                output.say(output.job_fault(self.number, self.test, error))
+        self.members[rank].client.answer(value=may_end)
 
     def note_leave(self, rank: int, leave: Leave) -> None:
         if leave.has_failed and leave.traffic is not None:  # perhaps for a wait inside C++

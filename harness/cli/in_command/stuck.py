@@ -1,9 +1,7 @@
 """Saying where the ranks of a job are, when it stands still and no deadlock can be proved."""
 
-import os
 from collections.abc import Mapping, Sequence
 
-from harness._util.text import indent, name_ranks, ranks_by_value
 from harness.collectives.in_driver import reports
 from harness.collectives.ledger import Page
 from harness.driver import stacks
@@ -13,7 +11,6 @@ from harness.wire.frames import Frame
 Threads = Mapping[int, list[list[Frame]]]  # by rank, with its main thread first
 # In pdb and its kin, and in debugpy and PyCharm.
 _WAITS_FOR_USER = ("user_line", "user_return", "user_call", "user_exception", "do_wait_suspend")
-_LIBRARIES = (f"{os.sep}torch{os.sep}", os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 
 def is_being_debugged(threads: Threads) -> bool:
@@ -30,7 +27,10 @@ def places(threads: Threads, pages: Sequence[Page], seconds: float, timeout: flo
     rows = {}
     for rank, of_rank in threads.items():
         entry = pages[rank].awaited()
-        rows[rank] = "no collective" if entry is None else entry.call.describe(), _place(of_rank)
+        if entry is None:
+            rows[rank] = "no collective", _place(of_rank)
+        else:  # it may wait at a later line, or at its exit
+            rows[rank] = reports.row(entry.call)
     return (
         f"nothing has moved for {seconds:g} s. It fails after {timeout:g} s (--timeout).\n"
         + reports.table(("waits in", "at"), rows)
@@ -38,13 +38,7 @@ def places(threads: Threads, pages: Sequence[Page], seconds: float, timeout: flo
 
 
 def timed_out(threads: Threads, pages: Sequence[Page], timeout: float) -> RankTimeout:
-    shown = {
-        rank: "\nAnother thread:\n".join(stacks.show(stacks.trim(frames)) for frames in of_rank)
-        for rank, of_rank in threads.items()
-    }
-    lines = [f"no rank has computed, read or written for {timeout:g} s."]
-    for text, ranks in ranks_by_value(shown).items():
-        lines += [f"In {name_ranks(ranks)}:", indent(text or "It did not answer.")]
+    lines = [f"no rank has computed, read or written for {timeout:g} s.", *stacks.describe(threads)]
     lines += [reports.latest_calls(pages), "If the job is meant to idle, raise --timeout."]
     return RankTimeout("\n".join(filter(None, lines)))
 
@@ -53,7 +47,9 @@ def _place(of_rank: list[list[Frame]]) -> str:
     """Find the main thread's innermost line that is not torch's or Python's."""
     if not of_rank:
         return "it did not answer"
+    from harness._util.callers import is_machinery  # late, since it imports torch
+
     frames = stacks.trim(of_rank[0])
-    own = [each for each in frames if not any(part in each.filename for part in _LIBRARIES)]
+    own = [each for each in frames if not is_machinery(each.filename)]
     frame = (own or frames)[-1]
-    return f"{frame.filename.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
+    return reports.place(frame.filename, frame.line)

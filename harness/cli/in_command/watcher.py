@@ -5,12 +5,14 @@ import socket
 import time
 from collections.abc import Collection
 
+from harness._util.fault_plans import PlannedFault
 from harness.cli import messages
 from harness.cli.in_command import output, stuck, unreached
 from harness.cli.in_command.clients import Client
 from harness.cli.in_command.jobs import Job
 from harness.cli.in_command.standstill import Standstill
 from harness.cli.settings import Settings
+from harness.collectives.messages import Injecting
 from harness.tracing.records import Fault, now
 
 _TICK = 0.02
@@ -29,6 +31,7 @@ class Watcher:
         self.job_faults: list[tuple[int, Exception]] = []  # with the job's number, already shown
         self.marks: list[Fault] = []  # the same, for a trace
         self.jobs_started = 0
+        self.injected: set[PlannedFault] = set()
         self._settings = settings
         self._warnings: set[str] = set()
         self._jobs: list[Job] = []
@@ -148,6 +151,20 @@ class Watcher:
             case messages.Join():
                 job = self._job_of[client] = self._job_for(message)
                 job.admit(client, message.rank)
+            case Injecting(fault):
+                if is_first := fault not in self.injected:  # a job that is restarted is spared
+                    self.injected.add(fault)
+                    output.say(f"as --fault asks, {fault.describe()}.")
+                client.answer(value=is_first)
+            case messages.Overdue(notice):
+                if (its := self._job_of.get(client)) in self._jobs and client.rank is not None:
+                    assert its is not None
+                    # After a fault on demand, what counts is whether the launcher recovers.
+                    its.judge_overdue(
+                        client.rank, notice, is_fault=not any(f.ends_rank for f in self.injected)
+                    )
+                else:
+                    client.answer(value=True)
             case _ if (its := self._job_of.get(client)) in self._jobs:
                 assert its is not None and client.rank is not None
                 _handle_in_job(its, client.rank, message)

@@ -20,6 +20,7 @@ from harness.cli.messages import Join, Leave, ReadyToEnd
 from harness.cli.settings import Settings
 from harness.collectives import ledger
 from harness.collectives.in_rank.intercept import Interceptor
+from harness.errors import CollectiveHazard
 from harness.rank import tracing
 from harness.sim.machine import machine
 
@@ -95,11 +96,25 @@ class Process:
 
     def _leave(self) -> None:
         if self._orders is not None:
+            if not (self._has_aborted or self._exit.is_failing()):
+                self._finish_work()
             self._orders, self._warnings.seat = None, (None, None)
             leave = Leave(self._has_aborted or self._exit.is_failing(), self.tracker.traffic())
             self.tracker.leave_seat()
             with contextlib.suppress(OSError, EOFError):  # the command has ended
                 self._link.ask(leave)
+
+    def _finish_work(self) -> None:
+        """End what the program has queued. No wait of its own is left to raise an error of that."""
+        try:
+            machine.finish_awaited_work()
+        except dist.DistBackendError:  # for a peer that has failed, and is reported itself
+            pass
+        except Exception as error:
+            text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            self._warnings.follow(
+                CollectiveHazard(f"work behind a collective failed: {text}"), None
+            )
 
     def _finish(self) -> None:
         self._leave()

@@ -4,10 +4,11 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 
-from harness.cli.messages import LostPeer
+from harness.cli.messages import LostPeer, Overdue
 from harness.collectives import ledger
 from harness.collectives.calls import Call
 from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Result, Tracker
+from harness.collectives.messages import TimedOut
 from harness.sim.nccl import absent
 from harness.wire.link import Link
 
@@ -45,11 +46,24 @@ class JobTracker(Tracker):
             raise
 
     def note_error(self, error: BaseException, posted: PostedCall | None = None) -> None:
+        if _CLOSED.search(str(error)) and not hasattr(error, "was_timed") and posted is not None:
+            self.note_lost_peer(posted)
+        super().note_error(error, posted)
+
+    def note_lost_peer(self, posted: PostedCall) -> None:
         """Ask harness-sim whether a closed connection means a deadlock.
 
         Under the marker a rank that has returned keeps its connections. Here it may exit.
         """
-        is_lost = _CLOSED.search(str(error)) and not hasattr(error, "was_timed")
-        if self.is_on and is_lost and posted is not None:
+        if self.is_on:
             self.link.ask(LostPeer(ledger.Entry(posted.channel, posted.position, posted.call)))
-        super().note_error(error, posted)
+
+    @property
+    def may_lose_peers(self) -> bool:
+        return True
+
+    def report_timeout(self, words: str, late: tuple[int, ...]) -> bool:
+        try:
+            return self.link.ask(Overdue(TimedOut(words, late)))
+        except (OSError, EOFError):  # the command has ended
+            return True

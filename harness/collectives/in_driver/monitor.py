@@ -124,7 +124,7 @@ class Monitor:
         stuck = deadlocks.stuck_ranks(needs, ended)
         if not stuck:
             self._suspected_at = 0.0
-            return None
+            return self._prove_cycle(states, probe) if is_still else None
         if deadlocks.stuck_ranks(stuck, states.failed) and states.failed:
             in_new_group = (r for r, own in stuck.items() if own[0].call.name == NEW_GROUP)
             return Stranded([*stuck], [rank for rank in in_new_group if pages[rank].is_waiting])
@@ -201,6 +201,16 @@ class Monitor:
         self._probe_pause = min(2 * self._probe_pause, _LONGEST_PROBE_PAUSE)
         self._next_probe = time.monotonic() + self._probe_pause
         return None
+
+    def _prove_cycle(self, states: RankStates, probe: Probe) -> Exception | None:
+        """Find ranks that have all made their calls, but have each queued one behind another.
+
+        They really hang, so no hazard can allow it.
+        """
+        waits = [self._pages[rank].awaited() for rank in {*states.running} - {*states.gathering}]
+        if states.failed or not waits or any(each is None or each.call.times_out for each in waits):
+            return None
+        return self._order.deadlock(()) if probe(states.running, states.running) else None
 
     def _verify(self, rank: int, told: CallTensors) -> None:
         sides = self._all_sides(rank, told)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from harness._util.text import name_ranks, ranks_by_value, spans
 from harness.collectives.calls import Call
 from harness.collectives.in_driver import reports
-from harness.collectives.launches import MAKING, P2P_ORDER, Kind
+from harness.collectives.launches import MAKING, Kind
 from harness.collectives.ledger import DESTROY, DEVICE, Page
 from harness.collectives.replay import Pending, Wait
 from harness.errors import Deadlock
@@ -46,12 +46,11 @@ def real_hang(stuck: Mapping[int, Page], cycle: Sequence[Wait]) -> str:
     """The advice for ranks that really wait for each other, if NCCL's order has a part in it."""
     goals = {rank: goal for rank, page in stuck.items() if (goal := _goal_of(page))}
     lines = [f"On {name_ranks(ranks)}, {goal}" for goal, ranks in ranks_by_value(goals).items()]
-    is_behind = any(page.goal not in (0, DEVICE, DESTROY) for page in stuck.values())
     if cycle:
         lines.append(_explanation(cycle))
     elif lines:
-        lines += [_ONE_COMMUNICATOR] * is_behind + [_COMMON_ORDER]
-    return "\n".join(lines) + (f" {_opt_out(P2P_ORDER)}" if is_behind else "")
+        lines.append(_COMMON_ORDER)
+    return "\n".join(lines)
 
 
 def _goal_of(page: Page) -> str:
@@ -59,9 +58,6 @@ def _goal_of(page: Page) -> str:
         return "that is inside synchronize(), which waits for every call on the device."
     if page.goal == DESTROY:
         return "that is inside destroy_process_group(), which waits for every call of the group."
-    if entry := page.entry(page.goal):
-        call, place = reports.row(entry.call)
-        return f"that is part of the wait for {call} at {place}, which is queued behind it."
     return ""
 
 

@@ -120,7 +120,10 @@ def table(heading: Row, *sections: Mapping[int, Row]) -> str:
 def where(call: Call) -> str:
     if call.line is None:
         return "" if call.name == GATHER else "inside torch"
-    filename, line = call.line
+    return place(*call.line)
+
+
+def place(filename: str, line: int) -> str:
     with contextlib.suppress(FileNotFoundError):
         filename = filename.removeprefix(os.getcwd() + os.sep)
     return f"{filename}:{line}"

@@ -7,6 +7,7 @@ Calls made directly on a backend object bypass it.
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -25,10 +26,13 @@ from harness.collectives.buffers import uses_of
 from harness.collectives.calls import NEW_GROUP, SPLIT, Call
 from harness.collectives.in_rank import arguments, hazards, nccl, timeouts
 from harness.collectives.in_rank.deferred_warnings import Line
+from harness.collectives.in_rank.following import TrackedFollower
+from harness.collectives.in_rank.injecting import Injector
 from harness.collectives.in_rank.observers import observers
 from harness.collectives.in_rank.order import Order, Route
 from harness.collectives.in_rank.tensor_copies import TensorCopies
 from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Tracker
+from harness.collectives.in_rank.waits import launching
 from harness.collectives.in_rank.works import Works
 from harness.collectives.launches import Kind
 from harness.collectives.recording import CollectiveLog
@@ -77,9 +81,12 @@ class Interceptor:
 
     def __init__(self, tracker: Tracker, kind: DeviceKind) -> None:
         self._launcher = kind.collective_launcher()
+        self._is_captured = getattr(self._launcher, "is_captured", lambda keys: False)
         self._tracker = tracker
+        self._unposted = TrackedFollower(tracker)
+        self.injector = Injector(tracker, getattr(self._launcher, "finish_awaited_work", bool))
         self.order = Order(tracker)
-        self.works = Works(tracker, self.order)
+        self.works = Works(tracker, self.order, self._launcher is not None)
         for observer in (self.order, self.works):
             kind.watch_waits(observer)
         self._logs: list[CollectiveLog] = []
@@ -124,7 +131,9 @@ class Interceptor:
         self.order.begin_epoch()
         self._tracker.begin_epoch(options)
         self.works.begin_epoch()
-        self._set_kernels(self._tracker.is_on or bool(self._logs or self._launcher or observers))
+        self.injector.begin_epoch()
+        is_needed = self._logs or self._launcher or observers or self.injector.due
+        self._set_kernels(self._tracker.is_on or bool(is_needed))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[CollectiveLog]:
@@ -171,6 +180,9 @@ class Interceptor:
         __tracebackhide__ = True
         if self._refusal:
             raise HarnessError(f"{reader.name} was called {self._refusal}")
+        if self._is_captured(keys):
+            return redispatch(keys & BELOW_BACKEND_SELECT, *args)
+        launching.follower = self._unposted
         group = reader.group(args)
         inputs, outputs = reader.tensors(args)
         caller = sys._getframe().f_back  # None in one of torch's own threads
@@ -199,6 +211,8 @@ class Interceptor:
         onward = keys & BELOW_BACKEND_SELECT, *args
         if known is None:
             return redispatch(*onward)
+        if self.injector.due:
+            self.injector.before_call()
         for observer in observers:
             observer.called(known.prepared, known.is_checked)
         try:
@@ -242,7 +256,7 @@ class Interceptor:
             call = call._replace(times_out=True)
         prepared = self._tracker.prepare(call, nccl.shared_name(group))
         is_checked = not groups.is_fake(group)
-        is_batchable = is_stream_ordered or backend.is_simulated or not tensors
+        is_batchable = is_stream_ordered or not tensors
         facts = from_python, is_direct, is_stream_ordered, is_batchable, is_checked
         return _CachedCall(prepared, found, *facts, timeout)
 
@@ -282,11 +296,9 @@ class Interceptor:
             self.works.unverified.end_before(prepared.group_name, uses_of(inputs, outputs))
         posted = tracker.post(prepared)
         posted.is_direct, posted.is_stream_ordered = is_direct, is_stream_ordered
-        posted.timeout, posted.route, posted.is_async = (
-            known.timeout,
-            known.route,
-            known.is_async,
-        )
+        posted.route, posted.is_async = known.route, known.is_async
+        if call.times_out:
+            posted.deadline = time.monotonic() + known.timeout
         batch = self.works.open_batch(posted) if is_batchable else None
         if batch is None and known.route is not None:
             posted.issued = self.order.issue([posted], Kind.SINGLE)
@@ -301,6 +313,8 @@ class Interceptor:
                 )
                 if is_direct:
                     args = posted.copies.watch_writes(args)
+            if self._launcher is not None:
+                launching.follower = TrackedFollower(tracker, posted)
             result = launch(*args)
         except Exception as error:
             tracker.note_error(error, posted)  # first, so that a report can show the call
@@ -309,6 +323,8 @@ class Interceptor:
                 tracker.retract(posted)
                 self.order.withdraw(posted.issued)
             raise
+        finally:
+            launching.follower = self._unposted
         if batch is not None:
             batch.append(posted)
             return result

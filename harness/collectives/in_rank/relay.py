@@ -47,5 +47,8 @@ class RelayedPeers(Peers):
     def call_at(self, rank: int, channel: int, position: int) -> Call | None:
         return self._link.ask(LedgerRead(Peers.call_at, (rank, channel, position)))
 
+    def has_made(self, rank: int, channel: int, position: int) -> bool:
+        return self._link.ask(LedgerRead(Peers.has_made, (rank, channel, position)))
+
     def has_forgotten(self, rank: int, channel: int, position: int) -> bool:
         return self._link.ask(LedgerRead(Peers.has_forgotten, (rank, channel, position)))

@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from harness._util.fault_plans import PlannedFault
 from harness.collectives import ledger
 from harness.collectives.calls import RECV, SEND, SHAPE_ONLY, Call, disagreement, stable_hash
 from harness.collectives.in_rank import timeouts
 from harness.collectives.in_rank.deferred_warnings import DeferredWarnings, Line
 from harness.collectives.in_rank.tensor_copies import TensorCopies
-from harness.collectives.messages import Disagreed, LogSegment, Traffic
+from harness.collectives.messages import Disagreed, Injecting, LogSegment, TimedOut, Traffic
 from harness.errors import CollectiveWarning, PeerLeft
 from harness.options import Options
 from harness.wire.link import Link
@@ -82,7 +83,7 @@ class PostedCall:
     is_direct: bool = False  # the user's own code holds its Work, and must wait for it
     is_async: bool = True
     is_stream_ordered: bool = False
-    timeout: float = math.inf  # in seconds
+    deadline: float = math.inf  # from before its launch, so that it cannot time out sooner
     copies: TensorCopies | None = None
     future: Any = None  # completes once the outputs are copied
     batched: "Sequence[PostedCall]" = ()  # other calls that have no work but this one's
@@ -184,11 +185,33 @@ class Tracker:
             each.is_direct = False
             self._deadlines[each.channel] = -math.inf
 
+    def note_lost_peer(self, posted: PostedCall) -> None:
+        """Record that a call has failed because a member closed its connection."""
+
+    @property
+    def may_lose_peers(self) -> bool:
+        """Whether a closed connection can be anything but the driver's way to free this rank."""
+        return self.options is not None and bool(self.options.faults)
+
+    def claim(self, fault: PlannedFault) -> bool:
+        return self.link.ask(Injecting(fault))
+
+    def absent_from(self, posted: PostedCall) -> tuple[int, ...]:
+        """Find the members that have yet to make the call."""
+        place = posted.channel, posted.position
+        return tuple(r for r in posted.prepared.peers if not self._peers.has_made(r, *place))
+
+    def report_timeout(self, words: str, late: tuple[int, ...]) -> bool:
+        """Return whether the process must end itself. Here the driver stops it."""
+        self._has_broken_group = True
+        self.link.tell(TimedOut(words, late))
+        return False
+
     def note_unseen_wait(self, posted: PostedCall) -> None:
         """Record a call that C++ waits for. Only the clock can tell that it may have timed out."""
         self._last_unseen = posted.channel
         if posted.call.times_out:
-            self._deadlines.setdefault(posted.channel, time.monotonic() + posted.timeout)
+            self._deadlines.setdefault(posted.channel, posted.deadline)
 
     def note_unknown_timeout(self) -> None:
         """Record a failed timed wait for a work that we never saw, as from ``group.allreduce``."""

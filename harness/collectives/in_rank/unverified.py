@@ -67,6 +67,7 @@ class UnverifiedCalls:
         __tracebackhide__ = True
         with self._lock:
             index = self._by_group.get(group_name)
-            earlier = [] if index is None else index.conflicts(uses)
+            earlier = [] if index is None else index.users(uses)
         for call in earlier:
-            call.end()
+            if not call.has_ended():
+                call.end()

@@ -26,7 +26,8 @@ from harness.collectives.ledger import DESTROY, DEVICE
 class Works:
     """Lives in a rank, and sees every wait that Python makes on a ``Work``."""
 
-    def __init__(self, tracker: Tracker, order: Order) -> None:
+    def __init__(self, tracker: Tracker, order: Order, is_simulated: bool) -> None:
+        self._is_simulated = is_simulated
         self._tracker = tracker
         self._order = order
         self._queues = WorkQueues(tracker)
@@ -132,7 +133,7 @@ class Works:
                 work.wait()
             for copies in posted.all_copies():
                 copies.finish()
-        elif options is not None and options.check_leaks:
+        elif options is not None and options.check_leaks and not self._is_simulated:
             held = self._holding_tensors
             with unobserved():
                 while held and held[0].is_completed():
@@ -147,18 +148,10 @@ class Works:
         self._end_earlier(posted)
         self._release_before(posted)
 
-    def _end_earlier(self, posted: PostedCall, *args: Any, **kwargs: Any) -> None:
-        """NCCL ends a communicator's calls in order, so a wait for one is a wait for those before.
-
-        gloo does not, so in NCCL's place it is made to. The arguments are those of the wait.
-        """
-        __tracebackhide__ = True
+    def _end_earlier(self, posted: PostedCall) -> None:
+        """NCCL ends a communicator's calls in order, so a wait for one covers those before."""
         while (earlier := self._queues.oldest_before(posted)) is not None:
-            if posted.is_stream_ordered:
-                self._release(earlier)
-            else:
-                with unobserved(), self._tracker.waiting_for(posted.number):
-                    earlier.wait(*args, **kwargs)
+            self._release(earlier)
 
     def _start_batch(self, original: Any, group: dist.ProcessGroup, /, *args: Any) -> Any:
         result = original(group, *args)
@@ -227,7 +220,7 @@ class Works:
             raise
         if posted is not None:
             self._order.note_wait(posted.issued, has_timeout)
-            self._end_earlier(posted, *args, **kwargs)
+            self._end_earlier(posted)
         self._release(work)
         return result
 

@@ -1,6 +1,7 @@
 """The machine as one process sees it: its devices, its threads, and who waits for whom."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,10 +11,12 @@ import torch
 
 from harness import devices, gpu_models
 from harness._util.callers import user_site, where
+from harness.sim.machine import captures
 from harness.sim.machine.clocks import Clock, Event, Host, Launch, Poll, Stream, join, lock
 from harness.sim.machine.device import Device
 from harness.sim.machine.driver import Driver
 from harness.sim.machine.observers import Observers, Touch
+from harness.sim.machine.pending import pending
 from harness.sim.machine.syncs import SyncDebugMode
 
 CPU = torch.device("cpu")
@@ -182,17 +185,24 @@ class Machine:
     def wait(self, stream: Stream, event: Event) -> None:
         """Make the stream's later work come after the event."""
         if self.host is not None:
+            if captures.captures:
+                captures.note_stream_wait(stream, event.clock)
             stream.wait(event.clock)
             self.observers.tell("stream_waited", stream, event)
 
     def wait_on_host(self, event: Event) -> None:
         if (host := self.host) is not None:
+            captures.refuse_host_wait(event.clock)
             self.observers.tell("host_waiting", event)
+            pending.finish(pending.covered_by(event.clock))
             host.wait(event.clock)
 
     def query(self, poll: Poll, work: Clock) -> bool:
         """Tell whether the event has fired. True counts as a wait that proves no hang."""
-        if has_ended := self.host is None or poll.ask(work):
+        if self.host is None:
+            return True
+        captures.refuse_host_wait(work)
+        if has_ended := poll.ask(work) and not pending.covered_by(work):
             self.wait_on_host(Event(work))
         return has_ended
 
@@ -200,6 +210,13 @@ class Machine:
         """Make the host wait at the program's wish, and raise an error of earlier work."""
         self.wait_on_host(event)
         self.raise_late_error()
+
+    def finish_awaited_work(self) -> None:
+        """Wait for the calls that the program's streams wait for, and order nothing by that."""
+        if pending.tasks:
+            streams = [each for device in tuple(self.devices.values()) for each in device.streams()]
+            work = functools.reduce(join, [s.clock() for s in streams if not s.is_collective])
+            pending.finish(pending.covered_by(work, with_buffered=True))
 
     def announce_sync(self, op: str, *, is_for_stream: bool = True) -> None:
         """Say that the program is about to make the host wait for a device."""

@@ -6,6 +6,7 @@ does, and so the memory is free again, as on a GPU.
 
 import contextlib
 import fcntl
+import mmap
 import os
 import struct
 import threading
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 _RECORD = struct.Struct("qqq232s")
 _HEADER = struct.Struct("qq")  # the GPU's highest use so far, and how many records it has
+_COMMON_BYTES = 2**13  # at the start of the file
 _GPU_BYTES = 2**12 * _RECORD.size  # the header takes the place of one record
 
 
@@ -37,6 +39,11 @@ class SharedGpus:
     def _forget(self) -> None:
         self._own: dict[int, int] = {}  # the offset of this process's record, by GPU
         self._lock = threading.RLock()
+
+    def common_memory(self) -> memoryview:
+        """Map the part that is no GPU's. Keep it, since it has a descriptor too."""
+        os.pwrite(self._file, b"\0", _COMMON_BYTES)  # which lengthens the file, and cuts nothing
+        return memoryview(mmap.mmap(self._file, _COMMON_BYTES))
 
     def hold(self, slot: int, holder: Holder, capacity: int | None) -> bool:
         """Set this process's share of a GPU, unless all shares would exceed the capacity."""
@@ -74,7 +81,7 @@ class SharedGpus:
     @contextlib.contextmanager
     def _locked(self, slot: int) -> Iterator[tuple[int, int, dict[int, Holder | None]]]:
         """Lock a GPU. Give its offset, its peak and its records, with None for the unused ones."""
-        start = slot * _GPU_BYTES
+        start = _COMMON_BYTES + 1 + slot * _GPU_BYTES
         with self._lock:
             fcntl.lockf(self._file, fcntl.LOCK_EX, 1, start)
             try:

@@ -18,6 +18,7 @@ from harness._util.regions import View, bytes_up_to
 from harness.sim.machine import CPU, machine
 from harness.sim.machine.clocks import Launch, Stream
 from harness.sim.machine.observers import Touch
+from harness.sim.machine.pending import pending
 from harness.sim.memory import values
 from harness.sim.memory.blocks import Block
 from harness.sim.memory.breakdown import ACTIVATIONS, OTHER, PARAMETERS
@@ -107,7 +108,19 @@ def record_stream(tensor: Tensor, stream: Stream) -> None:
 
 
 def host_view(tensor: Tensor) -> Tensor:
+    """Return a CPU tensor over its bytes, once no pending work is to use them."""
+    finish_work_on(tensor.untyped_storage())
+    return pending_host_view(tensor)
+
+
+def pending_host_view(tensor: Tensor) -> Tensor:
     return view_on_host(tensor, backing_of(tensor.untyped_storage()), view_of(tensor), True)
+
+
+def finish_work_on(storage: Any) -> None:
+    if pending.tasks:
+        whole = backing_of(storage), bytes_up_to(storage.nbytes()), True
+        pending.finish(pending.before([whole]))
 
 
 def view_on_host(
@@ -186,6 +199,20 @@ def to_device(
     return _with_bits_of(host, tensor) if has_bits else tensor
 
 
+def uncounted(host: Tensor, device: torch.device) -> Tensor:
+    """Make a device's tensor over ``host``'s bytes, unknown to the allocator and the checks."""
+    backing = Backing(None, None, view := view_of(host))
+    backing.host, backing.base = (
+        host.untyped_storage(),
+        _tensor_over(host.untyped_storage(), host.dtype),
+    )
+    backing.nbytes = backing.host.nbytes()
+    storage = point_at(backing.host.data_ptr(), device, backing.nbytes)
+    storage.backing, tensor = backing, _template(device, host.dtype, False).data
+    set_storage(tensor, storage, view[2], view[0], view[1])
+    return _with_bits_of(host, tensor)
+
+
 def follow_host(tensor: Tensor, host: Tensor, launch: Launch | None) -> None:
     """Give ``tensor`` the size that an op has given its host view, as ``out=`` may."""
     if host.shape != tensor.shape or host.stride() != tensor.stride():
@@ -203,6 +230,10 @@ def follow_host(tensor: Tensor, host: Tensor, launch: Launch | None) -> None:
 
 def resize(storage: UntypedStorage, nbytes: int, op: str = "resize_") -> None:
     backing = backing_of(storage)
+    if nbytes or not (pending.tasks or hasattr(backing.host, "is_captured")):
+        finish_work_on(storage)
+    else:
+        _leave_host_memory(storage)
     host, kept = backing.host, backing.host.nbytes()
     backing.allocate(nbytes, op)
     backing.place = None
@@ -211,6 +242,14 @@ def resize(storage: UntypedStorage, nbytes: int, op: str = "resize_") -> None:
     if nbytes > kept and not values.is_missing(backing.base):
         _tensor_over(host, torch.uint8)[kept:].fill_(0xFF)  # NaN in every float format
     _follow_host_storage(storage, min(kept, nbytes))
+
+
+def _leave_host_memory(storage: UntypedStorage) -> None:
+    """Give a storage that is being freed a new host storage. Recorded work may use the old one."""
+    backing, host = backing_of(storage), UntypedStorage(0, device=CPU)
+    if owner := vars(backing.host).pop("device_storage", None):
+        vars(host)["device_storage"] = owner
+    backing.host, backing.base = host, _tensor_over(host, backing.base.dtype)
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:

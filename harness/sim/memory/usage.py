@@ -15,6 +15,7 @@ from harness._compat.autograd import is_in_backward
 from harness._util import callers, scratch
 from harness.gpu_models import GIB, MIB
 from harness.sim.machine import limits, machine
+from harness.sim.machine.captures import captures
 from harness.sim.machine.clocks import NOTHING, Clock, Stream, join
 from harness.sim.memory import out_of_memory, peaks, settings
 from harness.sim.memory.allocator import Allocator
@@ -70,6 +71,8 @@ class Usage:
             if allocator.awaiting:
                 self._note_queue(stream)
             pool_id = self._current_pool() if self.pools else DEFAULT_POOL
+            if captures and stream in captures:
+                pool_id = captures[stream].pool_id
             if (block := allocator.allocate(nbytes, stream, pool_id)) is not None:
                 block.serial = self._serial = self._serial + 1
                 block.made_at, block.layout, block.role = made_at, layout, role

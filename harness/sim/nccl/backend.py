@@ -15,9 +15,11 @@ from harness import backends
 from harness._util.callers import where
 from harness.sim.machine import limits, machine
 from harness.sim.nccl.communicators import Communicator
+from harness.sim.nccl.watchdog import Handling
 
 VERSION = (2, 27, 5)
 DEFAULT_TIMEOUT = datetime.timedelta(minutes=10)
+_FOR_GLOO = datetime.timedelta(days=20)
 _UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
 _uids = itertools.count()
 _COLLECTIVES = (
@@ -94,10 +96,13 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         # connecting, so none goes on before all are connected. One that then leaves is no fault.
         with contextlib.suppress(RuntimeError):
             ProcessGroupGloo.barrier(self).wait()  # type: ignore[attr-defined]
-        self.communicator = Communicator(self.store, rank, size)
+        self.communicator = Communicator(
+            self.store, rank, size, Handling.chosen(self.blocks_in_wait)
+        )
         self.uid = next(_uids)
         self.splits = 0  # how often torch has asked for a group to be split off it
         self._options = copy.copy(options)
+        self._take_timeout_from_gloo()
         if (parent := options.split_from) is not None:
             parent.splits += 1
             self._options.split_from = None  # so that the parent can go first
@@ -109,8 +114,14 @@ class ProcessGroupNCCL(ProcessGroupGloo):
 
     @property
     def options(self) -> Any:
-        self._options._timeout = super().options._timeout  # the group may have set a new one
+        self._take_timeout_from_gloo()
         return self._options
+
+    def _take_timeout_from_gloo(self) -> None:
+        """Keep a timeout that the group has set for the watchdog. gloo's would count kernels."""
+        if (timeout := super().options._timeout) != _FOR_GLOO:
+            self._options._timeout = timeout
+            self._set_default_timeout(_FOR_GLOO)
 
     @property
     def bound_device_id(self) -> torch.device | None:

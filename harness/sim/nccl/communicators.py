@@ -13,44 +13,54 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from harness import backends
-from harness._compat.autograd import is_unobserved
+from harness._compat.autograd import is_unobserved, unobserved
 from harness._util.callers import where
 from harness._util.patching import wrap
 from harness.collectives.buffers import Use, uses_of
+from harness.collectives.in_rank import timeouts
 from harness.collectives.in_rank.nccl import OrderRules
+from harness.collectives.launches import BUFFERED_BYTES
 from harness.sim.machine import CPU, machine
+from harness.sim.machine.captures import captures
 from harness.sim.machine.clocks import Event
-from harness.sim.memory import usage
-from harness.sim.nccl import exchanges, reductions, rules, shapes_only, streams, transfers, works
-from harness.sim.nccl.deferring import Deferred
-from harness.sim.nccl.in_flight import InFlight
+from harness.sim.machine.pending import Queued, pending
+from harness.sim.memory import storages, usage
+from harness.sim.nccl import (
+    capturing,
+    exchanges,
+    reductions,
+    rules,
+    shapes_only,
+    streams,
+    transfers,
+    works,
+)
 from harness.sim.nccl.membership import Membership
 from harness.sim.nccl.messages import Messages
 from harness.sim.nccl.operations import Operation
 from harness.sim.nccl.streams import Request
 from harness.sim.nccl.transfers import Transfer
+from harness.sim.nccl.watchdog import Handling, watchdog
 from harness.stand_ins import state
 
 _UNUSED_TAG = 0x7FFFFF02
 
 
-class _WorkOfBatch(dist.Work):
-    """Stands for all calls of a batch. It is a subclass so that C++, too, waits through Python."""
-
-
 class Communicator:
     """One rank's state for one group. It must not hold the group or its backend, which own it."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, handling: Handling) -> None:
         self.membership = Membership(store, rank, size)
         self.is_closed = False
         self.batch: list[tuple[Operation, Request, torch.device]] | None = None
         """The calls being coalesced. As on NCCL, none starts before the batch ends."""
         self._messages = Messages(rank, self.membership)
         self._rules: OrderRules | None = None
-        self._latest: dist.Work | None = None
-        self._in_flight = InFlight()
-        self._deferred = Deferred()
+        self._handling = handling
+        self._in_flight = weakref.WeakKeyDictionary[Transfer, int]()  # with its device's index
+        self._met: set[tuple[int | None, torch.device]] = (
+            set()
+        )  # peers that it has had a message with
         self._checks_nan = backends.nccl_flag("NAN_CHECK")
 
     def check(self, call: Operation) -> torch.device:
@@ -75,7 +85,8 @@ class Communicator:
         if call.is_message and self.batch is None:
             self._messages.check_unbatched(call)
         with machine.acting_as(None):  # how the bytes are moved is none of the program's doing
-            call.convert_tensors(works.host_view)
+            call.results = call.outputs
+            call.convert_tensors(storages.pending_host_view)
             if call.reduce_op == "PREMUL_SUM":
                 call.factor = float(reductions.factor_of(call))
         if self.batch is None:
@@ -99,24 +110,31 @@ class Communicator:
     ) -> dist.Work:
         """Start the calls on gloo, launch them on a stream, and give them one work."""
         first, peers = calls[0], [call.peer for call in calls if call.is_message]
-        outputs, is_stacked = first.outputs, first.gathers_even_list()
         order = self._rules = self._rules or OrderRules.of(first.group, device)
         pair = first.peer if order.uses_pair(is_message=bool(peers), is_batched=is_batch) else None
-        with machine.acting_as(None):
-            parts, uses, notes = zip(*[self._start(call, device) for call in calls], strict=True)
-        work = _WorkOfBatch() if is_batch else parts[0]
+        results, first.results = [] if is_batch else first.results, []
+        is_stacked = first.gathers_even_list() and not is_batch
+        parts = []
+        if (capture := captures.get(machine.current_stream(device.index))) is not None:
+            capture.steps.append(capturing.step_for(calls, device, is_batch))
+        else:
+            with machine.acting_as(None):
+                parts = [self._start(call, device) for call in calls]
         own = streams.of(first.group, self)
         issued = works.Call(calls, request, own, own.stream(device.index, pair), order)
-        issued.end_earlier, issued.is_stacked = notes[0], is_stacked and not is_batch
-        # The messages of a batch progress together, so they count as in flight only from here. One
-        # that C++ will wait for never does, since gloo hangs in a second wait.
-        if is_batch or (peers and works.is_called_from_python()):
-            confirm = functools.partial(self._messages.confirm, peers)
-            used = [use for each in uses for use in each]
-            issued.messages = Transfer(parts, used, device.index, confirm)
-            issued.end_earlier = self._in_flight.add(issued.messages, pair, len(peers) < len(calls))
-            issued.results = () if is_batch else outputs
-        works.follow(work, issued)
+        issued.follow(parts)
+        issued.stacked = results if is_stacked else ()
+        # The host blocks while NCCL connects. Only then can the two ranks' devices be compared.
+        is_lazy = pair is not None or device != self.membership.device
+        new = [
+            p
+            for p in peers
+            if p == first.group.rank() or (is_lazy and (p, device) not in self._met)
+        ]
+        if new and parts:
+            self._met.update((peer, device) for peer in new)
+            issued.first_meeting = functools.partial(self._messages.confirm, new)
+        works.follow(work := transfers.finished(results), issued)
         return work
 
     def flush(self, group: dist.ProcessGroup) -> None:
@@ -125,49 +143,93 @@ class Communicator:
         is_failing = not isinstance(sys.exc_info()[1], SystemExit | None)
         if not (self.is_closed or is_failing or is_unobserved()):
             machine.observers.tell("group_destroying", group)
-            self._in_flight.end_all()
+            with unobserved(), contextlib.suppress(dist.DistBackendError):  # as for a lost peer
+                pending.finish(pending.unended(self._in_flight))
+
+    def finish_on(self, device_index: int) -> None:
+        """Wait for all its calls on a device, as ``synchronize()`` does."""
+        own = [each for each, index in tuple(self._in_flight.items()) if index == device_index]
+        own = [each for each in own if each in pending.tasks]
+        for send in (each for each in own if each.is_buffered):
+            send.expect()
+        pending.finish(pending.unended(each for each in own if not each.is_buffered))
 
     def close(self) -> None:
         self.is_closed = True
-        self._in_flight.abandon()
+        for transfer in tuple(self._in_flight):
+            pending.forget(transfer)
         self._messages.flags.works.clear()
         for each in tuple(usage.by_device.values()):
             each.remove_communicator(self)
 
     def abort(self, gloo: dist.ProcessGroupGloo) -> None:
-        """End a collective that is still waiting. gloo closes its connections when a wait fails."""
+        """End the calls that are still waiting. gloo closes its connections when a wait fails."""
+        waiting = [
+            each for each in tuple(self._in_flight) if pending.unended([each]) and not each.is_over
+        ]
         self.close()
-        if self._latest is not None and not self._latest.is_completed():
+        for transfer in waiting:
+            transfer.give_up()
+        if waiting:
             scratch, soon = torch.empty(1, device=CPU), datetime.timedelta(milliseconds=1)
             for peer in set(range(gloo.size())) - {gloo.rank()}:
                 with contextlib.suppress(RuntimeError):
                     dist.ProcessGroupGloo.recv(gloo, [scratch], peer, _UNUSED_TAG).wait(soon)  # type: ignore[attr-defined]
 
-    def _start(self, call: Operation, device: torch.device) -> tuple[dist.Work, list[Use], Any]:
-        """Launch or defer the call on gloo.
-
-        Returns its work, the memory that it has yet to use, and what ends the earlier calls.
-        """
-        outputs, uses, end_earlier = call.outputs, uses_of(*call.read_and_written()), None
+    def _start(self, call: Operation, device: torch.device) -> Transfer:
+        """Hand the call to gloo, now or once the earlier work on its buffers has ended."""
         gloo: Any = call.group._get_backend(device)
-        is_moving = not call.is_message and self.membership.begin_collective(gloo, call, device)
+        seconds, is_moving = (
+            call.take_timeout() or timeouts.in_seconds(gloo.options._timeout),
+            False,
+        )
+        if not call.is_message:
+            if self.membership.device is None:  # so all members must come to make a communicator
+                meeting = self._new_transfer(call, gloo, device, [], seconds)
+                meeting.start(functools.partial(dist.ProcessGroupGloo.barrier, gloo))  # type: ignore[attr-defined]
+                self._track(meeting)
+                pending.finish([meeting])
+            is_moving = self.membership.begin_collective(gloo, call, device)
         launch = functools.partial(self._launch_on_gloo, call, gloo, device)
-        channel = (call.name, call.peer) if call.is_message else None
         if must_agree := state.is_on and not call.is_message:
             launch = functools.partial(shapes_only.agree_and_move, call, gloo, launch)
-        after = self._in_flight.conflicts(uses)
-        if after or must_agree or self._deferred.holds_back(channel):
-            work = self._deferred.add(channel, after, launch, outputs)
+        uses, is_send = uses_of(*call.read_and_written()), call.name == "send"
+        memory = [each.untyped_storage() for each in call.tensors]
+        # A send takes a copy as it starts, so its buffer is free from then on.
+        transfer = self._new_transfer(call, gloo, device, [] if is_send else uses, seconds)
+        transfer.is_buffered = is_send and call.outputs[0].nbytes <= BUFFERED_BYTES
+        # gloo matches calls by their order, so none may pass one that is queued.
+        after, line = (
+            pending.conflicts(uses),
+            (id(self), call.is_message and (call.name, call.peer)),
+        )
+        if after or must_agree or pending.has_queue(line):
+            start = Queued(functools.partial(transfer.start, launch), uses * is_send, after)
+            transfer.after = [start]
+            pending.add(start)
+            pending.queue(line, start)
         else:
-            work = launch()
-            uses = [] if call.name == "send" else uses  # which has taken a copy
-        if not call.is_message:
-            self._latest = work
-            end_earlier = self._in_flight.add(Transfer([work], uses, device.index), None, True)
+            transfer.start(launch)
+        self._track(transfer, memory)
         if is_moving:
-            work.wait()
+            pending.finish([transfer])
             self.membership.confirm_move(call, device)
-        return work, uses, end_earlier
+        return transfer
+
+    def _new_transfer(
+        self, call: Operation, gloo: Any, device: torch.device, uses: list[Use], seconds: float
+    ) -> Transfer:
+        channel = (id(self), call.name, call.peer) if call.is_message else None
+        transfer = Transfer(uses, channel, call.follower)
+        transfer.name, transfer.timeout = streams.name_of(call), seconds
+        transfer.on_loss = functools.partial(watchdog.outlast_peer, self._handling)
+        transfer.abort = functools.partial(_abort, weakref.ref(gloo))
+        self._in_flight[transfer] = device.index
+        return transfer
+
+    def _track(self, transfer: Transfer, memory: Sequence[object] = ()) -> None:
+        pending.add(transfer, memory)
+        watchdog.watch(transfer, self._handling)
 
     def _launch_on_gloo(self, call: Operation, gloo: Any, device: torch.device) -> dist.Work:
         if self._checks_nan:
@@ -195,6 +257,16 @@ class Communicator:
             return device
         rank = dist.get_rank() if dist.is_initialized() else call.group.rank()
         return self.membership.device or torch.device("cuda", rank % machine.driver.start())
+
+
+def _abort(backend: "weakref.ref[Any]") -> None:
+    if (gloo := backend()) is not None:
+        gloo.abort()
+
+
+def finish_on(device_index: int) -> None:
+    for communicator, _ in tuple(_by_group.values()):
+        communicator.finish_on(device_index)
 
 
 # The backend is kept too, since C++ keeps gloo but not the Python object around it.
@@ -252,7 +324,9 @@ def _install_closing() -> None:
         original(group)
         if communicator:
             communicator.close()
-        for stream in streams.by_owner.get(communicator or group, ()):  # the host waits for them
+        for stream in streams.by_owner.get(
+            communicator or group, ()
+        ):  # the host has waited for them
             machine.wait_on_host(Event(stream.clock()))
 
     @wrap(dist.ProcessGroup, "abort")

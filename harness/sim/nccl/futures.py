@@ -1,9 +1,7 @@
 """Futures of GPU work. Waiting for one orders the current stream, and a callback gets its own.
 
-NCCL's future is complete as soon as its call is queued, so its callbacks run in ``then``. Here they
-run later, in gloo's thread, and count as run by the thread that attached them. They may launch
-collectives, so they are given the time to before their group's next call. In a DDP hook, such as
-PowerSGD's, ``then`` itself waits.
+NCCL's future is complete as soon as its call is queued, so its callbacks run in ``then``. Those of
+other futures run later, and count as run by the thread that attached them.
 """
 
 import contextlib
@@ -11,9 +9,8 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from harness._util import PACKAGE_ROOT
 from harness._util.patching import wrap
 from harness.sim.machine import machine
-from harness.sim.machine.clocks import NOTHING, Clock, Event, Host, Stream, join
+from harness.sim.machine.clocks import NOTHING, Clock, Event, Host, join
 from harness.sim.memory import storages
 
 _POWER_SGD = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
@@ -37,18 +34,9 @@ class Promise:
     index: int | None  # the device. None for a future of the program's that names no device.
     work: Clock = dataclasses.field(default_factory=dict)
     hosts_clock: Clock = dataclasses.field(default_factory=dict)  # of the thread that completed it
-    is_certain: bool = False  # to be done once its collective is, with no help from the program
-    stream: Stream | None = None  # of that collective, if it is NCCL's
-
-
-class _Running(threading.local):
-    callbacks = 0  # how many are on this thread's stack
-    hooks = 0  # of DDP
 
 
 promises = weakref.WeakKeyDictionary[Any, Promise]()
-unfinished: dict[threading.Event, tuple[Any, Promise]] = {}  # callbacks that are certain to run
-_running = _Running()
 _turns = itertools.count()
 
 
@@ -110,15 +98,9 @@ def _attach(original: Any, future: Any, callback: Callable[[Any], Any]) -> Any:
     source = source or Promise(None)
     if isinstance(future, torch.futures.Future):
         source = promises.setdefault(future, source)
-    result = Promise(source.index, NOTHING, NOTHING, source.is_certain, source.stream)
-    finished = threading.Event()
-    if source.is_certain:
-        unfinished[finished] = future, source
-        if source.stream is not None and _running.hooks:
-            with machine.acting_as(None):
-                _wait_as_ddp(future)
+    result = Promise(source.index, NOTHING, NOTHING)
     attached = Host(host.clock, runs_callback=True), machine.current_index(), next(_turns)
-    run = functools.partial(_run, [callback], source, result, finished, *attached)
+    run = functools.partial(_run, [callback], source, result, *attached)
     if (following := original(future, run)) is not None:
         promises[following] = result
     return following
@@ -128,7 +110,6 @@ def _run(
     held: list[Callable[[Any], Any]],
     source: Promise,
     result: Promise,
-    finished: threading.Event,
     host: Host,
     attached_on: int,
     turn: int,
@@ -138,19 +119,12 @@ def _run(
     place = machine.using(tensors[0].device.index if tensors else attached_on)
     if source.index is not None:
         place = machine.using_stream(machine.devices[source.index].callback_stream(turn))
-    _running.callbacks += 1
-    try:
-        with machine.acting_as(host), place:
-            _take(source, [tensors, _lacking_record_stream(held[0])])
-            del tensors
-            value = held.pop()(done)  # so that its closure's tensors die now, whatever the timing
-            _keep(result, value)
-            return value
-    finally:
-        _running.callbacks -= 1
-        unfinished.pop(finished, None)
-        with machine.acting_as(None):
-            finished.set()
+    with machine.acting_as(host), place:
+        _take(source, [tensors, _lacking_record_stream(held[0])])
+        del tensors
+        value = held.pop()(done)  # so that its closure's tensors die now, whatever the timing
+        _keep(result, value)
+        return value
 
 
 def _lacking_record_stream(callback: Callable[..., Any]) -> Any:
@@ -158,22 +132,6 @@ def _lacking_record_stream(callback: Callable[..., Any]) -> Any:
     if getattr(callback, "__module__", None) == _POWER_SGD and callback.__name__ == "decompress":
         return inspect.getclosurevars(callback).nonlocals.get("input_tensor_cp")
     return None
-
-
-def finish_callbacks(streams: Container[Stream | None] | None = None) -> None:
-    """Wait for the callbacks of all collectives, or of those on the ``streams``."""
-    while unfinished and not _running.callbacks:
-        due = [
-            (finished, future)
-            for finished, (future, promise) in tuple(unfinished.items())
-            if streams is None or promise.stream in streams
-        ]
-        if not due:
-            return
-        with machine.acting_as(None):
-            for finished, future in due:
-                _wait_as_ddp(future)  # in which the collective checks can see a deadlock
-                finished.wait()
 
 
 def wait_as_cpp_does(wait: Callable[[], None]) -> None:
@@ -216,11 +174,7 @@ def install() -> None:
     def register_hook(original: Any, reducer: Any, state: Any, hook: Any) -> None:
         @functools.wraps(hook)
         def awaited(state: Any, bucket: Any) -> Any:
-            _running.hooks += 1
-            try:
-                future = hook(state, bucket)
-            finally:
-                _running.hooks -= 1
+            future = hook(state, bucket)
             wait_as_cpp_does(functools.partial(_wait_as_ddp, future))
             return future
 

@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from harness._util.callers import where
 from harness._util.patching import wrap
 from harness.sim.machine import CPU, machine
+from harness.sim.machine.captures import captures
 from harness.sim.nccl import (
     absent,
     communicators,
-    futures,
     profiling,
     shapes_only,
     streams,
@@ -48,6 +48,14 @@ class Launcher:
             return call.result(args[0], _on_other_backend(call))
         with profiling.as_nccl(call) if profiling.is_on() else contextlib.nullcontext():
             return call.result(args[0], communicator.launch(call))
+
+    finish_awaited_work = staticmethod(machine.finish_awaited_work)
+
+    def is_captured(self, keys: Any) -> bool:
+        """Whether a CUDA graph records the call, so that it communicates only at a replay."""
+        if not (captures and _is_simulated("", keys)):
+            return False
+        return machine.current_stream(machine.current_index()) in captures
 
     def check(self, name: str, redispatch: Any, keys: Any, /, *args: Any) -> None:
         """Raise what the call would for its arguments, and launch nothing."""
@@ -107,9 +115,7 @@ def _reduce_sparse(call: Operation, tensor: Tensor) -> dist.Work:
 
 def _from_python(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of a group's methods that launch. Its caller gets the work, and will wait for it."""
-    if futures.unfinished:
-        futures.finish_callbacks(streams.by_owner.get(communicators.of(group) or group, ()))
-    with works.collecting(is_python=True) as launched:
+    with works.collecting() as launched:
         work = original(group, *args, **kwargs)
     if launched and isinstance(work, dist.Work):
         works.calls[work] = launched[-1][1]  # under verify=True it may be another work
@@ -120,15 +126,7 @@ def _from_python(original: Any, group: dist.ProcessGroup, /, *args: Any, **kwarg
 
 def _collective(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     work = _from_python(original, *args, **kwargs)
-    if (
-        machine.late_errors
-        and machine.host is not None
-        and work is not None
-        and (call := works.calls.get(work))
-    ):
-        if not call.is_message:
-            work.wait()  # the peers go through with it, and the program never gets the work
-        machine.raise_late_error()
+    machine.raise_late_error()
     return work
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.collectives.in_rank.waits import launching
 from harness.sim.ops.schemas import leaves, map_tensors
 
 Options = TypeVar("Options")
@@ -27,6 +28,8 @@ class Operation:
         self.name = name
         self.args = list(args)
         self.factor: float | None = None  # of a PREMUL_SUM, which a batch launches after its call
+        self.results: list[Tensor] = []  # the caller's outputs, until its work has them
+        self.follower = launching.follower
         self._redispatch = redispatch
         self._at = _positions(name)
         self.group = dist.ProcessGroup.unbox(args[self._at["process_group"]])
@@ -85,6 +88,13 @@ class Operation:
         if (milliseconds := self.get("timeout") or 0) > 0:
             options.timeout = datetime.timedelta(milliseconds=milliseconds)  # type: ignore[attr-defined]
         return options
+
+    def take_timeout(self) -> float | None:
+        """Return the seconds that this call alone is given, and keep them from gloo."""
+        if (milliseconds := self.get("timeout") or 0) <= 0:
+            return None
+        self.args[self._at["timeout"]] = -1
+        return float(milliseconds / 1000)
 
     def result(self, outputs: Any, work: dist.Work) -> Any:
         """What the op's schema says that it returns."""

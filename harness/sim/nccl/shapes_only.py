@@ -4,7 +4,6 @@ Small ones move their values, and with them whether those are stand-ins.
 """
 
 import collections
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from harness.sim.machine import CPU
 from harness.sim.memory import values
-from harness.sim.nccl import absent, standing_in, transfers
-from harness.sim.nccl.deferring import Deferred
+from harness.sim.nccl import absent, deferring, standing_in, transfers
 from harness.sim.nccl.operations import Operation
 from harness.sim.ops import host_ops
 from harness.stand_ins import Contents
@@ -22,7 +20,6 @@ from harness.stand_ins import Contents
 _TRUE, _STAND_IN, _TOO_BIG = range(3)  # the worst that a member has decides for all
 _FLAG_TAG = 1
 _MOST_FLAGS = 2**13
-_of_gloo_groups = weakref.WeakKeyDictionary[dist.ProcessGroup, Deferred]()
 
 
 def agree_and_move(
@@ -74,7 +71,7 @@ def on_gloo_group(call: Operation, device: torch.device) -> dist.Work | None:
             host_ops.watch_if_lacking(each)
         return work
 
-    return _of_gloo_groups.setdefault(call.group, Deferred()).add(None, [], launch, call.outputs)
+    return deferring.defer(id(call.group), launch, call.outputs)
 
 
 def _peer_on_gloo(call: Operation) -> int | None:

@@ -26,6 +26,10 @@ _NAMES = {
 _WITH_LISTS = ("allgather_", "reduce_scatter_")
 
 
+def name_of(operation: Operation) -> str:
+    return _NAMES.get(operation.name, operation.name.strip("_"))
+
+
 class Request(NamedTuple):
     """What an operation asks of the GPU."""
 
@@ -45,7 +49,7 @@ class Request(NamedTuple):
         listed = operation.inputs if name == "reduce_scatter_" else operation.outputs
         is_flattened = name in _WITH_LISTS and len({each.shape for each in listed}) == 1
         flat_bytes = sum(each.nbytes for each in listed) if is_flattened else 0
-        return cls(_NAMES.get(name, name.strip("_")), *parts, flat_bytes)
+        return cls(name_of(operation), *parts, flat_bytes)
 
     @classmethod
     def of_batch(cls, requests: Sequence["Request"], has_messages: bool) -> "Request":

@@ -1,10 +1,10 @@
-"""gloo's part of a call: moving the bytes, which may go on after the call has returned."""
+"""gloo's part of a call: moving the bytes, which goes on after the call has returned."""
 
-import collections
-import contextlib
 import datetime
+import math
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,92 +12,165 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from harness._compat.autograd import unobserved
 from harness._util.callers import where
 from harness.collectives.buffers import Use
+from harness.collectives.in_rank.waits import Follower
+from harness.sim.machine.pending import Queued, Task, pending
 
 NO_TIMEOUT = datetime.timedelta(0)
-from_future: Callable[[Future[Any]], dist.Work]
+from_future: Callable[[Any], dist.Work]
 from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, gloo_future = dist.Work.wait, dist.Work.get_future
+_Future: Any = torch._C.Future
+_future_wait, _when_done = _Future.wait, _Future.add_done_callback
+_CLOSED = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
+)
 
 
-class Transfer:
-    """A collective, which ends by itself in gloo's threads, or else a message or a batch.
+class Transfer(Task):
+    """A collective, which ends by itself in gloo's threads, or a message.
 
     gloo ends a message only inside a wait, hangs in a second one, and cancels it if its work is
-    dropped. So those ``parts`` are waited for once: by the caller, or by a thread for a future.
+    dropped. So that is waited for once: by the caller, or by a thread if the caller cannot block.
     """
 
-    _future: Future[Any] | None = None  # which, unlike a work, is done while its callbacks run
+    name = ""
+    timeout = math.inf
+    waited = 0.0  # seconds, by the watchdog's count
+    is_aborted = False
+    is_lost = False  # a peer has closed its connection
+    on_loss: Callable[["Transfer"], bool] = staticmethod(lambda _: False)
+    """Tells whether the call hangs from then on, as NCCL's does."""
+    abort: Callable[[], None] = staticmethod(lambda: None)
+    _work: dist.Work | None = None
+    _future: Any = None
+    _is_watched = False
 
-    def __init__(
-        self,
-        parts: Sequence[dist.Work],
-        uses: list[Use],
-        device_index: int,
-        confirm: Callable[[], None] | None = None,
-    ) -> None:
-        """Messages have ``confirm``, which may raise once their parts have ended."""
-        self.uses, self.device_index = uses, device_index
-        self.ends_by_itself = confirm is None
-        self._is_over = False
-        if confirm is None:
-            self._future = gloo_future(parts[0])
-        else:
-            self._parts, self._confirm = collections.deque(parts), confirm
-            self._lock = threading.Lock()
+    def __init__(self, uses: list[Use], channel: Hashable, follower: Follower) -> None:
+        """A message has a ``channel``, in which gloo ends one after another."""
+        super().__init__(uses, ())
+        self.follower, self._channel = follower, channel
+        self._waiting = threading.Lock()
+        self._unfinished = threading.Lock()  # until gloo is done
+        self._unfinished.acquire()
+        self._hangs: threading.Lock | None = None
 
-    def has_ended(self) -> bool:
-        future = self._future
-        return self._is_over or (future is not None and future.done())
-
-    def wait(self, timeout: datetime.timedelta = NO_TIMEOUT) -> None:
-        if (future := self._future) is not None:
-            _wait_for_future(future, timeout)
-        elif not self.ends_by_itself:
-            self._finish(timeout)
-
-    def end(self) -> None:
-        """Block until it has ended. An error is left for the call's own wait to raise."""
-        if not self.has_ended():
-            with unobserved(), contextlib.suppress(Exception):
-                self.future().wait()
-
-    def future(self) -> Future[Any]:
-        new = Future[Any]()
-        future: Future[Any] = vars(self).setdefault("_future", new)  # two threads may ask at once
-        if future is new and self._is_over:
-            future.set_result(None)
-        elif future is new:
-            threading.Thread(target=self._report, args=(future,), daemon=True).start()
-        return future
-
-    def forget(self) -> None:
-        """Count it as ended, and let go of its tensors."""
-        self._is_over = True
-        if self.ends_by_itself:
-            vars(self).pop("_future", None)
-        else:
-            self._parts = collections.deque()
-
-    def _report(self, future: Future[Any]) -> None:
+    def start(self, launch: Callable[[], dist.Work]) -> None:
         try:
-            self._finish(NO_TIMEOUT)
-        except Exception as error:
-            future.set_exception(error)
+            work = launch()
+        except RuntimeError as error:
+            if not _CLOSED.search(str(error)):
+                raise
+            with self._waiting:
+                self._conclude(error)
         else:
-            future.set_result(None)
+            self._work, self._future = work, None if self._channel else gloo_future(work)
 
-    def _finish(self, timeout: datetime.timedelta) -> None:
-        with self._lock:
-            parts = self._parts
-            while parts:
-                wait_on_gloo(parts[0], timeout)
-                parts.popleft()
-            if not self._is_over:
-                self._confirm()
-                self._is_over = True
+    def wait(self, seconds: float | None = None) -> bool:
+        if self.is_over:
+            return True
+        if not all(each.wait(seconds) for each in self.after):  # which start it
+            return False
+        if self._hangs is None:
+            future = self._future
+            if seconds is None or self._work is None or (future is not None and future.done()):
+                self._wait_on_gloo()
+            elif future is None or seconds:
+                self.watch()
+                if _passes(self._unfinished, seconds):
+                    self._wait_on_gloo()
+        if self._hangs is not None:
+            _passes(self._hangs, seconds)
+        return self.is_over
+
+    def refresh(self) -> None:
+        if not self._channel:  # or it would take a thread
+            self.wait(0)
+
+    def block(self) -> None:
+        if not self.is_over:
+            self.follower.block(self.wait)
+        if self.is_failing:
+            assert self.error is not None
+            self.follower.failed(self.error)
+        super().block()
+
+    def expect(self) -> None:
+        """Note that the program relies on this message to end."""
+        pending.put_on_stream(self, self.launch)
+        if self.is_buffered:  # which nothing else may ever wait for
+            self.watch()
+
+    def watch(self) -> None:
+        """See to it that its end is noticed."""
+        if self._is_watched or self.is_over:
+            return
+        if self._channel:
+            self._is_watched = True
+            pending.queue(("ends", self._channel), Queued(self._wait_on_gloo, [], self.after))
+        elif (future := self._future) is not None:
+            self._is_watched, release = True, self._unfinished.release
+            _when_done(future, lambda _: release())
+
+    def fail(self, error: Exception) -> None:
+        """End it with that error, and abort its communicator."""
+        self.error = error
+        self.abort()
+        self.give_up()
+        pending.add(self)  # so that the program's next wait meets the error
+        pending.put_on_stream(self, self.launch)
+
+    def give_up(self) -> None:
+        """Count it as over, and wake those who wait for a peer that is gone."""
+        if not self.is_over:
+            self.after, self.is_over, self.is_aborted = (), True, True
+            if self._hangs is not None:
+                self._hangs.release()
+
+    def _wait_on_gloo(self) -> None:
+        with self._waiting:
+            if self.is_over or self._hangs is not None:
+                return
+            try:
+                if self._future is not None:
+                    _future_wait(self._future)
+                elif self._work is not None:
+                    wait_on_gloo(self._work)
+            except Exception as error:
+                self._conclude(error)
+            else:
+                self._conclude(None)
+
+    def _conclude(self, error: Exception | None) -> None:
+        self._work = self._future = None  # and with them the tensors
+        if error is not None and self.error is None and not self.is_over:
+            self.error = error.with_traceback(None)
+            if _CLOSED.search(str(error)):
+                self.follower.lost_peer()
+                self.is_lost, self.error = True, _remote_error(self.name)
+                if self.on_loss(self):
+                    (hangs := threading.Lock()).acquire()
+                    self.error, self._hangs = None, hangs
+        if self._hangs is None:
+            self.end()
+        if self.is_over and self.error is None:
+            self.follower = Follower()  # under verify=True the other one holds the tensors
+        if self._channel:
+            self._unfinished.release()
+
+
+def _passes(lock: threading.Lock, seconds: float | None) -> bool:
+    if is_free := lock.acquire(True, -1 if seconds is None else seconds):
+        lock.release()
+    return is_free
+
+
+def _remote_error(name: str) -> Exception:
+    return dist.DistBackendError(
+        f"NCCL error in {name}: remote process exited or there was a network error "
+        "(ncclRemoteError), so the call could only time out."
+    )
 
 
 def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
@@ -107,8 +180,13 @@ def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> b
     except RuntimeError as error:
         if "FutureWrappingWork::wait() with finite timeout" not in str(error):
             raise
-        _wait_for_future(gloo_future(work), timeout)
-        return True
+        done, future = threading.Event(), gloo_future(work)
+        future.add_done_callback(lambda _: done.set())
+        if not done.wait(timeout.total_seconds()):
+            raise RuntimeError(
+                f"Operation timed out after {timeout}. Awaited at {where()}."
+            ) from None
+        result = True
     try:
         future = gloo_future(work)
     except RuntimeError:  # a message has none
@@ -118,18 +196,11 @@ def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> b
     return result
 
 
-def _wait_for_future(future: Future[Any], timeout: datetime.timedelta) -> None:
-    if timeout:
-        done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
-        if not done.wait(timeout.total_seconds()):
-            raise RuntimeError(f"Operation timed out after {timeout}. Awaited at {where()}.")
-    future.wait()
-
-
 def finished(results: Sequence[Tensor] = ()) -> dist.Work:
-    future = Future[Any]()
-    future.set_result(list(results))
+    """Make a work that is complete. Only ``fork`` gives its future a type that C++ can read."""
+    if results:
+        return from_future(torch._C.fork(list, results))
+    (future := _Future([])).set_result([])
     return from_future(future)
 
 
@@ -140,14 +211,9 @@ def followed_by(
     futures = [gloo_future(part) for part in parts]
 
     def finish(done: Future[Any]) -> list[Tensor]:
-        try:
-            done.value()  # raises gloo's error
-            with torch.inference_mode():  # in which the caller may have made the tensors
-                last_step()
-        except Exception as error:
-            for output in outputs:  # C++ learns of no error from a work made of a future
-                vars(output.untyped_storage())["failure"] = str(error)
-            raise
+        done.value()  # raises gloo's error
+        with torch.inference_mode():  # in which the caller may have made the tensors
+            last_step()
         return outputs
 
     together = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._util.callers import where
 from harness._util.regions import is_dense
 from harness.sim.machine import machine
+from harness.sim.machine.captures import captures
 from harness.sim.machine.clocks import Event, Launch
 from harness.sim.memory import pinning, storages
 from harness.sim.ops.call import Call
@@ -24,7 +26,12 @@ def run(call: Call, execute: Callable[[Call], Any]) -> Any:
         result = execute(call)
     result = call.wrap(result)
     is_with_host = call.launch is not None and (source.is_cpu or result.is_cpu)
-    if is_with_host and _is_non_blocking(call) and _is_direct(call, on_host):
+    if (
+        is_with_host
+        and not _is_captured(call.launch)
+        and _is_non_blocking(call)
+        and _is_direct(call, on_host)
+    ):
         on_host = pinning.label(result) if on_host is None else on_host
         if on_host.layout is torch.strided:
             machine.observers.tell("copied", call.launch, on_host, not source.is_cpu)
@@ -40,11 +47,17 @@ def _launch(call: Call) -> Launch | None:
         return _between_devices(call, source.device.index, call.index)
     is_upload, on_host = source.is_cpu, _on_host(call)
     stream = machine.current_stream(source.device.index if call.index is None else call.index)
+    is_direct = _is_direct(call, on_host)
+    if stream in captures and not is_direct:
+        raise RuntimeError(
+            "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU "
+            "tensor is pinned. Pin it and copy with non_blocking=True, or make the tensor before "
+            f"the capture. It is not permitted when a stream is capturing. Called at {where()}."
+        )
     if not _is_non_blocking(call):
         machine.announce_sync(f"copy to the {'GPU' if is_upload else 'CPU'}")
-    if on_host is not None and on_host.is_pinned():
+    if on_host is not None and on_host.is_pinned() and stream not in captures:
         machine.observers.tell("copying", on_host, not is_upload)
-    is_direct = _is_direct(call, on_host)
     if on_host is not None and is_direct:
         call.touches.append((pinning.block_of(on_host), storages.view_of(on_host), not is_upload))
     elif is_upload:
@@ -68,6 +81,10 @@ def _between_devices(call: Call, source: int, target: int) -> Launch | None:
     machine.wait(receiver, machine.record(sender))
     machine.raise_late_error()
     return machine.launch(receiver, call.op.short, ())
+
+
+def _is_captured(launch: Launch | None) -> bool:
+    return launch is not None and launch.stream in captures
 
 
 def _source(call: Call) -> Any:

@@ -20,6 +20,8 @@ from harness import seeds
 from harness._compat.dispatcher import CPU_KEYS, op_named, register
 from harness._util.callers import where
 from harness.sim.machine import machine
+from harness.sim.machine.captures import Capture
+from harness.sim.ops.schemas import Op
 
 _STATE = struct.Struct("<Qq")
 _NativeGenerator = torch.Generator
@@ -29,10 +31,16 @@ _DRAWING_OPS = """
     normal_ normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor poisson random_
     random_.from random_.to randperm.generator_out uniform_
 """.split()  # noqa: SIM905
-_borrowing = threading.RLock()
 
 
-@dataclasses.dataclass
+class _Lent(threading.local):
+    generator: Any = None  # for the ops that a device's op without a generator is built from
+
+
+_lent = _Lent()
+
+
+@dataclasses.dataclass(eq=False)
 class _Position:
     """Where a generator is in its numbers. The graph-safe methods share one between generators."""
 
@@ -138,30 +146,84 @@ def default_generators() -> tuple[SimGenerator, ...]:
     return tuple(map(default_generator, range(len(machine.driver.slots))))
 
 
-def run_seeded(
-    op: Callable[..., Any], index: int | None, args: list[Any], kwargs: dict[str, Any]
-) -> Any:
-    """Run a random op on the host with the device's numbers, and leave the CPU's untouched."""
-    generator = kwargs.get("generator")
-    if generator is not None:
-        kwargs["generator"] = None
-    for position, value in enumerate(args):
-        if isinstance(value, _NativeGenerator):
-            generator, args[position] = value, None
-    if generator is None:
-        generator = default_generator(machine.index_of(index))
-    elif (generator := _by_address.get(generator._cdata)) is None:
+def named_in(index: int | None, args: list[Any], kwargs: dict[str, Any]) -> SimGenerator:
+    """Find the generator that a random op on that device draws from."""
+    given = (
+        each for each in (*args, kwargs.get("generator")) if isinstance(each, _NativeGenerator)
+    )
+    if (named := next(given, None)) is None:
+        return default_generator(machine.index_of(index))
+    if (generator := _by_address.get(cast(Any, named)._cdata)) is None:
         raise RuntimeError(
             f"Expected a 'cuda' device type for generator but found 'cpu'. Make it with "
             f"torch.Generator(device). Used at {where()}."
         )
-    with _borrowing:
-        state = torch.default_generator.get_state()
-        torch.default_generator.manual_seed(generator.advance())
-        try:
-            return op(*args, **kwargs)
-        finally:
-            torch.default_generator.set_state(state)
+    return generator
+
+
+@dataclasses.dataclass
+class _Span:
+    """The numbers that a graph takes from one generator. Each replay takes the next as many."""
+
+    seed: int
+    start: int  # the offset at which the capture, or else the running replay, began
+    length: int = 0
+
+
+def join_capture(capture: Capture, generator: SimGenerator) -> _Span:
+    position = generator._position
+    span: _Span = capture.generators.setdefault(position, _Span(position.seed, position.offset))
+    return span
+
+
+def draw_at_replay(capture: Capture, generator: SimGenerator) -> Callable[[], int]:
+    """Return what gives a captured op its seed. Two that drew at one offset get the same."""
+    span, position = join_capture(capture, generator), generator._position
+    if position.seed != span.seed:
+        raise RuntimeError(
+            "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new "
+            f"seed is the same as the original seed. Seed before the capture. Drawn at {where()}."
+        )
+    generator.advance()
+    span.length = max(span.length, distance := position.offset - span.start)
+    return lambda: seeds.derive(span.seed, span.start + distance)
+
+
+def end_capture(capture: Capture) -> None:
+    for position, span in capture.generators.items():
+        if position.seed == span.seed:
+            span.length, position.offset = (
+                max(span.length, position.offset - span.start),
+                span.start,
+            )
+
+
+def begin_replay(capture: Capture) -> None:
+    for position, span in capture.generators.items():
+        span.seed, span.start = position.seed, position.offset
+        position.offset += span.length
+
+
+def run_seeded(
+    op: Op, compute: Callable[..., Any], seed: int, args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Run a random op on the host with that seed. The CPU's generator may be in use meanwhile."""
+    generator = _NativeGenerator().manual_seed(seed)
+    if (at := _place_of_generator(op)) is not None and at < len(args):
+        args = [*args[:at], generator, *args[at + 1 :]]
+    elif at is not None:
+        kwargs = kwargs | {"generator": generator}
+    before, _lent.generator = _lent.generator, generator
+    try:
+        return compute(*args, **kwargs)
+    finally:
+        _lent.generator = before
+
+
+@functools.cache
+def _place_of_generator(op: Op) -> int | None:
+    names = [each.name for each in op.overload._schema.arguments]
+    return names.index("generator") if "generator" in names else None
 
 
 class _GeneratorFactory(type):
@@ -173,9 +235,14 @@ class _GeneratorFactory(type):
         return isinstance(instance, _NativeGenerator)
 
 
-def _refuse_on_cpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for value in (*args, kwargs.get("generator")):
-        if isinstance(value, _NativeGenerator) and cast(Any, value)._cdata in _by_address:
+def _draw_on_cpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = [
+        each for each in (*args, kwargs.get("generator")) if isinstance(each, _NativeGenerator)
+    ]
+    if not given and _lent.generator is not None:
+        kwargs["generator"] = _lent.generator
+    for generator in given:
+        if cast(Any, generator)._cdata in _by_address:
             raise RuntimeError(
                 f"Expected a 'cpu' device type for generator but found 'cuda'. Pass the "
                 f"generator's device to the op, or use a CPU generator. Used at {where()}."
@@ -186,5 +253,5 @@ def _refuse_on_cpu(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     for name in _DRAWING_OPS:
         original = torch.library.get_kernel(op_named(f"aten::{name}"), "CPU")
-        register(f"aten::{name}", "CPU", functools.partial(_refuse_on_cpu, original))
+        register(f"aten::{name}", "CPU", functools.partial(_draw_on_cpu, original))
     vars(torch)["Generator"] = _GeneratorFactory("Generator", (), {"__module__": "torch"})

@@ -9,22 +9,26 @@ import torch
 from harness._compat.dispatcher import native
 from harness._util.callers import where
 from harness.sim.machine import limits, machine
+from harness.sim.machine.activity import activity
+from harness.sim.machine.captures import captures
+from harness.sim.machine.pending import AUTOCAST_CPU, pending
 from harness.sim.ops import (
     copies,
     generators,
     host_ops,
     picking,
     planning,
+    recording,
     rules,
     schemas,
     workspaces,
 )
 from harness.sim.ops.call import Call
+from harness.sim.ops.recording import RUN_NOW
 from harness.stand_ins import state
 
-_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-_observers = machine.observers
+_observers, _tasks = machine.observers, pending.tasks
 
 
 class Kernel:
@@ -38,19 +42,23 @@ class Kernel:
         self._stand_in = compute
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._op, args, kwargs)  # binds the arguments
-        if call.conflict is not None and not call.op.may_mix_devices:
-            return _run_on_mixed_devices(call)
-        may_be_large = call.has_large_input or call.op.size_arguments
-        if may_be_large and not state.is_on and planning.may_be_large(call):
-            call.planned = planning.allocate(call)
-        if call.op.copies_from is not None and copies.crosses_devices(call):
-            return copies.run(call, self._execute)  # the same steps, between two devices' streams
-        call.launch = _launch(call)
-        result = call.wrap(self._execute(call))
-        if call.op.has_workspace and call.index is not None:
-            workspaces.take(call.op.short, call.index, args)
-        return result
+        activity.flag[0] = activity.pid
+        try:
+            call = Call(self._op, args, kwargs)  # binds the arguments
+            if call.conflict is not None and not call.op.may_mix_devices:
+                return _run_on_mixed_devices(call)
+            may_be_large = call.has_large_input or call.op.size_arguments
+            if may_be_large and not state.is_on and planning.may_be_large(call):
+                call.planned = planning.allocate(call)
+            if call.op.copies_from is not None and copies.crosses_devices(call):
+                return copies.run(call, self._execute)  # the same steps, on two devices' streams
+            call.launch = _launch(call)
+            result = call.wrap(self._execute(call))
+            if call.op.has_workspace and call.index is not None:
+                workspaces.take(call.op.short, call.index, args)
+            return result
+        finally:
+            activity.flag[0] = 0
 
     @functools.cached_property
     def _op(self) -> schemas.Op:
@@ -66,12 +74,17 @@ class Kernel:
     def _execute(self, call: Call) -> Any:
         # The first test is the quicker. CPU autocast is meant for the user's CPU tensors.
         if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
-            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+            with torch._C._ExcludeDispatchKeyGuard(AUTOCAST_CPU):
                 return self._execute(call)
+        if (_tasks or captures) and (
+            result := recording.intercept(call, self._compute)
+        ) is not RUN_NOW:
+            return result
         args, kwargs = call.host_args, call.host_kwargs
         try:
             if call.op.is_random and call.op.draws(args):
-                result = generators.run_seeded(self._compute, call.index, args, kwargs)
+                seed = generators.named_in(call.index, args, kwargs).advance()
+                result = generators.run_seeded(call.op, self._compute, seed, args, kwargs)
             else:
                 result = self._compute(*args, **kwargs)
         except NotImplementedError as error:

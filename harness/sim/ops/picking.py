@@ -10,6 +10,8 @@ from torch import Tensor
 from harness._compat.autograd import unobserved
 from harness._util.regions import Picked
 from harness.sim.machine import machine
+from harness.sim.machine.captures import captures
+from harness.sim.machine.pending import pending
 from harness.sim.memory import values
 from harness.sim.ops.call import Call
 from harness.sim.ops.schemas import leaves, map_tensors
@@ -43,6 +45,7 @@ def correct_touches(call: Call) -> None:
         and args[0].layout is torch.strided
         and args[0].dim()
         and not (state.is_on and any(map(values.is_missing, leaves(args))))
+        and not (captures or pending.before(touches[1:]))  # the indexes are not there yet
     ):
         (reader, count), (block, view, is_write) = _PICKERS[call.op.short], touches[0]
         indexes = map_tensors(torch.clone, args[1 : 1 + count])  # the program may reuse its own

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from harness.sim.machine import machine
+from harness.sim.machine import captures, machine
 from harness.sim.machine.clocks import Event
 from harness.sim.memory import pinning, usage
-from harness.sim.nccl import futures, in_flight
+from harness.sim.nccl import communicators
 from harness.sim.ops import generators
 from harness.sim.torch_api import properties, statistics, streams
 
@@ -29,11 +29,10 @@ def synchronize(device: Any = None) -> None:
     machine.driver.refuse_if_forked()
     usage.by_device[index := machine.index_of(device)].make_context()
     machine.announce_sync("synchronize", is_for_stream=False)
+    captures.refuse_host_wait(work := machine.devices[index].clock())
     machine.observers.tell("device_synchronizing", index)  # first, so a hang shows in the ledger
-    in_flight.end_on(index)
-    if machine.host is not None:
-        futures.finish_callbacks()
-    machine.synchronize(Event(machine.devices[index].clock()))
+    communicators.finish_on(index)
+    machine.synchronize(Event(work))
 
 
 def current_index() -> int:
@@ -152,5 +151,4 @@ def install() -> None:
         _cudart=_RUNTIME,
         default_generators=generators.default_generators(),
     )
-    vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = lambda: False
     vars(torch.cuda.nvtx)["_nvtx"] = _Nvtx()

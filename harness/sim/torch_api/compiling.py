@@ -3,9 +3,8 @@
 import functools
 import importlib.util
 import inspect
-import sys
 import types
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,9 +16,9 @@ from harness._compat.dispatcher import op_names, register
 from harness._util.imports import once_imported
 from harness._util.patching import wrap
 from harness.sim.kernels.attention import flex
-from harness.sim.machine import limits, machine
+from harness.sim.machine import machine
 from harness.sim.ops.generators import SimGenerator
-from harness.sim.torch_api import bindings, graph_streams, inductor
+from harness.sim.torch_api import bindings, graph_streams, graph_trees, inductor
 from harness.sim.torch_api.properties import DeviceProperties
 from harness.stand_ins import state
 
@@ -39,15 +38,13 @@ def _is_for_gpu(graph: torch.fx.GraphModule) -> bool:
 
 
 def _compile_graph(original: Any, wrapper: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-    if wrapper.config.get("triton.cudagraphs"):
-        limits.warn_unchecked(
-            "torch.compile's CUDA graphs",
-            "None is recorded, so reading an output that a later call overwrites goes unseen",
-        )
     if not (_is_for_gpu(graph) and _wants_inductor()):
-        return _op_by_op(graph, inputs)
-    with mock.patch.dict(wrapper.config, {"triton.cudagraphs": False}):
-        return original(wrapper, graph, inputs, **options)
+        compiled = _op_by_op(graph, inputs)
+    else:
+        with mock.patch.dict(wrapper.config, {"triton.cudagraphs": False}):
+            compiled = original(wrapper, graph, inputs, **options)
+    has_graphs = wrapper.config.get("triton.cudagraphs")
+    return graph_trees.reusing_outputs(compiled, inputs) if has_graphs else compiled
 
 
 def _op_by_op(graph: torch.fx.GraphModule, inputs: Any) -> Any:
@@ -88,12 +85,6 @@ def _untraced(original: Any, /, *args: Any) -> Any:
         return original(*args)
 
 
-def _refuse_cuda_graphs(*args: Any, **kwargs: Any) -> NoReturn:
-    raise limits.refusal(
-        "torch.compile's cudagraphs backend", "CUDA graphs", "Use mode='reduce-overhead'"
-    )
-
-
 def _time_all_ops_alike(module: types.ModuleType) -> None:
     """Give all ops one cost, where AOTAutograd would ask Triton for the GPU's speed."""
     vars(module)["get_roofline_estimate"] = lambda node: 1.0
@@ -105,16 +96,6 @@ def _replace_inductor() -> None:
     # These would import the rest of Inductor, which takes seconds.
     backend.get_compiler_config = lambda self: dict(self.config)
     backend.reset = lambda self: None
-    # Every reset of Dynamo imports this where there is CUDA, and a CPU build cannot load it.
-    trees = types.ModuleType("torch._inductor.cudagraph_trees")
-    vars(trees).update(
-        reset_cudagraph_trees=lambda: None,
-        mark_step_begin=lambda: None,
-        mark_running_backward=lambda *args: None,
-        get_manager=lambda *args, **kwargs: None,
-        cudagraphify_impl=_refuse_cuda_graphs,
-    )
-    sys.modules[trees.__name__] = vars(torch._inductor)["cudagraph_trees"] = trees
 
 
 def _update_dynamos_copies() -> None:

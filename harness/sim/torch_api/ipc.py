@@ -41,6 +41,7 @@ def _share(storage: Any) -> tuple[object, ...]:
 
 
 def _move_to_shared_memory(storage: Any) -> Any:
+    storages.finish_work_on(storage)
     host: Any = storages.backing_of(storage).host
     if not hasattr(host, "mapping") or host.mapping.data_ptr() != host.data_ptr():  # or resized
         host.mapping = UntypedStorage._new_using_filename_cpu(host.nbytes()).copy_(host)

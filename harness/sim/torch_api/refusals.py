@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,11 +16,6 @@ class _Lack(NamedTuple):
 
 
 _LACKS = (
-    _Lack(
-        "CUDA graphs",
-        "Turn graph capture off",
-        "CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data",
-    ),
     _Lack(
         "other allocator",
         "Use the default allocator",
@@ -39,15 +33,15 @@ _LACKS = (
         current_blas_handle current_solver_handle GreenContext GreenContext.create gds.GdsFile
         gds.gds_register_buffer gds.gds_deregister_buffer jiterator._JittedFunction.__call__
         tunable.enable tunable.tuning_enable
-        nccl.unique_id nccl.init_rank
+        nccl.unique_id nccl.init_rank export_dot export_graph_data
         """,
     ),
 )
 
 
-def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
+def _refuse(name: str, lack: _Lack) -> None:
     *path, last = name.split(".")
-    owner: Any = under
+    owner: Any = torch.cuda
     for part in path:
         owner = getattr(owner, part, None)
     if not hasattr(owner, last):
@@ -55,7 +49,7 @@ def _refuse(name: str, lack: _Lack, under: ModuleType = torch.cuda) -> None:
     real = getattr(owner, last)
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise limits.refusal(f"{under.__name__}.{name}", lack.what, lack.advice)
+        raise limits.refusal(f"torch.cuda.{name}", lack.what, lack.advice)
 
     if isinstance(real, type):  # it stays a class, for isinstance and annotations
         real.__new__ = staticmethod(refuse)  # type: ignore[method-assign]
@@ -70,4 +64,3 @@ def install() -> None:
     for lack in _LACKS:
         for name in lack.names.split():
             _refuse(name, lack)
-    _refuse("accelerator.Graph", _LACKS[0], under=torch)

@@ -97,11 +97,15 @@ def _free_raw(address: int) -> None:
         raise RuntimeError(f"invalid device pointer: {address:#x}")
 
 
+def new_pool_id() -> PoolId:
+    return 0, next(_pool_numbers)
+
+
 class MemPool:
     """``torch.cuda.MemPool``: segments apart from the usual ones, which it keeps while it lives."""
 
     def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False):
-        self.allocator, self.id = allocator, (0, next(_pool_numbers))
+        self.allocator, self.id = allocator, new_pool_id()
         self._usage = _usage(None)
         with self._usage.locked() as own:
             own.private_pools[self.id] = PrivatePool(use_on_oom, no_split)
@@ -115,7 +119,7 @@ class MemPool:
 
     def __del__(self) -> None:
         if hasattr(self, "_usage"):
-            _release_pool(self._usage.index, self.id)
+            release_pool(self._usage.index, self.id)
             self._usage.empty_cache_soon(self.id)
 
 
@@ -137,7 +141,7 @@ def _end_pool(index: int, pool_id: PoolId) -> None:
         del used.pools[threading.get_ident()]
 
 
-def _release_pool(index: int, pool_id: PoolId) -> None:
+def release_pool(index: int, pool_id: PoolId) -> None:
     usage.by_device[index].allocator.private_pools[pool_id].users -= 1
 
 
@@ -178,7 +182,7 @@ _CUDA = {
     "cudaCachingAllocator_set_allocator_settings": usage.change_settings,
     "beginAllocateCurrentThreadToPool": _begin_pool,
     "endAllocateToPool": _end_pool,
-    "releasePool": _release_pool,
+    "releasePool": release_pool,
     "clearCublasWorkspaces": clear_workspaces,
     "getCublasWorkspaceSize": workspaces.cublas_size,
     "setCublasWorkspaceSize": lambda nbytes: setattr(workspaces, "chosen_size", nbytes),

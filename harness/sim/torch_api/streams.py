@@ -17,6 +17,7 @@ import torch
 
 from harness._util.callers import where
 from harness.sim.machine import clocks, limits, machine
+from harness.sim.machine.captures import captures
 from harness.sim.machine.device import HIGHEST_PRIORITY, LOWEST_PRIORITY
 from harness.sim.torch_api import stream_history
 
@@ -83,7 +84,7 @@ class AcceleratorStream(_NativeStream, metaclass=_StandIn):  # type: ignore[misc
         machine.synchronize(machine.record(_own(self)))
 
     def is_capturing(self) -> bool:
-        return False
+        return _own(self) in captures
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)

@@ -157,10 +157,13 @@ def test_a_block_waits_for_the_stream_that_was_recorded(world, wait):
 
 
 @pytest.mark.ranks(2, device=["simcuda", "cuda"])
-def test_an_async_call_holds_its_tensors_until_the_wait(world):
-    before, work = cuda.memory_allocated(), dist.all_reduce(take(MIB), async_op=True)
-    assert cuda.memory_allocated() == before + MIB
+def test_an_async_call_holds_its_inputs_until_the_wait_and_its_work_the_outputs(world):
+    before = cuda.memory_allocated()
+    work = dist.all_to_all_single(take(MIB), take(MIB), async_op=True)
+    assert cuda.memory_allocated() == before + 2 * MIB
     work.wait()
+    assert cuda.memory_allocated() == before + MIB
+    del work
     assert cuda.memory_allocated() == before
 
 

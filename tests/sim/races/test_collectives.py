@@ -200,6 +200,7 @@ def dropped_and_awaited_on_another_stream(fixed):
     work = start_sum()[1]
     with cuda.stream(None if fixed else cuda.Stream()):
         work.wait()
+    del work  # which holds the call's outputs
     torch.ones(1, device="cuda")
 
 
