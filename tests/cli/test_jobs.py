@@ -51,7 +51,7 @@ CORRECT = """
 
     @job
     def own_failure(rank):
-        dist.barrier()
+        add_up(rank)
         if rank:
             raise SystemExit(3)
         dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))

@@ -24,7 +24,7 @@ def is_being_debugged(threads: Threads) -> bool:
 
 
 def places(threads: Threads, pages: Sequence[Page], seconds: float, timeout: float) -> str:
-    rows = {}
+    rows: dict[int, reports.Row] = {}
     for rank, of_rank in threads.items():
         entry = pages[rank].awaited()
         if entry is None:
