@@ -55,13 +55,17 @@ def build(size, mesh, tp_mesh=None):
         max_position_embeddings=LENGTH,
         use_cache=False,
     )
-    model = LlamaForCausalLM(config)
+    # Tensor parallelism would put its part of every layer on the GPU before FSDP has sharded any.
+    with torch.device("cpu" if tp_mesh is None else "meta"):
+        model = LlamaForCausalLM(config)
     model.activation_checkpointing_enable()
     if tp_mesh is not None:
         split_tensors(model, tp_mesh)
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=policy)
+    if tp_mesh is not None:
+        model.to_empty(device="cuda").initialize_weights()
     return model, torch.optim.AdamW(model.parameters())
 
 
