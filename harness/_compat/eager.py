@@ -26,7 +26,7 @@ def premul_factor(boxed: object) -> float | torch.Tensor | None:
 
 def _op_of_caller() -> object:
     """Find it where an older torch shows it: in the options that the group's method was given."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)  # in its own locals, a frame would outlive the call
     while frame is not None:
         filename = frame.f_code.co_filename
         given: Any = ()

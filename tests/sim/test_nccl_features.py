@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import math
 import time
 
@@ -331,3 +332,21 @@ def test_a_functional_collective_that_one_rank_leaves_out_is_a_deadlock():
 
     with pytest.raises(harness.Deadlock, match="all_reduce max"):
         harness.run(reduce, device="simcuda")
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_a_premul_sum_leaves_nothing_to_the_garbage_collector(world):
+    """torchtitan turns that off, so a cycle would keep each of FSDP's gradient buffers."""
+
+    def reduce():
+        dist.all_reduce(x := torch.ones(256, device="cuda"), dist._make_nccl_premul_sum(2.0))
+        return x.sum().item()
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        assert reduce() == 1024
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
