@@ -86,3 +86,14 @@ def test_autocast(world):
     assert out.dtype is torch.float16
     expected = formula(*(each.half() for each in tensors), torch.tensor(True))[0]
     harness.assert_matches(out.float(), expected, rtol=0, atol=2**-10)
+
+
+def test_the_compiled_one_never_makes_the_host_wait(world):
+    """So a CUDA graph can capture it."""
+    tensors, attend = inputs(world), torch.compile(flex_attention, fullgraph=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (out := attend(*tensors, enable_gqa=True)).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    harness.assert_matches(out, formula(*tensors, torch.tensor(True))[0])

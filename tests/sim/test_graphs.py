@@ -144,6 +144,15 @@ def test_collectives_and_messages_communicate_only_at_a_replay(world):
     assert result.tolist() == [50 - 10 * world.rank] * 2
 
 
+@pytest.mark.ranks(2, device="simcuda")
+def test_a_premul_sum_keeps_its_factor(world):
+    """FSDP2 reduces so when it is given a factor to divide by, as torchtitan does."""
+    x = torch.ones(2, device="cuda")
+    graph, _ = capture(lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(3.0)))
+    graph.replay()
+    assert x.tolist() == [6, 6]
+
+
 def test_a_rank_that_replays_alone_is_a_deadlock():
     def body(world):
         x = torch.ones(1, device="cuda")

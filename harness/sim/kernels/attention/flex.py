@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch.overrides import TorchFunctionMode
 
 _Key = torch._C.DispatchKey
 _BY_BLOCKS = "SIMULATOR_BY_BLOCKS"  # a kernel option of ours, which torch hands on to backward
@@ -54,12 +55,23 @@ def _by_blocks(mask: tuple[Any, ...], keys: int) -> Callable[..., Tensor]:
     return is_visible
 
 
+class _FillingConstants(TorchFunctionMode):
+    """The unfused code copies -inf from the host, a sync that Inductor's kernel does not have."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and type(args[0]) is float:
+            return torch.full((), *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
 def _run(op: Any, /, *args: Any) -> Any:
     at = _MASK_AT[op]
-    if args[at + 2].get(_BY_BLOCKS):
-        mask = (*args[at][:-1], _by_blocks(args[at], args[1].shape[2]))
-        args = (*args[:at], mask, *args[at + 1 :])
-    return op.py_kernels[_Key.CompositeExplicitAutograd](*args)
+    unfused = op.py_kernels[_Key.CompositeExplicitAutograd]
+    if not args[at + 2].get(_BY_BLOCKS):
+        return unfused(*args)
+    mask = (*args[at][:-1], _by_blocks(args[at], args[1].shape[2]))
+    with _FillingConstants():
+        return unfused(*args[:at], mask, *args[at + 1 :])
 
 
 def install() -> None:
