@@ -100,6 +100,37 @@ def test_only_the_elements_that_it_touches_can_race(world, has_race):
     torch.cuda.synchronize()
 
 
+@simulated
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_cuda_graph_replays_a_kernel_and_does_not_hold_its_tensors(world, is_kept):
+    source, graph = zeros(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch(source, source)
+        doubled = source * 2
+    assert not source.any()
+    if is_kept:
+        graph.replay()
+        graph.replay()
+        assert doubled.tolist() == [4, 0] * 4
+    else:
+        del source
+        with pytest.raises(harness.StreamRace, match=r"(?s)has been freed.*increment uses it"):
+            graph.replay()
+
+
+@pytest.mark.ranks(2, device="simcuda")
+def test_a_kernel_is_queued_behind_a_collective_whose_peer_is_late(world):
+    source, target = zeros() + world.rank + 1, zeros()
+    torch.distributed.barrier()
+    if world.rank == 1:
+        world.gather(None)
+    torch.distributed.all_reduce(source)
+    if world.rank == 0:
+        launch(source[:1], target)  # which also reads beyond that view
+        world.gather(None)
+        assert target.tolist() == [4, 0] * 4
+
+
 @triton.jit
 def odd_block(target):
     tl.store(target + tl.arange(0, 6), 1)

@@ -14,8 +14,12 @@ from harness.sim.kernels.triton import formats
 from harness.sim.kernels.triton.accesses import Descriptor
 from harness.sim.kernels.triton.work import Code, Pointer, Work
 from harness.sim.machine import machine
+from harness.sim.machine.activity import activity
+from harness.sim.machine.captures import captures
 from harness.sim.machine.clocks import Stream
+from harness.sim.machine.pending import pending
 from harness.sim.memory import pinning, storages
+from harness.sim.ops import recording
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
@@ -120,7 +124,15 @@ def _locate(tensor: Tensor, is_written: bool) -> tuple[Any, Tensor]:
 
 def _launch(work: Work, blocks: dict[int, Any], stream: Stream) -> None:
     machine.raise_late_error()
-    # Only running it shows which elements it touches.
-    if (launch := machine.launch(stream, work.code.name, work.run(blocks))) is not None:
-        machine.observers.tell("computed", launch)
+    if work.code.module.reaches_anywhere and stream not in captures:
+        machine.finish_awaited_work()
+    reach = work.reach(blocks)
+    if stream in captures or not pending.finish_soon(pending.before(reach)):
+        launch = machine.launch(stream, work.code.name, work.possible_touches(blocks))
+        recording.run_kernel(launch, reach, work.run)
+    else:
+        with activity.computing():
+            touches = work.run(blocks)  # first, since only that shows which elements it touches
+        if (launch := machine.launch(stream, work.code.name, touches)) is not None:
+            machine.observers.tell("computed", launch)
     machine.raise_late_error()

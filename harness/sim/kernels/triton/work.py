@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness._util import callers
+from harness._util import callers, regions
 from harness.sim.kernels.triton import ir
 from harness.sim.kernels.triton.buffers import Buffer, Fault, Memory
 from harness.sim.kernels.triton.interpreter import Interpreter
@@ -71,6 +71,13 @@ class Work:
             (blocks[at], storages.view_of(each.host), each.is_written)
             for at, each in self.pointers.items()
             if each.is_read or each.is_written
+        ]
+
+    def reach(self, blocks: Mapping[int, Any]) -> list[Touch]:
+        """Count all of each storage, since nothing keeps a kernel within a view."""
+        return [
+            (blocks[at], regions.bytes_up_to(each.host.untyped_storage().nbytes()), each.is_written)
+            for at, each in self.pointers.items()
         ]
 
     def run(self, blocks: Mapping[int, Any] | None = None) -> list[Touch]:
