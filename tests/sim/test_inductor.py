@@ -45,9 +45,12 @@ def test_a_fused_loss_holds_only_its_logits_and_their_gradient(world):
 
 @needs_triton
 @pytest.mark.ranks(1, shapes_only=True)
-def test_small_tensors_keep_their_values_in_inductors_kernels(world):
-    positions = torch.compile(lambda ends: ends.cumsum(0) - 1)(torch.tensor([2, 3], device="cuda"))
-    assert positions.tolist() == [1, 4]
+def test_a_routers_counts_stay_balanced_in_inductors_kernels(world):
+    def ends_of_groups(scores):
+        return F.one_hot(scores.topk(2).indices.flatten(), 4).sum(0).cumsum(0)
+
+    ends = torch.compile(ends_of_groups)(torch.randn(2**15, 4, device="cuda"))
+    assert ends.tolist() == [2**14 * groups for groups in (1, 2, 3, 4)]
 
 
 @pytest.mark.ranks(1, shapes_only=True, inductor=False, gpu_memory="8GiB")

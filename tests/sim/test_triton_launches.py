@@ -201,11 +201,14 @@ def test_what_cannot_run_says_so_and_an_assert_stays(world):
 
 
 @pytest.mark.ranks(1, shapes_only=True)
-def test_under_shapes_only_a_kernel_runs_only_on_true_values(world):
+def test_under_shapes_only_a_kernel_runs_only_on_small_tensors(world):
     big, small, out, side = zeros(2**32), zeros(), zeros(), torch.cuda.Stream()
     launch(small, out)
     assert out.tolist() == [1, 0] * 4
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        launch(small, out, start=2)
     launch(big, out)
+    launch(out, zeros(), start=2)  # a stand-in may be what leads a kernel astray
     launch(small, big, count=2**30, grid=(2**27,))
     assert [stand_ins.contents_of(each) is None for each in (small, out)] == [True, False]
     assert stand_ins.contents_of(big).is_stand_in

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -82,40 +82,61 @@ class Work:
 
     def run(self, blocks: Mapping[int, Any] | None = None) -> list[Touch]:
         """Run it. Given the blocks, return the elements that it has touched."""
-        if state.is_on and not self._has_values():
-            for each in self.pointers.values():
-                if each.is_written:
-                    (guesses.keep_finite if each.is_read else values.overwrite)(each.host)
-            return self.possible_touches(blocks) if blocks else []
         by_address: dict[int, Buffer] = {}  # since arguments may lie in one storage
         buffers = {}
         for at, each in self.pointers.items():
             storage = each.host.untyped_storage()
             buffer = Buffer(each.name, blocks and blocks[at], storage.data_ptr(), storage.nbytes())
             buffers[at] = by_address.setdefault(buffer.address, buffer)
-        self._interpret(memory := Memory(buffers, self.device_index))
-        for at, each in self.pointers.items():
-            if state.is_on and buffers[at].is_overwritten():
-                values.note_written(each.host, is_stand_in=False)
-        return [] if blocks is None else memory.touches()
-
-    def _has_values(self) -> bool:
-        if math.prod(self.grid) > _MOST_PROGRAMS or self.code.module.reaches_anywhere:
-            return False
-        return not any(
-            contents.is_missing or (each.is_read and contents.is_stand_in)
-            for each in self.pointers.values()
-            if (contents := values.of(each.host)) is not None
-        )
-
-    def _interpret(self, memory: Memory) -> None:
+        memory = Memory(buffers, self.device_index)
         interpreter = Interpreter(self.code.name, self.code.module, self.grid, memory)
         try:
-            interpreter.run(self.arguments)
+            if not state.is_on:
+                interpreter.run(self.arguments)
+            elif not self._run_for_shapes(interpreter, buffers):
+                return self.possible_touches(blocks) if blocks else []
         except Fault as fault:
             problem, words = fault.args
         else:
-            return
+            return [] if blocks is None else memory.touches()
+        self._fail(interpreter, problem, words)
+
+    def _run_for_shapes(self, interpreter: Interpreter, buffers: Mapping[int, Buffer]) -> bool:
+        """Run it if it is small, as an op would be. Return whether its inputs were true."""
+        pointers = self.pointers.values()
+        is_exact = not any(
+            contents.is_missing or (each.is_read and contents.is_stand_in)
+            for each in pointers
+            if (contents := values.of(each.host)) is not None
+        )
+        if has_run := self._is_small():
+            try:
+                interpreter.run(self.arguments)
+            except (Fault, NotImplementedError) as error:
+                if is_exact and isinstance(error, Fault):
+                    raise
+                has_run = False
+        for at, each in self.pointers.items():
+            if has_run and is_exact:
+                if buffers[at].is_overwritten():
+                    values.note_written(each.host, is_stand_in=False)
+            elif each.is_written:
+                (guesses.keep_finite if has_run or each.is_read else values.overwrite)(each.host)
+        return has_run and is_exact
+
+    def _is_small(self) -> bool:
+        if math.prod(self.grid) > _MOST_PROGRAMS or self.code.module.reaches_anywhere:
+            return False
+        pointers = self.pointers.values()
+        # Integers steer the job, as a router's counts do, so they are worth some missing floats.
+        steers = any(each.is_written and not values.is_float(each.host.dtype) for each in pointers)
+        return all(
+            steers and each.host.untyped_storage().nbytes() <= values.INTEGER_LIMIT
+            for each in pointers
+            if values.is_missing(each.host)
+        )
+
+    def _fail(self, interpreter: Interpreter, problem: str, words: str) -> NoReturn:
         culprit = f"the Triton kernel {self.code.name}"
         words = f"at {interpreter.op.line}, in program {interpreter.program}, {words}"
         if interpreter.op.name == "tt.assert":
