@@ -50,6 +50,7 @@ def test_a_rank_that_fails_ends_the_others(machine):
         ("--shapes-only --world-size 8 --ranks 3-1 python", "expected ranks and ranges"),
         ("--shapes-only --world-size 8 --ranks=-1 python", "expected ranks and ranges"),
         ("--shapes-only --world-size 8 --ranks= python", "expected ranks and ranges"),
+        ("--shapes-only --world-size 8 --fault kill:3@1 python", "--fault names rank 3, which"),
         ("--shapes-only --world-size 1024 --ranks 0-999 python", "Name at most 256"),
         ("--shapes-only --world-size 12 --gpus 8 python", "12 does not fill 1 node of 8 GPUs"),
         ("--shapes-only --world-size 8 --nodes 3 python", "8 does not fill 3 nodes of 2 GPUs"),

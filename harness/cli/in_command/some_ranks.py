@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from harness import options
+from harness._util import fault_plans
 from harness._util.text import name_ranks, spans, words
 from harness.cli.figures import Figures
 from harness.cli.settings import Settings
@@ -50,6 +51,8 @@ def settle(given: argparse.Namespace) -> None:
     given.ranks = ranks = given.ranks or sorted({0, size - 1})
     if beyond := [rank for rank in ranks if rank >= size]:
         raise ValueError(f"--ranks: a world of {size} has no {name_ranks(beyond)}. It starts at 0.")
+    if idle := {fault.rank for fault in fault_plans.parse(given.faults, size)}.difference(ranks):
+        raise ValueError(f"--fault names {name_ranks(idle)}, which --ranks does not. Add it there.")
     if len(ranks) > options.MAX_WORLD_SIZE:
         raise ValueError(
             f"--ranks names {len(ranks)} ranks, and each is a process. Name at most "
