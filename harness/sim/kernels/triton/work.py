@@ -96,10 +96,8 @@ class Work:
             elif not self._run_for_shapes(interpreter, buffers):
                 return self.possible_touches(blocks) if blocks else []
         except Fault as fault:
-            problem, words = fault.args
-        else:
-            return [] if blocks is None else memory.touches()
-        self._fail(interpreter, problem, words)
+            self._fail(interpreter, *fault.args)
+        return [] if blocks is None else memory.touches()
 
     def _run_for_shapes(self, interpreter: Interpreter, buffers: Mapping[int, Buffer]) -> bool:
         """Run it if it is small, as an op would be. Return whether its inputs were true."""
@@ -147,4 +145,4 @@ class Work:
             "strides. A GPU may instead go on, with another tensor's memory."
         )
         machine.observers.tell("faulted", error)
-        raise error
+        raise error from None
