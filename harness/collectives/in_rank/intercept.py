@@ -85,7 +85,7 @@ class Interceptor:
         self._tracker = tracker
         self._unposted = TrackedFollower(tracker)
         self.injector = Injector(tracker, getattr(self._launcher, "finish_awaited_work", bool))
-        self.order = Order(tracker)
+        self.order = Order(tracker, getattr(self._launcher, "current_stream", None))
         self.works = Works(tracker, self.order, self._launcher is not None)
         for observer in (self.order, self.works):
             kind.watch_waits(observer)

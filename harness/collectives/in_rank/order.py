@@ -4,7 +4,7 @@ import collections
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from harness.collectives.in_rank.tracker import PostedCall, PreparedCall, Tracke
 from harness.collectives.launches import Communicator, Kind, Launch, Part
 
 Clock = dict[int, int]  # by queue: how many of its launches have ended by then
+StreamOf = Callable[[int], object] | None  # a quicker way than torch's to a device's current stream
 
 
 class _Group:
@@ -34,12 +35,14 @@ class _Group:
 class Route:
     """Where NCCL runs a call, cached because a loop repeats its calls."""
 
-    def __init__(self, group: _Group, device: torch.device, is_simulated: bool) -> None:
+    def __init__(
+        self, group: _Group, device: torch.device, is_simulated: bool, stream_of: StreamOf
+    ) -> None:
         self.group = group
         self.device_index = device.index
         self.is_simulated = is_simulated
-        module = torch.get_device_module(device.type)
-        self.current_stream = functools.partial(module.current_stream, device)
+        stream_of = stream_of or torch.get_device_module(device.type).current_stream
+        self.current_stream = functools.partial(stream_of, device.index)
 
 
 class _Thread:
@@ -85,7 +88,8 @@ class IssuedLaunch(NamedTuple):
 class Order:
     """Lives in a rank. It sees the waits for works, and as a ``WaitObserver`` all others."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, stream_of: StreamOf = None) -> None:
+        self._stream_of = stream_of
         self._tracker = tracker
         self._groups = weakref.WeakKeyDictionary[dist.ProcessGroup, _Group]()
         self._unwatched = weakref.WeakSet[dist.ProcessGroup]()
@@ -125,7 +129,7 @@ class Order:
                 stable_hash((prepared.group_name, prepared.call.ranks)), rules
             )
         is_simulated = devices.current().traits(backend.name()).is_simulated
-        return Route(self._groups[group], device, is_simulated)
+        return Route(self._groups[group], device, is_simulated, self._stream_of)
 
     def issue(self, posted_calls: Sequence[PostedCall], kind: Kind) -> IssuedLaunch | None:
         """Log a launch. Call it before the launch itself, which on a GPU may not return."""

@@ -134,7 +134,9 @@ class Communicator:
         if new and parts:
             self._met.update((peer, device) for peer in new)
             issued.first_meeting = functools.partial(self._messages.confirm, new)
-        works.follow(work := transfers.finished(results), issued)
+        works.follow(
+            work := transfers.finished(results, is_for_cpp=works.is_called_unseen()), issued
+        )
         return work
 
     def flush(self, group: dist.ProcessGroup) -> None:
@@ -197,7 +199,9 @@ class Communicator:
         memory = [each.untyped_storage() for each in call.tensors]
         # A send takes a copy as it starts, so its buffer is free from then on.
         transfer = self._new_transfer(call, gloo, device, [] if is_send else uses, seconds)
-        transfer.is_buffered = is_send and call.outputs[0].nbytes <= BUFFERED_BYTES
+        if is_send:
+            transfer.nbytes = call.outputs[0].nbytes
+            transfer.is_buffered = transfer.nbytes <= BUFFERED_BYTES
         # gloo matches calls by their order, so none may pass one that is queued.
         after, line = (
             pending.conflicts(uses),

@@ -49,6 +49,7 @@ class Launcher:
         with profiling.as_nccl(call) if profiling.is_on() else contextlib.nullcontext():
             return call.result(args[0], communicator.launch(call))
 
+    current_stream = staticmethod(machine.current_stream)
     finish_awaited_work = staticmethod(machine.finish_awaited_work)
 
     def is_captured(self, keys: Any) -> bool:

@@ -23,6 +23,9 @@ from_future = vars(torch._C._distributed_c10d)["_create_work_from_future"]
 _gloo_wait, gloo_future = dist.Work.wait, dist.Work.get_future
 _Future: Any = torch._C.Future
 _future_wait, _when_done = _Future.wait, _Future.add_done_callback
+_NO_TIMED_WAIT = "FutureWrappingWork::wait() with finite timeout"
+_SMALL_SEND, _MOST_UNWATCHED = 2**16, 32
+_unwatched: list["Transfer"] = []  # buffered sends, which hold a copy until they are seen to end
 _CLOSED = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
 )
@@ -36,6 +39,7 @@ class Transfer(Task):
     """
 
     name = ""
+    nbytes = 0  # of a send
     timeout = math.inf
     waited = 0.0  # seconds, by the watchdog's count
     is_aborted = False
@@ -45,7 +49,8 @@ class Transfer(Task):
     abort: Callable[[], None] = staticmethod(lambda: None)
     _work: dist.Work | None = None
     _future: Any = None
-    _is_watched = False
+    _is_watched = _is_expected = False
+    _may_wait_in_gloo = True
 
     def __init__(self, uses: list[Use], channel: Hashable, follower: Follower) -> None:
         """A message has a ``channel``, in which gloo ends one after another."""
@@ -76,6 +81,8 @@ class Transfer(Task):
             future = self._future
             if seconds is None or self._work is None or (future is not None and future.done()):
                 self._wait_on_gloo()
+            elif seconds and future is not None and self._may_wait_in_gloo:
+                self._wait_briefly(seconds)
             elif future is None or seconds:
                 self.watch()
                 if _passes(self._unfinished, seconds):
@@ -90,6 +97,7 @@ class Transfer(Task):
 
     def block(self) -> None:
         if not self.is_over:
+            self.is_buffered = False  # so the watchdog times it
             self.follower.block(self.wait)
         if self.is_failing:
             assert self.error is not None
@@ -99,8 +107,12 @@ class Transfer(Task):
     def expect(self) -> None:
         """Note that the program relies on this message to end."""
         pending.put_on_stream(self, self.launch)
-        if self.is_buffered:  # which nothing else may ever wait for
-            self.watch()
+        if self.is_buffered and not self._is_expected:  # which nothing else may ever wait for
+            self._is_expected = True
+            _unwatched.append(self)
+            if self.nbytes > _SMALL_SEND or len(_unwatched) > _MOST_UNWATCHED:  # it takes a thread
+                while _unwatched:
+                    _unwatched.pop(0).watch()
 
     def watch(self) -> None:
         """See to it that its end is noticed."""
@@ -127,6 +139,16 @@ class Transfer(Task):
             self.after, self.is_over, self.is_aborted = (), True, True
             if self._hangs is not None:
                 self._hangs.release()
+
+    def _wait_briefly(self, seconds: float) -> None:
+        """Wait with no callback, for which gloo's thread would need the GIL."""
+        try:
+            if (work := self._work) is not None:
+                _gloo_wait(work, datetime.timedelta(milliseconds=math.ceil(seconds * 1000)))
+        except RuntimeError as error:  # its own is in its future too
+            self._may_wait_in_gloo = _NO_TIMED_WAIT not in str(error)
+        else:
+            self._wait_on_gloo()
 
     def _wait_on_gloo(self) -> None:
         with self._waiting:
@@ -178,7 +200,7 @@ def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> b
     try:
         result = _gloo_wait(work, timeout)
     except RuntimeError as error:
-        if "FutureWrappingWork::wait() with finite timeout" not in str(error):
+        if _NO_TIMED_WAIT not in str(error):
             raise
         done, future = threading.Event(), gloo_future(work)
         future.add_done_callback(lambda _: done.set())
@@ -196,11 +218,11 @@ def wait_on_gloo(work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> b
     return result
 
 
-def finished(results: Sequence[Tensor] = ()) -> dist.Work:
-    """Make a work that is complete. Only ``fork`` gives its future a type that C++ can read."""
-    if results:
+def finished(results: Sequence[Tensor] = (), *, is_for_cpp: bool = False) -> dist.Work:
+    """Make a work that is complete. Only ``fork`` gives its future a type that all C++ can read."""
+    if results and is_for_cpp:
         return from_future(torch._C.fork(list, results))
-    (future := _Future([])).set_result([])
+    (future := _Future([])).set_result([*results])
     return from_future(future)
 
 

@@ -103,7 +103,7 @@ class Watchdog:
 
     def _count(self, transfers: list[Transfer], seconds: float) -> None:
         for transfer in transfers:
-            if not transfer.wait(0) and transfer in self._watched:
+            if not (transfer.wait(0) or transfer.is_buffered) and transfer in self._watched:
                 transfer.waited += seconds
                 if transfer.waited >= transfer.timeout:
                     self._time_out(transfer)

@@ -135,6 +135,11 @@ _compressing = weakref.WeakSet[Any]()  # DDP's reducers that have the fp16 hook 
 calls = weakref.WeakKeyDictionary[dist.Work, Call]()
 
 
+def is_called_unseen() -> bool:
+    """Whether C++ makes the call, and will wait for it out of our sight."""
+    return _caller.launched is None
+
+
 @contextlib.contextmanager
 def collecting() -> Iterator[list[tuple[dist.Work, Call]]]:
     """Collect the block's calls, whose waits we will see. That keeps each work one object."""
@@ -191,6 +196,8 @@ def _stack(outputs: Sequence[Tensor]) -> list[Tensor]:
 def _wait(_: Any, work: dist.Work, timeout: datetime.timedelta = NO_TIMEOUT) -> bool:
     if (call := calls.get(work)) is None:
         return wait_on_gloo(work, timeout)
+    if not (call.is_async or timeout):  # which NCCL gives no work. Its launch has ordered all.
+        return True
     if call.rules is None:
         with machine.acting_as(None):  # it may wait for futures, which is no wait of the program's
             wait_on_gloo(work, timeout)
