@@ -28,7 +28,7 @@ from harness.stand_ins import state
 
 # The modules with an install(), by folder. The general kernels of ops come before all others.
 _NAMES = {
-    "ops": "registration generators host_ops",
+    "ops": "registration generators host_ops recording",
     "memory": "pinning",
     "kernels": """
         attention batch_norm composites cuda_only cudnn_rules custom_ops gpu_code half_fft packages

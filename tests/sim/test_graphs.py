@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 
 import pytest
 import torch
@@ -312,3 +313,45 @@ def test_a_step_of_reduce_overhead_lasts_until_its_backward(world):
     model(x)
     with pytest.raises(harness.StreamRace, match="Clone it before that call"):
         first.sum()
+
+
+@two
+def test_pinned_copies_keep_their_order_behind_a_late_peer(world):
+    x, staged = torch.ones(2, device="cuda"), torch.zeros(2).pin_memory()
+
+    def round_trip():
+        dist.all_reduce(x)
+        return staged.copy_(x, non_blocking=True).cuda(non_blocking=True)
+
+    graph, y = capture(round_trip)
+    time.sleep(0.3 * world.rank)
+    graph.replay()
+    assert (staged.cuda(non_blocking=True).tolist(), y.tolist()) == ([2, 2], [2, 2])
+
+
+@one
+@pytest.mark.parametrize("write", ["all", "a part", "in place"])
+def test_only_a_full_refill_mends_an_overwritten_result(world, write):
+    x = torch.ones(2, device="cuda")
+    first, _ = capture(lambda: (x + 1) * 2)
+    second, y = capture(lambda: x * 3, pool=first.pool())
+    second.replay()
+    first.replay()
+    if write == "all":
+        assert y.zero_().tolist() == [0, 0]
+    else:
+        with pytest.raises(harness.StreamRace, match="overwritten"):
+            (y[0].zero_() if write == "a part" else y.div_(2)), y.tolist()
+
+
+@one
+def test_a_freed_result_is_safe_only_while_its_pool_lives(world):
+    x = torch.ones(2, device="cuda")
+    first, *results = capture(lambda: x + 1)
+    second, y = capture(lambda: results.pop() * 2)
+    first.replay()
+    second.replay()
+    assert y.tolist() == [4, 4]
+    del first
+    with pytest.raises(harness.StreamRace, match="has been freed"):
+        second.replay()

@@ -234,3 +234,32 @@ def test_ddp_and_its_hooks_in_cpp_run_ahead(world, hook):
     with rank_1_late(world):
         model(x).backward()
     assert model.module.weight.grad.tolist() == [[4.5, 4.5]]
+
+
+@two
+def test_polling_a_stream_sees_a_receive_end(world):
+    x = torch.full((2,), world.rank, device=world.device)
+    (dist.recv if world.rank else dist.send)(x, 1 - world.rank)
+    while not torch.cuda.current_stream().query():
+        time.sleep(0.001)
+    assert x.tolist() == [0, 0]
+
+
+def through_a_slice_of_the_storage(x):
+    return torch.empty(0, device=x.device).set_(x.untyped_storage()[:4]).item()
+
+
+def under_another_default_dtype(x):
+    torch.set_default_dtype(torch.float64)
+    third = x.long() / 3
+    torch.set_default_dtype(torch.float32)
+    return third.item() * 3
+
+
+@two
+@pytest.mark.parametrize("read", [through_a_slice_of_the_storage, under_another_default_dtype])
+def test_an_odd_way_to_read_a_pending_buffer(world, read):
+    x = torch.ones(1, device=world.device)
+    time.sleep(0.3 * world.rank)
+    dist.all_reduce(x)
+    assert read(x) == 2

@@ -141,3 +141,22 @@ def test_a_fault_that_never_comes_fails_the_test():
 def test_a_bad_fault_is_refused(fault, words):
     with pytest.raises(ValueError, match=words):
         run(three_calls, faults=fault)
+
+
+def test_a_stall_in_a_replay_meets_the_watchdog():
+    def body(world):
+        group, x = impatient_group(), torch.ones(1, device=world.device)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_reduce(x, group=group)
+        graph.replay()
+
+    with pytest.raises(harness.RankTimeout, match="Watchdog caught"):
+        run(body, faults="stall:1@1:100")
+
+
+def test_making_a_group_outlasts_its_timeout():
+    def body(world):
+        time.sleep(0.3 * world.rank)
+        return dist.new_group(timeout=datetime.timedelta(seconds=0.05)).size()
+
+    assert run(body) == [2, 2]

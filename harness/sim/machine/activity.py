@@ -1,35 +1,42 @@
-"""Which processes are inside a simulated kernel. A GPU would take far less time over one.
+"""Which threads are inside a simulated kernel. A GPU would take far less time over one.
 
 So that time must not make a rank count as late. The flags lie in memory that the processes share.
 """
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import psutil
 
 
+class _Seat(threading.local):
+    def __init__(self, flags: memoryview) -> None:
+        self.flag = flags[threading.get_native_id() % len(flags) :][:1]
+
+
 class Activity:
-    """For each seat, the id of the process that is busy there, or 0. A process's id picks it."""
+    """For each seat, 0 or the id of the process whose thread is busy. The thread's id picks it.
+
+    The id is negative for a queued kernel, which holds back the calls of its own process too.
+    """
 
     def __init__(self) -> None:
         self._kept: list[memoryview] = []  # closing a mapping would drop the locks on its file
-        self.join(memoryview(bytearray(8)))
-        os.register_at_fork(after_in_child=self._take_seat)
+        self.join(memoryview(bytearray(2**10)))
+        os.register_at_fork(after_in_child=self._take_seats)
 
     def join(self, memory: memoryview) -> None:
         self._kept.append(memory)
         self._flags = memory.cast("q")
-        self._take_seat()
+        self._take_seats()
 
-    def _take_seat(self) -> None:
-        self.pid = os.getpid()
-        self.flag = self._flags[self.pid % len(self._flags) :][:1]
-        """This process's. A kernel sets it to ``pid``, and clears it."""
+    def _take_seats(self) -> None:
+        self.pid, self.here = os.getpid(), _Seat(self._flags)
 
-    def computing(self) -> contextlib.AbstractContextManager[None]:
-        return self._showing(self.pid)
+    def computing(self, *, is_queued: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self._showing(-self.pid if is_queued else self.pid)
 
     def pausing(self) -> contextlib.AbstractContextManager[None]:
         """For a wait inside a kernel."""
@@ -37,14 +44,15 @@ class Activity:
 
     @contextlib.contextmanager
     def _showing(self, value: int) -> Iterator[None]:
-        before, self.flag[0] = self.flag[0], value
+        flag = self.here.flag
+        before, flag[0] = flag[0], value
         try:
             yield
         finally:
-            self.flag[0] = before
+            flag[0] = before if abs(before) == self.pid else 0  # two threads may share a seat
 
     def is_busy_elsewhere(self) -> bool:
-        return any(map(_is_alive, set(self._flags) - {0, self.pid}))
+        return any(_is_alive(abs(pid)) for pid in set(self._flags) - {0, self.pid})
 
 
 def _is_alive(pid: int) -> bool:

@@ -25,6 +25,7 @@ AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _PATIENCE = 0.1  # seconds that an op waits for a late peer, since queueing it doubles its cost
 _LOOK_SECONDS = 0.01
 _MOST_AHEAD = 1024  # launches that the host can be ahead of a GPU, as on CUDA
+_MOST_HELD = 2**30  # bytes, which a GPU would reuse in the order of its stream
 _numbers = itertools.count()
 
 
@@ -33,6 +34,7 @@ class Task:
 
     launch: Launch | None = None
     error: BaseException | None = None  # its own, or that of a task before it
+    nbytes = 0  # of the host's memory, which it holds until it is over
     is_over = False
     is_late = False  # an op has given up waiting for it
     is_buffered = False  # so the GPU is done with it, though its peer has yet to take it
@@ -110,6 +112,7 @@ class Pending:
         self.tasks: dict[Task, None] = {}  # all that may not have ended, oldest first
         self._on_streams: dict[Task, None] = {}  # those that a wait for their stream covers
         self._ahead = collections.deque[Task]()
+        self._held = 0
         self._index = Index[Task]()
         self._lines: dict[Hashable, collections.deque[Queued]] = {}
         self._until_pruning = 64
@@ -161,9 +164,13 @@ class Pending:
         """Let the host go on without waiting for the task, unless it is too far ahead."""
         with self._lock:
             (ahead := self._ahead).append(task)
-            while ahead and ahead[0].is_over:
-                ahead.popleft()
-            oldest = [ahead.popleft()] if len(ahead) > _MOST_AHEAD else []
+            self._held += task.nbytes
+            oldest = []
+            while ahead and (
+                ahead[0].is_over or len(ahead) > _MOST_AHEAD or self._held > _MOST_HELD
+            ):
+                self._held -= (first := ahead.popleft()).nbytes
+                oldest += [] if first.is_over else [first]
         self.finish(oldest)
 
     def forget(self, task: Task) -> None:
@@ -177,6 +184,7 @@ class Pending:
             self.tasks.clear()
             self._on_streams.clear()
             self._ahead.clear()
+            self._held = 0
             self._index = Index()
 
     def conflicts(self, uses: list[Use]) -> list[Task]:
@@ -189,7 +197,7 @@ class Pending:
 
     def before(self, touches: Sequence[Touch]) -> list[Task]:
         """Like ``conflicts``, and quick for memory that no task has ever used."""
-        marked = [each for each in touches if hasattr(getattr(each[0], "host", 0), "was_pending")]
+        marked = [each for each in touches if hasattr(_bytes_of(each[0]), "was_pending")]
         return self.conflicts(uses_in(marked))
 
     def unended(self, tasks: Iterable[Task]) -> list[Task]:
@@ -241,12 +249,17 @@ def as_a_kernel() -> Iterator[None]:
         yield
 
 
+def _bytes_of(block: Any) -> Any:
+    """Return a device's block's CPU storage. A pinned block answers for itself."""
+    return getattr(block, "host", block)
+
+
 def uses_in(touches: Iterable[Touch]) -> list[Use]:
     uses = []
     for block, region, is_write in touches:
         start, end = regions.span(regions.view_of(region))
-        if start < end and hasattr(block, "host"):  # or else it is pinned memory
-            address = block.host.data_ptr()
+        if start < end:
+            address = _bytes_of(block).data_ptr()
             uses.append(((address + start, address + end), is_write))
     return uses
 

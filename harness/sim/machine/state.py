@@ -202,7 +202,7 @@ class Machine:
         if self.host is None:
             return True
         captures.refuse_host_wait(work)
-        if has_ended := poll.ask(work) and not pending.covered_by(work):
+        if has_ended := poll.ask(work) and all(each.wait(0) for each in pending.covered_by(work)):
             self.wait_on_host(Event(work))
         return has_ended
 

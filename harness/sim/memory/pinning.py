@@ -22,14 +22,20 @@ class HostBlock:
     """The memory of one pinned storage, as a launch touches it."""
 
     history: Any = None  # an observer's own record of it
+    was_pending = True  # for all we know, so a copy always looks
 
-    def __init__(self) -> None:
-        self.made_at = callers.user_site()
+    def __init__(self, address: int) -> None:
+        self.made_at, self._address = callers.user_site(), address
+
+    def data_ptr(self) -> int:
+        return self._address
 
 
 def block_of(tensor: Tensor) -> HostBlock:
-    notes = vars(tensor.untyped_storage())
-    block: HostBlock = notes.get("block") or notes.setdefault("block", HostBlock())
+    notes = vars(storage := tensor.untyped_storage())
+    block: HostBlock = notes.get("block") or notes.setdefault(
+        "block", HostBlock(storage.data_ptr())
+    )
     return block
 
 

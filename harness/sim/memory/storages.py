@@ -86,6 +86,7 @@ def backing_of(storage: Any) -> Backing:
         backing: Backing = storage.backing
     except AttributeError:  # C++ made it with from_blob, over memory that is counted already
         host = point_at(storage.data_ptr(), CPU, storage.nbytes())
+        host.was_pending = True  # for all we know
         backing = Backing(None, None, ((host.nbytes(),), (1,), 0, torch.uint8))
         backing.host, backing.base = host, _tensor_over(host, torch.uint8)
         backing.nbytes = host.nbytes()

@@ -91,7 +91,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             )
         self.blocks_in_wait = backends.nccl_flag("BLOCKING_WAIT")
         self.store = unused_part(store, rank, size)
-        super().__init__(self.store, rank, size, timeout=options._timeout)
+        # NCCL does not meet its peers here, so a short timeout must not end the wait for them.
+        super().__init__(self.store, rank, size, timeout=max(options._timeout, DEFAULT_TIMEOUT))
         # NCCL lets a rank leave a group that it never used. gloo would fail a peer that is still
         # connecting, so none goes on before all are connected. One that then leaves is no fault.
         with contextlib.suppress(RuntimeError):
@@ -102,7 +103,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.uid = next(_uids)
         self.splits = 0  # how often torch has asked for a group to be split off it
         self._options = copy.copy(options)
-        self._take_timeout_from_gloo()
+        self._set_default_timeout(_FOR_GLOO)
         if (parent := options.split_from) is not None:
             parent.splits += 1
             self._options.split_from = None  # so that the parent can go first

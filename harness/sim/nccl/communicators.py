@@ -24,7 +24,7 @@ from harness.sim.machine import CPU, machine
 from harness.sim.machine.captures import captures
 from harness.sim.machine.clocks import Event
 from harness.sim.machine.pending import Queued, pending
-from harness.sim.memory import storages, usage
+from harness.sim.memory import storages, usage, values
 from harness.sim.nccl import (
     capturing,
     exchanges,
@@ -200,8 +200,8 @@ class Communicator:
         # A send takes a copy as it starts, so its buffer is free from then on.
         transfer = self._new_transfer(call, gloo, device, [] if is_send else uses, seconds)
         if is_send:
-            transfer.nbytes = call.outputs[0].nbytes
-            transfer.is_buffered = transfer.nbytes <= BUFFERED_BYTES
+            transfer.is_buffered = (sent := call.outputs[0]).nbytes <= BUFFERED_BYTES
+            transfer.nbytes = 0 if values.is_missing(sent) else sent.nbytes
         # gloo matches calls by their order, so none may pass one that is queued.
         after, line = (
             pending.conflicts(uses),

@@ -25,7 +25,7 @@ _Future: Any = torch._C.Future
 _future_wait, _when_done = _Future.wait, _Future.add_done_callback
 _NO_TIMED_WAIT = "FutureWrappingWork::wait() with finite timeout"
 _SMALL_SEND, _MOST_UNWATCHED = 2**16, 32
-_unwatched: list["Transfer"] = []  # buffered sends, which hold a copy until they are seen to end
+_unwatched: list["Transfer"] = []  # sends, which hold a copy until they are seen to end
 _CLOSED = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed|pair closure"
 )
@@ -39,7 +39,6 @@ class Transfer(Task):
     """
 
     name = ""
-    nbytes = 0  # of a send
     timeout = math.inf
     waited = 0.0  # seconds, by the watchdog's count
     is_aborted = False
@@ -107,7 +106,7 @@ class Transfer(Task):
     def expect(self) -> None:
         """Note that the program relies on this message to end."""
         pending.put_on_stream(self, self.launch)
-        if self.is_buffered and not self._is_expected:  # which nothing else may ever wait for
+        if self.nbytes and not self._is_expected:  # a send, which nothing else may ever wait for
             self._is_expected = True
             _unwatched.append(self)
             if self.nbytes > _SMALL_SEND or len(_unwatched) > _MOST_UNWATCHED:  # it takes a thread

@@ -42,7 +42,8 @@ class Kernel:
         self._stand_in = compute
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        activity.flag[0] = activity.pid
+        is_busy = activity.here.flag
+        is_busy[0] = activity.pid
         try:
             call = Call(self._op, args, kwargs)  # binds the arguments
             if call.conflict is not None and not call.op.may_mix_devices:
@@ -58,7 +59,7 @@ class Kernel:
                 workspaces.take(call.op.short, call.index, args)
             return result
         finally:
-            activity.flag[0] = 0
+            is_busy[0] = 0
 
     @functools.cached_property
     def _op(self) -> schemas.Op:

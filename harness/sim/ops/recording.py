@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness._compat.autograd import unobserved
 from harness._util import callers, regions
+from harness._util.patching import wrap
 from harness.errors import HarnessError, add_note
 from harness.sim.machine import CPU, limits, machine
+from harness.sim.machine.activity import activity
 from harness.sim.machine.captures import Capture, captures
 from harness.sim.machine.clocks import Launch
 from harness.sim.machine.observers import Touch
@@ -59,12 +61,13 @@ class _Memory:
     """What a kernel uses. It keeps the host's memory alive, and not the device's."""
 
     def __init__(self, touches: Sequence[Touch]) -> None:
-        self.uses = uses_in(touches)
+        self.uses, self.new_bytes = uses_in(touches), 0
         self.storages = [block.host for block, _, _ in touches if hasattr(block, "host")]
 
     def add_result(self, host: Tensor) -> None:
         start, end = regions.span(storages.view_of(host))
         self.storages.append(storage := host.untyped_storage())
+        self.new_bytes += 0 if values.is_missing(host) else end - start
         if start < end:
             self.uses.append(((storage.data_ptr() + start, storage.data_ptr() + end), True))
 
@@ -75,16 +78,21 @@ class _Memory:
         elif after and not pending.finish_soon(after):
             self.queue(run, launch, after)
             return
-        with as_a_kernel():
+        with as_a_kernel(), activity.computing():
             run()
 
     def queue(self, run: Callable[[], object], launch: Launch, after: Sequence[Task]) -> None:
-        task = Queued(run, self.uses, after)
-        task.is_late = True
+        task = Queued(functools.partial(_run_queued, run), self.uses, after)
+        task.is_late, task.nbytes = True, self.new_bytes
         pending.add(task, self.storages)
         pending.put_on_stream(task, launch)
         pending.queue(launch.stream, task)
         pending.go_past(task)
+
+
+def _run_queued(run: Callable[[], object]) -> None:
+    with activity.computing(is_queued=True):
+        run()
 
 
 def _is_on_one_device(call: Call) -> bool:
@@ -252,3 +260,12 @@ def _planned(result: Any, tensors: list[Tensor]) -> Any:
     if isinstance(result, list | tuple):
         return type(result)([_planned(each, tensors) for each in result])
     return result
+
+
+def install() -> None:
+    @wrap(torch._C, "_set_default_dtype")
+    def set_default_dtype(original: Any, dtype: torch.dtype) -> None:
+        """Let the queued ops run first, since they may depend on it."""
+        if dtype is not torch.get_default_dtype():
+            pending.finish([t for t in tuple(pending.tasks) if isinstance(t, Queued) and t.is_late])
+        original(dtype)

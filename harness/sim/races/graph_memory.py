@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from harness.sim.races import findings
 from harness.sim.races.reports import Report
 
 _RULE = "early-free"
+_REFILLS = ("CUDAGraph.replay", "copy_", "fill_", "zero_")  # which do not read what they write
 _in_pools = weakref.WeakSet[Backing]()  # all that were allocated in a capture
 
 
@@ -26,12 +28,17 @@ class _Cell:
         self.block, self.used_by = weakref.ref(block), launch
         self.host = getattr(block, "host", None)  # None for pinned memory
         self.regions: dict[tuple[regions.View, bool], None] = {}
-        self.must_live = False
         if self.host is not None:
             self.host.is_captured = True
             self.made_at, self.address = block.made_at, self.host.data_ptr()
-            # A graph's own memory stays in its pool, and some is not the allocator's at all.
-            self.must_live = block.usage is not None and not hasattr(self.host, "is_pooled")
+            self.usage = block.usage  # None if the memory is not the allocator's
+
+    def is_reserved(self) -> bool:
+        """Whether its memory is safe though it is freed, as it is in the pool of a living graph."""
+        if self.host is None or self.usage is None:
+            return True
+        pool = self.usage.allocator.private_pools.get(getattr(self.host, "pool_id", None))
+        return pool is not None and pool.users > 0
 
     def current(self) -> Any:
         """Return the block, unless its memory has been freed or moved."""
@@ -59,7 +66,7 @@ class GraphMemory:
     def allocated(self, block: Backing, launch: Launch | None, is_written: bool) -> None:
         if launch is None or captures.get(launch.stream) is not self._capture or not block.block:
             return
-        vars(block.host)["is_pooled"] = True
+        vars(block.host)["pool_id"] = self._capture.pool_id
         self._cells.pop(id(block.host), None)  # it had no memory until now
         self._note(block, launch, regions.bytes_up_to(block.nbytes), True)
         self._own.add(block)
@@ -77,11 +84,10 @@ class GraphMemory:
         for key, cell in tuple(self._cells.items()):
             if (block := cell.current()) is not None:
                 touches += [(block, *each) for each in cell.regions]
-                continue
-            if cell.must_live and findings.is_on:
+            elif getattr(cell.host, "pool_id", None) == self._capture.pool_id:
+                del self._cells[key]  # a temporary
+            elif findings.is_on and not cell.is_reserved():
                 findings.add(_freed_input(cell))
-            if not cell.must_live:
-                del self._cells[key]
         if findings.is_on:
             self._overwrite_neighbours()
         return touches
@@ -135,17 +141,26 @@ class _Overwritten:
     def launched(self, launch: Launch, touches: Sequence[Touch]) -> None:
         if not self._why:
             machine.observers.remove(self)
-        for block, _, _ in touches:
-            if (found := self._why.pop(block, None)) is None:
+        for block in {block for block, _, _ in touches if block in self._why}:
+            why, words = self._why[block]
+            own = [
+                (regions.view_of(region), is_write) for b, region, is_write in touches if b is block
+            ]
+            if not words and launch.name in _REFILLS and any(is_write for _, is_write in own):
+                if any(is_write and _fills(view, block) for view, is_write in own):
+                    del self._why[block]
                 continue
-            why, words = found
-            if words or not any(each is block and is_write for each, _, is_write in touches):
-                made = callers.describe(callers.line_of(block.made_at))
-                text = (
-                    f"{words}{launch.name} at {callers.where()} uses a CUDA graph's result, made "
-                    f"at {made}, but {why}. To allow it, pass allow_hazards=[{_RULE!r}]."
-                )
-                findings.add(Report(_RULE, text))
+            del self._why[block]
+            made = callers.describe(callers.line_of(block.made_at))
+            text = (
+                f"{words}{launch.name} at {callers.where()} uses a CUDA graph's result, made at "
+                f"{made}, but {why}. To allow it, pass allow_hazards=[{_RULE!r}]."
+            )
+            findings.add(Report(_RULE, text))
+
+
+def _fills(view: regions.View, block: Backing) -> bool:
+    return bool(math.prod(view[0]) * view[3].itemsize >= block.nbytes)
 
 
 overwritten = _Overwritten()

@@ -10,7 +10,6 @@ import torch
 from harness._util import callers
 from harness._util.callers import where
 from harness.sim.machine import limits, machine
-from harness.sim.machine.activity import activity
 from harness.sim.machine.captures import Capture, captures
 from harness.sim.memory import usage
 from harness.sim.memory.blocks import PoolId
@@ -106,8 +105,7 @@ class CUDAGraph:
         generators.begin_replay(capture)
         with works.collecting() as launched:
             for step in capture.steps:
-                with activity.computing():
-                    step(launch)
+                step(launch)
         for work, _ in launched:
             work.wait()
         if launch is not None:
