@@ -1,13 +1,16 @@
 """Work on simcuda: a step beside the CPU's, 16 bits beside 32, and what finding races adds.
 
-Run it with: python benchmarks/sim_step.py [step] [halves] [races] [long]
+Run it with: python benchmarks/sim_step.py [step] [halves] [races] [long] [llama]
 """
 
 import contextlib
 import functools
 import gc
+import statistics
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -169,12 +172,41 @@ def long_run():
     print_table(("FSDP2 steps", "A rank's memory", "Python's blocks"), rows)
 
 
+def llama_on_rank():
+    sys.path.insert(0, str(Path(__file__).parent.parent / "examples/real_size"))
+    import train
+
+    torch.distributed.init_process_group("nccl")
+    model, optimizer = train.build("8B", torch.distributed.init_device_mesh("cuda", (8,)))
+
+    def step():
+        ids = torch.randint(train.VOCABULARY, (1, train.LENGTH), device="cuda")
+        model(ids, labels=ids).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, *warm = (best_of(1, step) for _ in range(8))
+    median = statistics.median(warm)
+    times = (f"{seconds:.2f} s" for seconds in (first, min(warm), median))
+    header = "Llama-3-8B, shapes only", "First step", "Best", "Median", "1.2 s"
+    print_table(header, [("Rank 0 of 8", *times, verdict(median <= 1.2))])
+    torch.distributed.destroy_process_group()
+
+
+def llama():
+    flags = ["--gpu-model", "H100", "--shapes-only", "--world-size", "8", "--ranks", "0"]
+    command = [sys.executable, "-m", "harness.simulate", *flags, sys.executable, __file__, "rank"]
+    subprocess.run(command, check=True)
+
+
 if __name__ == "__main__":
     parts = {
         "step": against_the_cpu,
         "halves": halves_against_float32,
         "races": cost_of_finding_races,
         "long": long_run,
+        "llama": llama,
     }
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        (parts | {"rank": llama_on_rank})[name]()
