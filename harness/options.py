@@ -198,7 +198,7 @@ def parse_inductor(name: str, value: object) -> bool | None:
     if _parse_flag(name, value) and importlib.util.find_spec("triton") is None:
         raise ValueError(
             f"{name} needs Triton, which compiles Inductor's kernels. Install it with: "
-            "pip install 'sharding-harness[triton]'"
+            "pip install triton"
         )
     return bool(value)
 

@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from harness.cli.in_command import nodes
+
 STEP = """
     import os, torch, torch.distributed as dist
 
@@ -136,6 +138,14 @@ def test_deepspeeds_launcher(launch, port):
         step()
     """
     launch(source, "deepspeed", "--master_port", port, "train.py")
+
+
+def test_a_launcher_that_cannot_know_its_node_is_refused():
+    command = ["bin/accelerate", "launch", "--num_machines", "2", "train.py"]
+    with pytest.raises(ValueError, match=r"sh -c 'accelerate launch --machine_rank \$NODE_RANK"):
+        nodes.check_launch(command, 2)
+    nodes.check_launch(command, 1)
+    nodes.check_launch(["sh", "-c", " ".join(command)], 2)
 
 
 @pytest.mark.thorough

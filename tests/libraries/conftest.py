@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch.nn.functional as F
 from _pytest.runner import runtestprotocol
@@ -44,3 +48,25 @@ def torchs_own_linear(world):
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    """Run harness-sim in the test's folder, and return what a run that succeeds has printed."""
+
+    def run(*words):
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        variables = {"PATH": path, "OMP_NUM_THREADS": "1", "HF_HOME": str(tmp_path / "hub")}
+        result = subprocess.run(
+            [sys.executable, "-m", "harness.simulate", *words],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+        )
+        assert result.returncode == 0, result.stdout
+        return result.stdout
+
+    return run

@@ -14,7 +14,7 @@ def on_simcuda(*libraries, size=2):
     """The marks of a file whose tests import their libraries in the ranks, where CUDA is there."""
     missing = [name for name in libraries if not importlib.util.find_spec(name)]
     return [
-        pytest.mark.skipif(bool(missing), reason=f"needs {missing}: see docs/simcuda.md"),
+        pytest.mark.skipif(bool(missing), reason=f"needs {missing}: see docs/compatibility.md"),
         pytest.mark.ranks(size, device="simcuda", timeout=600),  # most of it is for imports
         pytest.mark.usefixtures("twice"),
         # The libraries use much that torch has deprecated. Our own warnings still fail a test.

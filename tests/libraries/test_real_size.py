@@ -50,7 +50,7 @@ def test_the_trainer_loads_saves_and_resumes(world, tmp_path):
     world.gather(None)
 
     def load():
-        return LlamaForCausalLM.from_pretrained(tmp_path / "pretrained", use_kernels=False)
+        return LlamaForCausalLM.from_pretrained(tmp_path / "pretrained")
 
     trainer_for(load, tmp_path / "out", max_steps=1).train()
     resumed = trainer_for(load, tmp_path / "out", max_steps=2)
@@ -80,12 +80,12 @@ def test_the_trainer_under_deepspeed(world, tmp_path, offloads):
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
     zero |= {"offload_optimizer": {"device": "cpu", "pin_memory": True}} if offloads else {}
     config = {"zero_optimization": zero, "bf16": {"enabled": True}, "train_batch_size": "auto"}
-    config |= {"zero_force_ds_cpu_optimizer": False, "train_micro_batch_size_per_gpu": "auto"}
+    config |= {"optimizer": {"type": "AdamW"}, "train_micro_batch_size_per_gpu": "auto"}
 
     def build():
         return AutoModelForCausalLM.from_config(LlamaConfig(**WIDE))
 
-    trainer = trainer_for(build, tmp_path, max_steps=2, deepspeed=config, optim="adamw_torch")
+    trainer = trainer_for(build, tmp_path, max_steps=2, deepspeed=config)
     assert trainer.train().global_step == 2
     assert_big_on_the_gpu_and_small_in_ram()
 

@@ -1,7 +1,11 @@
-"""torchtitan's Llama, sharded by its own function, with the attention kernels that it picks."""
+"""torchtitan's Llama, sharded by its own function, and its trainer with CUDA graphs."""
 
 import copy
 import dataclasses
+import functools
+import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +14,12 @@ from torch.distributed.tensor import distribute_tensor
 
 import harness
 
-pytestmark = on_simcuda("torchtitan", "triton")
+pytestmark, *MARKS = on_simcuda("torchtitan", "triton")
+LAUNCHER = str(Path(__file__).parents[2] / "examples/torchtitan_train.py")
+
+
+def on_ranks(test):
+    return functools.reduce(lambda marked, mark: mark(marked), MARKS, test)
 
 
 def loss_of(model, tokens):
@@ -19,6 +28,7 @@ def loss_of(model, tokens):
     return (logits.full_tensor() if hasattr(logits, "full_tensor") else logits).square().mean()
 
 
+@on_ranks
 @pytest.mark.parametrize(
     ("tensor_parallel", "reduction"), [(1, "reduce_scatter"), (2, "all_gather")], ids=["fsdp", "tp"]
 )
@@ -64,3 +74,31 @@ def test_llama(world, tensor_parallel, reduction):
     harness.assert_matches(
         [each.grad for each in model.parameters()], [each.grad for each in whole.parameters()]
     )
+
+
+def test_the_trainer_learns_the_same_with_cuda_graphs(simulate, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    assets = tmp_path / "tests/assets"  # where the debug model's configuration looks
+    for folder in ("tokenizer", "c4_test"):
+        (assets / folder).mkdir(parents=True)
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(10)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(assets / "tokenizer/tokenizer.json"))
+    (assets / "tokenizer/tokenizer_config.json").write_text('{"eos_token": "0"}')
+    rows = ({"text": " ".join(str(3**number))} for number in range(50, 100))
+    (assets / "c4_test/data.json").write_text("\n".join(map(json.dumps, rows)))
+
+    def train(*flags):
+        given = """
+            --module llama3 --config llama3_debugmodel --parallelism.spmd_backend partial_dtensor
+            --training.steps 3 --training.seq_len 128 --training.local_batch_size 1 --debug.seed 0
+        """
+        torchrun = "torchrun", "--standalone", "--nproc-per-node", "2"
+        output = simulate(*torchrun, LAUNCHER, *given.split(), *flags)
+        assert ("Recorded CUDA graph" in output) == (not flags)
+        return sorted(re.findall(r"step: +(\d) .*?loss: +(\S+) .*?grad_norm: +(\S+)", output))
+
+    graphed = train()
+    assert graphed == train("--training.disable_cuda_graphs")
+    assert float(graphed[-1][1]) < float(graphed[0][1]) - 0.5

@@ -54,8 +54,7 @@ def test_a_tp_plan(world, tmp_path):
     whole, tokens = llama()
     whole.save_pretrained(tmp_path)  # which writes on rank 0 only
     torch.distributed.barrier()
-    # On CUDA it would by default download compiled kernels, which simcuda could not run.
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, tp_plan="auto", use_kernels=False)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, tp_plan="auto")
     weight = model.model.layers[0].mlp.up_proj.weight
     local = weight.to_local() if hasattr(weight, "to_local") else weight
     assert (local.shape, local.device) == ((32 // world.size, 16), world.device)

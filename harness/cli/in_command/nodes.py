@@ -12,6 +12,12 @@ from harness.cli.settings import Settings
 from harness.driver import hosts
 
 _TORCHRUN = re.compile(r"(.*/)?(torchrun|torch\.distributed\.(run|launch))")
+# The launchers that read no variable for it, with their flags for a node's place.
+_TOLD_BY_FLAGS = {
+    "accelerate launch": "--machine_rank {} --main_process_ip {} --main_process_port {}",
+    "fabric run": "--node-rank {} --main-address {} --main-port {}",
+    "deepspeed": "--no_ssh --node_rank {} --master_addr {} --master_port {}",
+}
 _printing = threading.Lock()
 
 
@@ -50,7 +56,15 @@ def relay(node: int, source: IO[bytes], descriptor: int) -> threading.Thread:
 
 
 def check_launch(command: Sequence[str], nodes: int) -> None:
-    """Refuse torchrun's flags with which the nodes would never meet."""
+    """Refuse a launch in which the nodes would never meet."""
+    line = " ".join([os.path.basename(command[0]), *command[1:]])
+    for launcher, place in _TOLD_BY_FLAGS.items():
+        if nodes > 1 and line.startswith(f"{launcher} ") and "c10d" not in line:
+            place = place.format("$NODE_RANK", "$MASTER_ADDR", "$MASTER_PORT")
+            raise ValueError(
+                f"the command runs once on each node, so {launcher} would give all the same "
+                f"number. Let a shell fill it in: sh -c '{launcher} {place} ...'"
+            )
     if not any(map(_TORCHRUN.fullmatch, command[:3])):
         return
     words = [part.replace("_", "-") for word in command for part in word.split("=", 1)]
