@@ -15,7 +15,8 @@ SOURCE = """
     def test_sweep(seeds): assert len(seeds) == 20
     def test_quick(): assert False
 """
-LIBRARIES = [f"test_{name}" for name in ("deepspeed", "two_nodes_deepspeed", "page", "new")]
+WORDS = "two_nodes two_nodes_deepspeed trl flash_attention deepspeed lightning megatron page new"
+LIBRARIES = [f"test_{name}" for name in WORDS.split()]
 
 
 @pytest.fixture

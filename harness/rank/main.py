@@ -13,7 +13,7 @@ from types import FrameType
 from typing import NoReturn
 
 from harness import devices, protocol
-from harness._util import callers
+from harness._util import PACKAGE_ROOT, callers
 from harness.errors import Interrupted, PeerLeft, RankCrash
 from harness.rank import late_imports, tasks, tracing  # noqa: F401  (tasks registers them)
 from harness.rank.runtime import Runtime
@@ -97,8 +97,17 @@ def _as_crash(error: BaseException) -> RankCrash:
         crash = RankCrash(f"the rank called sys.exit({error.code!r}) before its work was done")
     else:
         crash = Interrupted("the rank was interrupted before its work was done")
-    crash.__context__ = error.__context__
+    # An interrupt may land while the harness handles an error of its own, as between two polls.
+    context = error.__context__
+    while context is not None and _stayed_in_harness(context):
+        context = context.__context__
+    crash.__context__ = context
     return crash.with_traceback(error.__traceback__)
+
+
+def _stayed_in_harness(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return all(frame.f_code.co_filename.startswith(PACKAGE_ROOT) for frame, _ in frames)
 
 
 def _exit_as_child(error: BaseException | None) -> NoReturn:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import datetime
 import time
+import traceback
 
 import pytest
 import torch
@@ -263,3 +265,15 @@ def test_an_odd_way_to_read_a_pending_buffer(world, read):
     time.sleep(0.3 * world.rank)
     dist.all_reduce(x)
     assert read(x) == 2
+
+
+def test_a_rank_that_is_stopped_in_a_wait_reports_no_error_of_the_simulators():
+    def wait_for_a_sleeper(world):
+        dist.barrier()
+        time.sleep(60 * world.rank)
+        work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
+        work.wait(datetime.timedelta(seconds=60))
+
+    with pytest.raises(harness.RankTimeout) as caught:
+        harness.run(wait_for_a_sleeper, device="simcuda", timeout=1)
+    assert "RuntimeError" not in "".join(traceback.format_exception(caught.value))

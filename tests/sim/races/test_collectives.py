@@ -197,7 +197,8 @@ def callback_runs_on_a_stream_of_its_own(fixed):
 
 @races("early-free")
 def dropped_and_awaited_on_another_stream(fixed):
-    work = start_sum()[1]
+    start_sum()
+    work = started.pop()
     with cuda.stream(None if fixed else cuda.Stream()):
         work.wait()
     del work  # which holds the call's outputs
