@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import datetime
+import os
+import signal
+import threading
 import time
-import traceback
 
 import pytest
 import torch
@@ -267,13 +269,13 @@ def test_an_odd_way_to_read_a_pending_buffer(world, read):
     assert read(x) == 2
 
 
-def test_a_rank_that_is_stopped_in_a_wait_reports_no_error_of_the_simulators():
+def test_a_rank_that_is_interrupted_in_a_wait_reports_no_error_of_the_simulators():
     def wait_for_a_sleeper(world):
         dist.barrier()
         time.sleep(60 * world.rank)
         work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         work.wait(datetime.timedelta(seconds=60))
 
-    with pytest.raises(harness.RankTimeout) as caught:
-        harness.run(wait_for_a_sleeper, device="simcuda", timeout=1)
-    assert "RuntimeError" not in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(harness.RankCrash, match="was interrupted"):
+        harness.run(wait_for_a_sleeper, device="simcuda")
