@@ -16,7 +16,7 @@ from measuring import print_table
 
 import harness
 
-CALLS, ROUNDS = 500, 5
+CALLS, BATCHES, ROUNDS = 50, 12, 7  # short batches, so that some miss the machine's slow moments
 
 
 def alone(x, peer):
@@ -40,13 +40,14 @@ def round_trip(x, peer):
 
 def time_each(world):
     x, times = torch.zeros(4, device=world.device), {}
-    for step in (alone, then_an_op, then_item, round_trip):
+    for step in (alone, then_an_op, then_item, round_trip) * BATCHES:
         dist.barrier()
         wall, processor = time.perf_counter(), time.process_time()
         for _ in range(CALLS):
             step(x, 1 - world.rank)
         torch.cuda.synchronize()
-        times[step.__name__] = time.perf_counter() - wall, time.process_time() - processor
+        spent = time.perf_counter() - wall, time.process_time() - processor
+        times.setdefault(step.__name__, []).append(spent)
     return times
 
 
@@ -60,7 +61,7 @@ def main(checkouts):
     rows = []
     for name in rounds[0][0]:
         best = [
-            min(each[at][name][kind] for each in rounds) / CALLS * 1e6
+            min(batch[kind] for each in rounds for batch in each[at][name]) / CALLS * 1e6
             for at in range(len(checkouts))
             for kind in (0, 1)
         ]

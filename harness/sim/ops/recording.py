@@ -25,7 +25,7 @@ from harness.sim.machine.pending import Queued, Task, as_a_kernel, pending, uses
 from harness.sim.memory import storages, values
 from harness.sim.ops import generators, host_ops, planning
 from harness.sim.ops.call import Call
-from harness.sim.ops.schemas import blocks_the_host, map_tensors
+from harness.sim.ops.schemas import blocks_the_host, leaves, map_tensors
 
 RUN_NOW = object()
 
@@ -102,7 +102,7 @@ def _is_on_one_device(call: Call) -> bool:
         op.may_block_the_host and blocks_the_host(op.short, call.args, call.kwargs)
     ):
         return False
-    tensors = _tensors_in([call.args, call.kwargs])
+    tensors = leaves([*call.args, *call.kwargs.values()])
     is_upload = call.op.copies_from is not None and any(each.is_cpu for each in tensors)
     return not is_upload and all(each.layout is torch.strided for each in tensors)
 
