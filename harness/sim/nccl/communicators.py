@@ -160,7 +160,6 @@ class Communicator:
         self.is_closed = True
         for transfer in tuple(self._in_flight):
             pending.forget(transfer)
-        self._messages.flags.works.clear()
         for each in tuple(usage.by_device.values()):
             each.remove_communicator(self)
 

@@ -1,6 +1,7 @@
 """Sends and receives as on NCCL: without tags, in memory order, and to oneself in a batch."""
 
 import collections
+import functools
 import inspect
 import sys
 import threading
@@ -31,7 +32,6 @@ class Messages:
     def __init__(self, rank: int, membership: Membership) -> None:
         self._rank = rank
         self._membership = membership
-        self.flags = shapes_only.Flags()
         # Messages to itself whose other half has yet to come: either all sends, or all receives.
         self._unpaired: collections.deque[tuple[str, Tensor, Future[Any]]] = collections.deque()
         self._pairing = threading.Lock()  # deferred halves come in threads of their own
@@ -56,12 +56,14 @@ class Messages:
         tensor = call.outputs[0]
         if not tensor.is_contiguous():  # but dense
             tensor = tensor.as_strided((tensor.numel(),), (1,))
+        start = functools.partial(self._start, call, device)
         if state.is_on and call.peer != self._rank:
-            tensor = self.flags.payload(call, tensor, device)
-        if call.name == "send":
-            tensor = host_ops.for_host_views("clone")(
-                tensor
-            )  # so that a later call may write there, as once NCCL has sent it
+            return shapes_only.start_message(call, device, start, tensor)
+        return start(tensor)
+
+    def _start(self, call: Operation, device: torch.device, tensor: Tensor) -> dist.Work:
+        if call.name == "send":  # so that a later call may write there, as once NCCL has sent it
+            tensor = host_ops.for_host_views("clone")(tensor)
         if call.peer == self._rank:
             with self._pairing:
                 return self._to_itself(call.name, tensor)

@@ -3,7 +3,7 @@
 Small ones move their values, and with them whether those are stand-ins.
 """
 
-import collections
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -19,7 +19,9 @@ from harness.stand_ins import Contents
 
 _TRUE, _STAND_IN, _TOO_BIG = range(3)  # the worst that a member has decides for all
 _FLAG_TAG = 1
-_MOST_FLAGS = 2**13
+Start = Callable[[Tensor], dist.Work]
+# gloo cancels a message whose work is dropped. A flag ends before its message, which keeps it.
+_flag_works = weakref.WeakKeyDictionary[dist.Work, dist.Work]()
 
 
 def agree_and_move(
@@ -91,27 +93,21 @@ def _readable(host: Tensor) -> Tensor:
     return values.with_values(host).contiguous().clone() if values.is_missing(host) else host
 
 
-class Flags:
-    """For one communicator: a byte ahead of each small message, which tells if it is a stand-in."""
-
-    def __init__(self) -> None:
-        # gloo cancels a message whose work is dropped. Each ends before the one behind it.
-        self.works = collections.deque[dist.Work](maxlen=_MOST_FLAGS)
-
-    def payload(self, call: Operation, host: Tensor, device: torch.device) -> Tensor:
-        """Return what gloo should move for that tensor. Both ends know its size."""
-        is_send, peer = call.name == "send", _peer_on_gloo(call)
-        if peer is None or values.is_too_big(host.nbytes, host.dtype):
-            if not is_send:
-                values.overwrite(host)
-            return torch.zeros(1, device=CPU)
-        flag = bytearray([_state_of([host]) if is_send else _STAND_IN])
+def start_message(call: Operation, device: torch.device, start: Start, host: Tensor) -> dist.Work:
+    """Start a message. A byte goes ahead of a small one, and tells whether it is a stand-in."""
+    is_send, peer = call.name == "send", _peer_on_gloo(call)
+    if peer is None or values.is_too_big(host.nbytes, host.dtype):  # both ends know its size
         if not is_send:
-            values.note_written(host, False)
-            contents = values.of(host) or Contents(is_stand_in=False)
-            contents.arriving = (*(each for each in contents.arriving if each[0]), flag)
-            vars(host.untyped_storage())["contents"] = contents
-        start = getattr(dist.ProcessGroupGloo, call.name.rstrip("_"))
-        tensor = torch.frombuffer(flag, dtype=torch.uint8)
-        self.works.append(start(call.group._get_backend(device), [tensor], peer, _FLAG_TAG))
-        return _readable(host)
+            values.overwrite(host)
+        return start(torch.zeros(1, device=CPU))
+    flag = bytearray([_state_of([host]) if is_send else _STAND_IN])
+    if not is_send:
+        values.note_written(host, False)
+        contents = values.of(host) or Contents(is_stand_in=False)
+        contents.arriving = (*(each for each in contents.arriving if each[0]), flag)
+        vars(host.untyped_storage())["contents"] = contents
+    move = getattr(dist.ProcessGroupGloo, call.name.rstrip("_"))
+    tensor = torch.frombuffer(flag, dtype=torch.uint8)
+    flag_work = move(call.group._get_backend(device), [tensor], peer, _FLAG_TAG)
+    _flag_works[work := start(_readable(host))] = flag_work
+    return work
