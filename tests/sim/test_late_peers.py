@@ -279,3 +279,18 @@ def test_a_rank_that_is_interrupted_in_a_wait_reports_no_error_of_the_simulators
 
     with pytest.raises(harness.RankCrash, match="was interrupted"):
         harness.run(wait_for_a_sleeper, device="simcuda")
+
+
+@pytest.mark.ranks(2, shapes_only=True)
+def test_calls_in_turn_start_no_further_threads(world, monkeypatch):
+    def step():
+        dist.all_reduce(torch.ones(2**20, device="cuda"))
+        torch.cuda.synchronize()
+        time.sleep(0.01)  # for its thread to fall idle
+
+    step()
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: (started.append(t), start(t)))
+    for _ in range(20):
+        step()
+    assert len(started) < 5

@@ -8,8 +8,10 @@ import collections
 import contextlib
 import copy
 import itertools
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -117,6 +119,12 @@ class Pending:
         self._lines: dict[Hashable, collections.deque[Queued]] = {}
         self._until_pruning = 64
         self._lock = threading.RLock()
+        self._forget_threads()
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        # They are used again, since torch leaks some memory for each that has called gloo.
+        self._unserved, self._idle_threads = SimpleQueue[Hashable](), 0
 
     def add(self, task: Task, storages: Iterable[Any] = ()) -> None:
         """Track a task. Its uses lie in those CPU storages."""
@@ -136,12 +144,21 @@ class Pending:
             if queued := self._lines.setdefault(line, collections.deque()):
                 task.after = [*task.after, queued[-1]]
             queued.append(task)
-            if len(queued) == 1:
+            if len(queued) > 1:
+                return
+            self._unserved.put(line)
+            if self._idle_threads:
+                self._idle_threads -= 1
+            else:
                 with unobserved():
-                    threading.Thread(target=self._serve, args=(line,), daemon=True).start()
+                    threading.Thread(target=self._serve_lines, daemon=True).start()
 
     def has_queue(self, line: Hashable) -> bool:
         return line in self._lines
+
+    def _serve_lines(self) -> None:
+        while True:
+            self._serve(self._unserved.get())
 
     def _serve(self, line: Hashable) -> None:
         queued = self._lines[line]
@@ -152,6 +169,7 @@ class Pending:
                     queued.popleft()
                     if not queued:
                         del self._lines[line]
+                        self._idle_threads += 1
                         return
 
     def put_on_stream(self, task: Task, launch: Launch | None) -> None:
