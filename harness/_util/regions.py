@@ -26,6 +26,10 @@ class Picked:
         return np.unique(self._pick(_starts(self.view)))
 
 
+class Atomic(Picked):
+    """Elements that a kernel changes only by atomics. Two such changes need no order."""
+
+
 Region = View | Picked
 
 

@@ -235,3 +235,27 @@ def test_tritons_own_interpreter_still_runs_with_a_warning(suite, monkeypatch):
         assert out.tolist() == [7, 7]
     """
     suite(test, "--harness-devices=simcuda", own_process=True).assert_outcomes(passed=1)
+
+
+@triton.jit
+def count_up(target):
+    tl.atomic_add(target + tl.arange(0, 8), 1)
+
+
+@simulated
+@pytest.mark.parametrize("rounds", [1, 70])  # after which the checker archives the accesses
+def test_atomics_race_with_all_but_atomics(world, rounds):
+    target, side = zeros(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    for stream in [None, side] * rounds:
+        with torch.cuda.stream(stream):
+            count_up[(1,)](target)
+    with pytest.raises(harness.StreamRace, match="count_up"):
+        target.sum()
+    torch.cuda.synchronize()
+    assert target.tolist() == [2 * rounds] * 8
+    with torch.cuda.stream(side):
+        target.zero_()
+    with pytest.raises(harness.StreamRace, match="count_up"):
+        count_up[(1,)](target)
+    torch.cuda.synchronize()

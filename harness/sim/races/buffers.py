@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness._util import regions
-from harness._util.regions import Picked, Region, View
+from harness._util.regions import Atomic, Picked, Region, View
 from harness.sim.machine.clocks import NOTHING, Clock, Launch, Stream, join
 from harness.sim.races.archive import Archive
 from harness.stand_ins import state
 
 Log = dict[Region, Launch]  # one stream's latest op on each region
 _MOST_PICKED = 256
+_ATOMICALLY = "atomically changes"
 _MOST_LISTED = 32  # of one stream's reads or writes, in a buffer that several streams use
 
 
@@ -46,16 +47,19 @@ class Buffer:
         self, region: Region, is_write: bool, clock: Clock, on: Stream | None = None
     ) -> Access | None:
         """An access that may run after, or during, one ``on`` a stream or else by the host."""
+        is_atomic = type(region) is Atomic
         for stream, (reads, writes) in self._logs():
             if stream is on:
                 continue
             known = max(stream.settled, clock.get(stream, 0))
             for log, verb in ((writes, "writes"), (reads, "reads"))[: 1 + is_write]:
                 for earlier, launch in reversed(tuple(log.items())):
-                    if launch.tick > known and regions.overlap(earlier, region):
+                    may_conflict = not (is_atomic and type(earlier) is Atomic)
+                    if launch.tick > known and may_conflict and regions.overlap(earlier, region):
                         return Access(launch, verb)
         for (stream, verb, _), archive in (self._archives or {}).items():
-            if stream is not on and (is_write or verb == "writes"):
+            may_conflict = {"reads": is_write, _ATOMICALLY: not is_atomic}.get(verb, True)
+            if stream is not on and may_conflict:
                 known = max(stream.settled, clock.get(stream, 0))
                 if (old := archive.after(known, region)) is not None:
                     return Access(old, verb)
@@ -88,7 +92,8 @@ class Buffer:
     def _archive(self, log: Log, verb: str) -> None:
         self._archives = archives = self._archives or {}
         for region, launch in tuple(log.items()):
-            key = launch.stream, verb, regions.view_of(region)[3].itemsize
+            how = _ATOMICALLY if type(region) is Atomic else verb
+            key = launch.stream, how, regions.view_of(region)[3].itemsize
             if key not in archives:
                 archives[key] = Archive(launch.stream, key[2])
             archives[key].add(region, launch)

@@ -1,5 +1,6 @@
 """The memory that one launch of a kernel reaches: its bounds, and which elements were touched."""
 
+import enum
 import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping
@@ -18,12 +19,20 @@ class Fault(Exception):
     """What stops a kernel on a GPU: CUDA's words for it, and then ours."""
 
 
+class Use(enum.Enum):
+    """How a kernel touches an element."""
+
+    READ = enum.auto()
+    WRITE = enum.auto()
+    ATOMIC = enum.auto()
+
+
 class Buffer:
     """One storage. ``block`` is what the race checker knows it by."""
 
     def __init__(self, name: str, block: Any, address: int, nbytes: int) -> None:
         self.name, self.block, self.address, self.nbytes = name, block, address, nbytes
-        self._marks: dict[tuple[int, bool], Array] = {}  # by element size, and whether written
+        self._marks: dict[tuple[int, Use], Array] = {}  # by element size too
         self._arrays: dict[np.dtype[Any], Array] = {}
 
     def elements(self, dtype: np.dtype[Any]) -> Array:
@@ -32,22 +41,23 @@ class Buffer:
             self._arrays[dtype] = regions.as_array(view, self.address or 1).view(dtype)
         return self._arrays[dtype]
 
-    def mark(self, indexes: Array, size: int, is_write: bool) -> None:
-        if (size, is_write) not in self._marks:
-            self._marks[size, is_write] = np.zeros(self.nbytes // size, bool)
-        self._marks[size, is_write][indexes] = True
+    def mark(self, indexes: Array, size: int, use: Use) -> None:
+        if (size, use) not in self._marks:
+            self._marks[size, use] = np.zeros(self.nbytes // size, bool)
+        self._marks[size, use][indexes] = True
 
     def is_overwritten(self) -> bool:
-        return any(is_write and marks.all() for (_, is_write), marks in self._marks.items())
+        return any(use is Use.WRITE and marks.all() for (_, use), marks in self._marks.items())
 
     def touches(self) -> Iterator[Touch]:
-        for (size, is_write), marks in self._marks.items():
+        for (size, use), marks in self._marks.items():
             first, end = int(marks.argmax()), len(marks) - int(marks[::-1].argmax())
             region: regions.Region = (end - first,), (1,), first, np.dtype(f"u{size}")
-            if not marks[first:end].all():
+            if use is Use.ATOMIC or not marks[first:end].all():
                 pick = functools.partial(_marked, np.packbits(marks[first:end]))
-                region = regions.Picked(regions.view_of(region), pick)
-            yield self.block, region, is_write
+                kind = regions.Atomic if use is Use.ATOMIC else regions.Picked
+                region = kind(regions.view_of(region), pick)
+            yield self.block, region, use is not Use.READ
 
 
 def _marked(packed: Array, starts: Array) -> Array:
@@ -76,13 +86,13 @@ class Memory:
 
     def load(self, op: Op, dtype: np.dtype[Any], pointers: Array) -> Array:
         found = np.empty(pointers.shape, dtype)
-        for elements, indexes, lanes in self._locate(op, dtype, pointers, False):
+        for elements, indexes, lanes in self._locate(op, dtype, pointers, Use.READ):
             found[lanes] = elements[indexes]
         return found
 
     def store(self, op: Op, pointers: Array, bits: Array) -> None:
         self.changes += 1
-        for elements, indexes, lanes in self._locate(op, bits.dtype, pointers, True):
+        for elements, indexes, lanes in self._locate(op, bits.dtype, pointers, Use.WRITE):
             elements[indexes] = bits[lanes]
 
     def update(
@@ -91,13 +101,15 @@ class Memory:
         """Change each element atomically, and return what each lane found there."""
         found = np.empty(pointers.shape, operands[0].dtype)
         for turn in _turns(pointers):
-            for elements, indexes, part in self._locate(op, found.dtype, pointers[turn], True):
+            for elements, indexes, part in self._locate(
+                op, found.dtype, pointers[turn], Use.ATOMIC
+            ):
                 found[lanes := turn[part]] = old = elements[indexes]
                 elements[indexes] = new = change(old, *(each[lanes] for each in operands))
                 self.changes += old.tobytes() != new.tobytes()
         return found
 
-    def _locate(self, op: Op, dtype: np.dtype[Any], pointers: Array, is_write: bool) -> list[_Part]:
+    def _locate(self, op: Op, dtype: np.dtype[Any], pointers: Array, use: Use) -> list[_Part]:
         """Find a flat array of addresses in the buffers that the op's pointer derives from."""
         parts: list[_Part] = []
         size, is_found = dtype.itemsize, False
@@ -110,7 +122,7 @@ class Memory:
             is_inside = indexes.view(np.uint64) < buffer.nbytes // size
             if is_inside.any():
                 lanes = slice(None) if is_inside.all() else is_inside
-                buffer.mark(indexes[lanes], size, is_write)
+                buffer.mark(indexes[lanes], size, use)
                 parts.append(_Part(buffer.elements(dtype), indexes[lanes], lanes))
                 if (is_found := is_found | is_inside).all():
                     return parts
@@ -122,7 +134,7 @@ class Memory:
                 f"element {(stray - near.address) // size:,} of the storage of {near.name!r}, "
                 f"which has {near.nbytes // size:,}"
             )
-        verb = "writes" if is_write else "reads"
+        verb = "reads" if use is Use.READ else "writes"
         raise Fault("an illegal memory access was encountered", f"it {verb} {words}")
 
     def _candidates(self, op: Op) -> Iterator[Buffer]:
