@@ -37,10 +37,11 @@ def add_dispatch_keys(tensor: torch.Tensor, keys: Any) -> None:
 def _locate_keys() -> int:
     with unobserved():
         probe = torch.empty(0, device="cpu")
-    words = list((ctypes.c_uint64 * 22).from_address(probe._cdata))
-    if words.count(keys := torch._C._dispatch_keys(probe).raw_repr()) != 1:
-        raise RuntimeError(f"The simulator cannot pin memory on torch {torch.__version__}.")
-    return 8 * words.index(keys)
+    keys = torch._C._dispatch_keys(probe).raw_repr()
+    for offset in range(0, 256, 8):  # one by one, since the object ends with them
+        if ctypes.c_uint64.from_address(probe._cdata + offset).value == keys:
+            return offset
+    raise RuntimeError(f"The simulator cannot pin memory on torch {torch.__version__}.")
 
 
 def _words_of(storage: Any) -> Any:
