@@ -81,6 +81,8 @@ def events(x):
     ],
 )
 def test_one_graph(world, function):
+    if function in (streams, events) and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot compile record_stream")
     x = torch.tensor([1.0, 2.0], device=world.device)
     run = torch.compile(function, fullgraph=True)
     run(x)

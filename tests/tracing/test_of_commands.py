@@ -150,9 +150,10 @@ def test_a_trace_has_every_job_and_its_fault(simulate, tmp_path):
     assert sorted(joined) == [ranks[:2], ranks[2:]]
     assert trace.names_on(ranks[3], "messages from rank 0") == ["recv (never joined by rank 0)"]
     assert max(trace.counters[ranks[1], "cuda:1 memory"]) == 512
-    faults = [(fault.process, fault.name) for fault in trace.faults]
-    assert faults == [(run, "Deadlock"), (parent, "RuntimeError")]
-    assert trace.faults[0].args["report"].startswith("job 2: ranks 0-1 wait for each other")
+    faults = sorted((fault.name, fault.process) for fault in trace.faults)
+    assert faults == [("Deadlock", run), ("RuntimeError", parent)]
+    (report,) = (fault.args["report"] for fault in trace.faults if fault.process == run)
+    assert report.startswith("job 2: ranks 0-1 wait for each other")
 
 
 @pytest.mark.parametrize(

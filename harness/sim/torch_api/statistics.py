@@ -30,15 +30,14 @@ def _all() -> tuple[usage.Usage, ...]:
 
 def nested(device: Any = None) -> dict[str, Any]:
     with _usage(device).locked() as allocator:
-        pools = allocator.private_pools.items()
-        return {
-            **allocator.counters.as_dict(),
-            **allocator.events,
-            "max_split_size": usage.current_settings().max_split_size_shown,
-            "reserved_bytes_by_private_pools": {
-                pool_id: pool.counters.as_dict()["reserved_bytes"] for pool_id, pool in pools
-            },
-        }
+        stats = {**allocator.counters.as_dict(), **allocator.events}
+        stats["max_split_size"] = usage.current_settings().max_split_size_shown
+        if torch.__version__ >= "2.13":  # an older memory_stats() fails on these keys
+            stats["reserved_bytes_by_private_pools"] = {
+                pool_id: pool.counters.as_dict()["reserved_bytes"]
+                for pool_id, pool in allocator.private_pools.items()
+            }
+        return stats
 
 
 def reset_peaks(device: Any = None) -> None:

@@ -284,6 +284,8 @@ def pickled(fixed):
 
 @races("stream-race")
 def compiled_code_that_changes_streams(fixed):
+    if torch.__version__ < "2.12":
+        pytest.skip("this torch's backward graph races by itself, on a value that it recomputes")
     side = cuda.Stream()
 
     @torch.compile(fullgraph=True)
