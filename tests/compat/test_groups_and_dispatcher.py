@@ -29,7 +29,8 @@ def test_a_groups_backend_and_its_works(world):
     backend = groups.backend_for(group, torch.device("cpu"))
     assert backend.name() == groups.backends_of(group)[0].name() == "gloo"
     assert groups.backend_for(group, torch.device("meta")) is None
-    assert groups.timeout_in(backend.options) == datetime.timedelta(hours=5)
+    # A newer torch takes off the time that connecting took.
+    assert 4.9 < groups.timeout_in(backend.options) / datetime.timedelta(hours=1) <= 5
     groups.set_timeout_in(backend.options, datetime.timedelta(hours=6))
     assert groups.timeout_in(backend.options) == datetime.timedelta(hours=6)
     before = groups.calls_made(group)
@@ -54,7 +55,8 @@ def test_the_places_that_we_wrap_are_on_the_way():
         getattr(groups, f"wrap_{name}")(noting(name))
     groups.wrap_batches(noting("start"), noting("end"))
     group = dist.new_group()
-    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(hours=1), group)
+    set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
+    set_timeout(datetime.timedelta(hours=1), group)
     with (
         pytest.raises(RuntimeError, match="Coalescing"),  # gloo has none
         dist._coalescing_manager(device=torch.device("cpu")),

@@ -56,6 +56,7 @@ def test_a_step_takes_no_memory_beside_its_state(apex, size):
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated() > 6 * weights.nbytes
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_what_cuda_would_misread_raises(apex):
     fused = apex.optimizers.FusedAdam([parameter(4, dtype=torch.bfloat16)])
     fused.step()

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from harness._util import PACKAGE_ROOT
-from harness.sim.machine import machine
+from harness.sim.machine import limits, machine
 from harness.sim.machine.clocks import Stream
 from harness.sim.memory import usage
 from harness.sim.memory.blocks import ALLOCATED, FREE, UNMAPPED, Block, Pool, PoolId, Segment
@@ -41,7 +41,12 @@ def record_history(
     compile_context: bool = False,
     annotations: bool = False,
     skipped: Collection[str] = (),
+    of_pinned_memory: bool = False,
+    of_devices: bool = True,
 ) -> None:
+    if of_pinned_memory:
+        raise limits.refusal("record_pinned_host_memory", "history of it", "Leave that out")
+    enabled = enabled if of_devices else None
     for name, value, choices in (
         ("enabled", enabled, (None, "state", "all")),
         ("context", context, _CONTEXTS),

@@ -141,6 +141,12 @@ def _among(ranks: Sequence[int], make: Any, /, *args: Any, **kwargs: Any) -> Any
         _making.ranks = None
 
 
+def _keep_true_size(group: object, size: int) -> None:
+    """A newer torch takes a group's rank and size from its default backend, if it has one."""
+    if isinstance(group, dist.ProcessGroup) and group.size() != size:
+        group._set_default_backend(dist.ProcessGroup.BackendType.UNDEFINED)
+
+
 def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     size, rank, ranks, backend = args[:4]
@@ -151,13 +157,17 @@ def _make_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{name_ranks(world.started)} of {world.size}. Let it read RANK and WORLD_SIZE, and "
             "start no ranks in the script."
         )
-    return _among([*map(int, ranks)] or range(size), original, *args, **kwargs)
+    made = _among([*map(int, ranks)] or range(size), original, *args, **kwargs)
+    _keep_true_size(made[0], size)
+    return made
 
 
 def _split(original: Any, parent: dist.ProcessGroup, ranks: Any, /, *args: Any, **kw: Any) -> Any:
     __tracebackhide__ = True
     everyone = groups.ranks_of(parent) or range(parent.size())
-    return _among([everyone[each] for each in ranks], original, parent, ranks, *args, **kw)
+    group = _among([everyone[each] for each in ranks], original, parent, ranks, *args, **kw)
+    _keep_true_size(group, len(ranks))
+    return group
 
 
 def _make_gloo(

@@ -117,8 +117,8 @@ def _update_dynamos_copies() -> None:
     for owner, name, function in copies:
         setattr(owner, name, staticmethod(function))
     vars(utils).update(  # torch's own would make natives, which order nothing
-        build_event=lambda args, kwargs: torch.Event(*args, **kwargs),
-        build_stream=lambda args, kwargs: torch.Stream(*args, **kwargs),
+        build_event=lambda args, kwargs, *_: torch.Event(*args, **kwargs),
+        build_stream=lambda args, kwargs, *_: torch.Stream(*args, **kwargs),
     )
     utils.common_constant_types.add(DeviceProperties)
 

@@ -29,7 +29,7 @@ class CUDAGraph:
     _memory: GraphMemory | None = None
     _is_captured = False
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         pass
 
     def capture_begin(

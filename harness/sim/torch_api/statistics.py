@@ -103,6 +103,8 @@ def new_pool_id() -> PoolId:
 class MemPool:
     """``torch.cuda.MemPool``: segments apart from the usual ones, which it keeps while it lives."""
 
+    allocator_device = None  # of a pluggable allocator
+
     def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False):
         self.allocator, self.id = allocator, new_pool_id()
         self._usage = _usage(None)

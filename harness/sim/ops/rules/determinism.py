@@ -42,6 +42,7 @@ _KERNELS = {
 }
 # For an op that is refused only sometimes: whether it is, given its arguments.
 _ONLY_IF: dict[str, Callable[..., bool]] = {
+    "upsample_bilinear2d_backward": lambda *_, **__: torch.__version__ < "2.16",
     **dict.fromkeys(("median", "nanmedian"), lambda *args, **_: len(args) > 1),
     "_embedding_bag_backward": lambda *args, **_: args[8] == _MAX_MODE,
     "_embedding_bag_dense_backward": lambda *args, **_: args[7] == _MAX_MODE,
