@@ -207,6 +207,17 @@ def _let_static_stages_run(module: Any) -> None:
         wrap(module.PipelineStage, "_warmup_backward_result")(result)
 
 
+def _skip_handshakes(schedules: Any) -> None:
+    """A newer torch connects its stages by sending integers, which would pass for shapes."""
+
+    def connect(original: Any, group: dist.ProcessGroup, /, *args: Any) -> None:
+        if of(group) is None:
+            original(group, *args)
+
+    if hasattr(schedules, "_preconnect_shared_p2p_edges"):
+        wrap(schedules, "_preconnect_shared_p2p_edges")(connect)
+
+
 def _save_only_own_shards(planner: Any) -> None:
     """A distributed checkpoint lacks the absent ranks' shards, so it loads only in this mode."""
 
@@ -244,4 +255,5 @@ def install(size: int, started: Collection[int], folder: str) -> None:
     wrap(dist.ProcessGroupGloo, "__init__")(_make_gloo)
     wrap(dist.distributed_c10d, "_is_barrier_after_init")(lambda _: 0)  # gloo's making is one
     once_imported("torch.distributed.pipelining.stage", _let_static_stages_run)
+    once_imported("torch.distributed.pipelining.schedules", _skip_handshakes)
     once_imported("torch.distributed.checkpoint.default_planner", _save_only_own_shards)

@@ -100,7 +100,7 @@ def _replace_inductor() -> None:
 
 def _update_dynamos_copies() -> None:
     """Replace what Dynamo took out of ``torch.cuda`` if it was imported before we came."""
-    from torch._dynamo import device_interface, utils
+    from torch._dynamo import device_interface, guards, utils
     from torch._dynamo.variables import ctx_manager
 
     cuda = torch.cuda
@@ -120,6 +120,8 @@ def _update_dynamos_copies() -> None:
         build_event=lambda args, kwargs, *_: torch.Event(*args, **kwargs),
         build_stream=lambda args, kwargs, *_: torch.Stream(*args, **kwargs),
     )
+    for module in (utils, guards):  # a newer torch asks C++, which knows only the default stream
+        vars(module)["get_current_stream"] = torch.accelerator.current_stream
     utils.common_constant_types.add(DeviceProperties)
 
 
