@@ -57,6 +57,7 @@ def references_by_torch(group: dist.ProcessGroup) -> int:
     tables: tuple[Container[dist.ProcessGroup], ...] = (
         *(world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config),
         *(world.pg_to_tag, *world.tags_to_pg.values()),
+        getattr(world, "_pg_flight_recorder_hooks", ()),  # it depends on the version of torch
     )
     return sum(group in table for table in tables)
 

@@ -157,6 +157,7 @@ def test_weights_that_are_tied_differently():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module():
     model = nn.Sequential(nn.Linear(2, 2))
     harness.assert_matches(torch.jit.script(model), model)

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import harness
 
+set_timeout = getattr(dist, "set_timeout", c10d._set_pg_timeout)
 SHORT = datetime.timedelta(seconds=1)
 
 
@@ -52,7 +53,7 @@ def by_the_groups_timeout(world, timeout):
 def inside_torch(world, timeout):
     group = dist.new_group()
     dist.barrier(group)
-    c10d._set_pg_timeout(timeout, group)
+    set_timeout(timeout, group)
     if world.rank == 0:
         with timing_out():
             funcol.all_reduce(one(world), "sum", group).wait()
@@ -124,7 +125,7 @@ def timeout_of(group, world):
 
 
 def test_the_default_groups_timeout_does_not_outlive_the_test_that_set_it():
-    harness.run(lambda world: c10d._set_pg_timeout(SHORT))
+    harness.run(lambda world: set_timeout(SHORT))
     assert harness.run(lambda world: timeout_of(dist.group.WORLD, world).days) == [7, 7]
 
 
