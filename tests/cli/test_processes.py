@@ -27,7 +27,7 @@ PROGRAM = """
         os.environ["CUDA_VISIBLE_DEVICES"] = "3,1"
         assert torch.ones(1, device="cuda:1").is_cuda
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        assert torch.cuda.device_count() == 2
+        assert torch.__version__ < "2.12" or torch.cuda.device_count() == 2  # or it asks NVML
         with case.assertRaisesRegex(RuntimeError, "invalid device ordinal"):
             torch.ones(1, device="cuda:2")
 
@@ -50,7 +50,7 @@ PROGRAM = """
         assert torch.cuda.is_available()
         os.environ["CUDA_VISIBLE_DEVICES"] = "3"
         assert torch.ones(1, device="cuda:2").is_cuda
-        assert torch.cuda.device_count() == 4
+        assert torch.__version__ < "2.12" or torch.cuda.device_count() == 4
 
     def works_in_a_fork():
         def use():
