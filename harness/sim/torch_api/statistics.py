@@ -15,6 +15,7 @@ from harness.sim.memory.allocator import PrivatePool
 from harness.sim.memory.blocks import DEFAULT_POOL, Pool, PoolId
 from harness.sim.ops import workspaces
 
+_LISTS_POOLS = torch.__version__ >= "2.13"  # an older memory_stats() fails on their keys
 _raw_allocations: dict[int, torch.UntypedStorage] = {}
 _pool_numbers = itertools.count(1)
 _out_of_memory_observers: list[Callable[[int, int, int, int], None]] = []
@@ -32,7 +33,7 @@ def nested(device: Any = None) -> dict[str, Any]:
     with _usage(device).locked() as allocator:
         stats = {**allocator.counters.as_dict(), **allocator.events}
         stats["max_split_size"] = usage.current_settings().max_split_size_shown
-        if torch.__version__ >= "2.13":  # an older memory_stats() fails on these keys
+        if _LISTS_POOLS:
             stats["reserved_bytes_by_private_pools"] = {
                 pool_id: pool.counters.as_dict()["reserved_bytes"]
                 for pool_id, pool in allocator.private_pools.items()
