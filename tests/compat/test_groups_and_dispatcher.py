@@ -29,8 +29,11 @@ def test_a_groups_backend_and_its_works(world):
     backend = groups.backend_for(group, torch.device("cpu"))
     assert backend.name() == groups.backends_of(group)[0].name() == "gloo"
     assert groups.backend_for(group, torch.device("meta")) is None
-    # A newer torch takes off the time that connecting took.
-    assert 4.9 < groups.timeout_in(backend.options) / datetime.timedelta(hours=1) <= 5
+    taken_off = datetime.timedelta(hours=5) - groups.timeout_in(backend.options)
+    if torch.__version__ < "2.16":
+        assert not taken_off
+    else:  # which counts the time that connecting took
+        assert 0 <= taken_off.total_seconds() < 60
     groups.set_timeout_in(backend.options, datetime.timedelta(hours=6))
     assert groups.timeout_in(backend.options) == datetime.timedelta(hours=6)
     before = groups.calls_made(group)
