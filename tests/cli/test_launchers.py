@@ -1,7 +1,6 @@
 """A sample with each real launcher. Lightning's and DeepSpeed's are skipped where not installed."""
 
 import importlib.util
-import socket
 from xml.etree import ElementTree
 
 import pytest
@@ -26,8 +25,7 @@ def needs(package):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    return str(nodes.free_port())
 
 
 @pytest.fixture

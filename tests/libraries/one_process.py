@@ -8,17 +8,24 @@ import torch
 from torch import nn
 
 STEPS, RATE = 2, 0.1
+# The libraries use much that torch has deprecated. Our own warnings still fail a test.
+only_our_warnings = pytest.mark.filterwarnings(
+    "ignore", "error::harness.HarnessWarning", "ignore:Not checked"
+)
+
+
+def needs(*libraries):
+    missing = [name for name in libraries if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}: see docs/compatibility.md")
 
 
 def on_simcuda(*libraries, size=2):
     """The marks of a file whose tests import their libraries in the ranks, where CUDA is there."""
-    missing = [name for name in libraries if not importlib.util.find_spec(name)]
     return [
-        pytest.mark.skipif(bool(missing), reason=f"needs {missing}: see docs/compatibility.md"),
+        needs(*libraries),
         pytest.mark.ranks(size, device="simcuda", timeout=600),  # most of it is for imports
         pytest.mark.usefixtures("twice"),
-        # The libraries use much that torch has deprecated. Our own warnings still fail a test.
-        pytest.mark.filterwarnings("ignore", "error::harness.HarnessWarning", "ignore:Not checked"),
+        only_our_warnings,
     ]
 
 

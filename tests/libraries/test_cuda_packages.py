@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from one_process import on_simcuda
+from one_process import needs, only_our_warnings
 
 import harness
 from harness._util import offers
@@ -20,9 +20,8 @@ REAL_FLASH_ATTN = os.path.join(sys.prefix, "flash-attn")
 
 def on_fresh_ranks(*libraries):
     def mark(test):
-        installed, _, _, warnings = on_simcuda(*libraries)
         ranks = pytest.mark.ranks(1, device="simcuda", fresh=True, timeout=600)
-        return installed(warnings(ranks(test)))
+        return needs(*libraries)(only_our_warnings(ranks(test)))
 
     return mark
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from one_process import on_simcuda
+from one_process import needs
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/megatron_gpt.py")
-pytestmark = on_simcuda("megatron")[0]
+pytestmark = needs("megatron")
 
 
 def test_its_loss_falls(simulate):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from one_process import on_simcuda
+from one_process import needs
 
 REPORT = """
 import os, socket, torch, torch.distributed as dist
@@ -54,7 +54,7 @@ LAUNCHES = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=on_simcuda(name.split("-")[0])[0]) for name in LAUNCHES]
+    "name", [pytest.param(name, marks=needs(name.split("-")[0])) for name in LAUNCHES]
 )
 def test_two_nodes_of_two_gpus(simulate, tmp_path, name):
     source, launcher = LAUNCHES[name]

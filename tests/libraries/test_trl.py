@@ -2,12 +2,13 @@
 
 import json
 import re
-import socket
 
 import pytest
-from one_process import llama, on_simcuda
+from one_process import llama, needs, only_our_warnings
 
-pytestmark = [on_simcuda("trl", "deepspeed")[0], on_simcuda()[3]]
+from harness.cli.in_command.nodes import free_port
+
+pytestmark = [needs("trl", "deepspeed"), only_our_warnings]
 ZERO_3 = {
     "bf16": {"enabled": "auto"},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}},
@@ -35,8 +36,7 @@ def save_model_and_data(folder):
 def test_fsdp2_and_zero_3_learn_alike(simulate, tmp_path):
     save_model_and_data(tmp_path)
     (tmp_path / "zero3.json").write_text(json.dumps(ZERO_3))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def losses(sharding):
         given = "--model_name_or_path model --dataset_name data --output_dir out --max_steps 3"
